@@ -1,0 +1,9 @@
+repos:
+  - repo: local
+    hooks:
+      - id: lint
+        name: ruff, mypy and import-linter
+        entry: make lint
+        language: system
+        pass_filenames: false
+        types: [python]

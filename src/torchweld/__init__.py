@@ -1,0 +1,1 @@
+"""Makes PyTorch models fast on CPUs in one line."""
