@@ -1,0 +1,1 @@
+"""The kernel language, and its way through LLVM to machine code. Knows nothing of graphs."""

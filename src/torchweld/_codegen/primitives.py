@@ -1,0 +1,80 @@
+"""The table of elementwise primitives: each one's torch definition beside its vector code."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from . import vector_math
+from .formula import Formula
+from .values import Value, constant, intrinsic, larger, smaller, where
+
+
+@dataclass(frozen=True)
+class Primitive:
+    definition: Callable[..., torch.Tensor]
+    emit: Callable[..., Value]
+    cost: int = 1  # roughly, in instructions: fusion does not repeat dear work
+
+
+def _either(for_bool: Callable[[Value, Value], Value], other: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    return lambda a, b: for_bool(a, b) if a.dtype == torch.bool else other(a, b)
+
+
+def _fmod(a: Value, b: Value) -> Value:
+    return vector_math.libm("fmodf", a, b) if a.dtype.is_floating_point else a % b
+
+
+_FROM_LIBM = ("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "erfc", "pow", "hypot")
+_VECTORISED = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos")
+
+PRIMITIVES = {
+    "add": Primitive(operator.add, _either(operator.or_, operator.add)),
+    "sub": Primitive(operator.sub, operator.sub),
+    "mul": Primitive(operator.mul, operator.mul),
+    "div": Primitive(operator.truediv, operator.truediv, 4),
+    # Integer divisors are constants other than 0 and -1, since those can trap.
+    "quotient": Primitive(partial(torch.div, rounding_mode="trunc"), operator.floordiv, 8),
+    "fmod": Primitive(torch.fmod, _fmod, 100),
+    "neg": Primitive(operator.neg, operator.neg),
+    "abs": Primitive(torch.abs, abs),
+    "and": Primitive(operator.and_, operator.and_),
+    "or": Primitive(operator.or_, operator.or_),
+    "xor": Primitive(operator.xor, operator.xor),
+    "not": Primitive(operator.invert, operator.invert),
+    "lt": Primitive(operator.lt, operator.lt),
+    "le": Primitive(operator.le, operator.le),
+    "eq": Primitive(operator.eq, Value.eq),
+    "ne": Primitive(operator.ne, Value.ne),
+    "where": Primitive(torch.where, where),
+    "maximum": Primitive(torch.maximum, vector_math.maximum, 3),
+    "minimum": Primitive(torch.minimum, vector_math.minimum, 3),
+    # With a bound that is known not to be NaN, one instruction keeps the other side's NaN.
+    "at_least": Primitive(torch.maximum, lambda x, bound: larger(bound, x)),
+    "at_most": Primitive(torch.minimum, lambda x, bound: smaller(bound, x)),
+    "copysign": Primitive(torch.copysign, partial(intrinsic, "copysign")),
+    "sqrt": Primitive(torch.sqrt, partial(intrinsic, "sqrt"), 4),
+    "floor": Primitive(torch.floor, partial(intrinsic, "floor")),
+    "ceil": Primitive(torch.ceil, partial(intrinsic, "ceil")),
+    "trunc": Primitive(torch.trunc, partial(intrinsic, "trunc")),
+    "round": Primitive(torch.round, partial(intrinsic, "rint")),
+    **{name: Primitive(getattr(torch, name), getattr(vector_math, name), 20) for name in _VECTORISED},
+    **{name: Primitive(getattr(torch, name), partial(vector_math.libm, f"{name}f"), 300) for name in _FROM_LIBM},
+}
+
+
+def emit_term(term: Formula, args: list[Value]) -> Value:
+    """The code of a constant, a cast or a primitive. Kernels supply operands, look-ups and reductions."""
+    if term.op == "constant":
+        return constant(term.detail, term.dtype)
+    if term.op == "cast":
+        return args[0].to(term.dtype)
+    return PRIMITIVES[term.op].emit(*args)
+
+
+def cost_of(formula: Formula) -> int:
+    return sum(PRIMITIVES[term.op].cost if term.op in PRIMITIVES else 8 * (term.op == "take") for term in formula.terms)

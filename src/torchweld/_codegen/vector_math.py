@@ -1,0 +1,148 @@
+"""Float32 functions in whole vectors, good to a few units in the last place, with IEEE's special values."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from .control import loop, when
+from .memory import Span, Variable, stack_array
+from .values import Number, Value, call_named, fma, fold_lanes, intrinsic, larger, smaller, unify, where, whole
+
+_LN2_HIGH = float(np.float32(math.log(2)))
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_LEAST_NORMAL_EXPONENT = -87.3
+_ERF_IS_ONE = 4.0
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Lowest power first."""
+    total: Number = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return unify(total, x)[0]
+
+
+def _split_exponential(x: Value) -> tuple[Value, Value]:
+    """(n, p) such that exp(x) = 2**n * (1 + p)."""
+    # Adding 1.5 * 2**23 rounds to a whole number and leaves it in the low bits.
+    shifted = fma(x, 1 / math.log(2), 1.5 * 2**23)
+    n = shifted - 1.5 * 2**23
+    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    return shifted.bits_as(torch.int32) - 0x4B400000, r * _polynomial(r, [1 / math.factorial(k) for k in range(1, 7)])
+
+
+def _two_to(n: Value) -> Value:
+    return ((n + 127) << 23).bits_as(torch.float32)
+
+
+def exp(x: Value) -> Value:
+    vanishes = x < -104.0  # computed as exp(0), since an underflow costs a microcode assist
+    n, p = _split_exponential(smaller(89.0, where(vanishes, 0.0, x)))
+    first = _two_to(n >> 1)
+    return where(vanishes, 0.0, fma(p, first, first) * _two_to(n - (n >> 1)))
+
+
+def exp_of_negative(x: Value) -> Value:
+    """A cheaper exp for x <= 0, which gives zero in place of a subnormal."""
+    n, p = _split_exponential(larger(_LEAST_NORMAL_EXPONENT, x))
+    scale = _two_to(n)
+    return where(x < _LEAST_NORMAL_EXPONENT, 0.0, fma(p, scale, scale))
+
+
+def _bounded_expm1(x: Value) -> Value:
+    n, p = _split_exponential(x)
+    scale = _two_to(n)
+    return fma(p, scale, scale - 1.0)
+
+
+def expm1(x: Value) -> Value:
+    return where(x > 20.0, exp(x), _bounded_expm1(smaller(20.0, larger(-20.0, x))))
+
+
+def tanh(x: Value) -> Value:
+    grown = _bounded_expm1(smaller(20.0, abs(x) * 2.0))
+    return intrinsic("copysign", grown / (grown + 2.0), x)
+
+
+def sigmoid(x: Value) -> Value:
+    small = exp_of_negative(-abs(x))
+    return where(x < 0.0, small, 1.0) / (small + 1.0)
+
+
+@functools.cache
+def _erf_exponent() -> list[float]:
+    """A fit of log(erfc(x)) / x, which is nearly a line. Weighted by its effect on erf."""
+    x = np.linspace(1e-3, _ERF_IS_ONE, 400)
+    erfc = np.array([math.erfc(point) for point in x])
+    return np.polynomial.polynomial.polyfit(x, np.log(erfc) / x, 8, w=x * erfc / (1 - erfc) + 1e-5).tolist()
+
+
+def erf(x: Value) -> Value:
+    size = smaller(_ERF_IS_ONE, abs(x))
+    return intrinsic("copysign", _bounded_expm1(size * _polynomial(size, _erf_exponent())), x)
+
+
+def log(x: Value) -> Value:
+    subnormal = x < 2.0**-126
+    bits = where(subnormal, x * 2.0**23, x).bits_as(torch.int32)
+    exponent = (bits - 0x3F3504F3) >> 23  # leaves a mantissa between sqrt(1/2) and sqrt(2)
+    mantissa = (bits - (exponent << 23)).bits_as(torch.float32)
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    series = s * _polynomial(s * s, [2 / k for k in range(1, 11, 2)])
+    power = exponent.to(torch.float32)
+    regular = fma(where(subnormal, power - 23.0, power), math.log(2), series)
+    special = where(x.eq(0.0), -math.inf, where(x < 0.0, math.nan, x))
+    return where((x > 0.0) & (x < math.inf), regular, special)
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1.0
+    # The last factor undoes the rounding of 1 + x.
+    return where(rounded.eq(1.0) | x.eq(math.inf), x, log(rounded) * (x / (rounded - 1.0)))
+
+
+def libm(name: str, *operands: Value) -> Value:
+    """The C library's float function, one lane at a time."""
+    values = unify(*operands)
+    width = Span(0, values[0].lanes)
+    arrays = [stack_array(torch.float32, width.lanes) for _ in values]
+    for array, value in zip(arrays, values):
+        array[width] = value
+    with loop(0, width.lanes) as lane:
+        arrays[0][lane] = Value(call_named(name, "float", *(str(array[lane]) for array in arrays)), torch.float32)
+    return arrays[0][width]
+
+
+def _sine(x: Value, half_turns: float, exact: str) -> Value:
+    """sin(x + half_turns * pi)."""
+    wide = x.to(torch.float64)
+    turns = intrinsic("rint", fma(wide, 1 / math.pi, half_turns))
+    r = fma(turns - half_turns, -math.pi, wide).to(torch.float32)
+    series = r * _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)])
+    result = Variable(where((whole(turns) & 1).eq(0), series, -series))
+    with when(fold_lanes(Value.__or__, abs(x) > 1e6)):
+        result.value = where(abs(x) > 1e6, libm(exact, x), result.value)
+    return result.value
+
+
+def sin(x: Value) -> Value:
+    return _sine(x, 0.0, "sinf")
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 0.5, "cosf")
+
+
+def maximum(a: Value, b: Value) -> Value:
+    """Keeps NaN from either side, as torch does."""
+    return where(a.ne(a), a, larger(a, b)) if a.dtype.is_floating_point else larger(a, b)
+
+
+def minimum(a: Value, b: Value) -> Value:
+    """Keeps NaN from either side, as torch does."""
+    return where(a.ne(a), a, smaller(a, b)) if a.dtype.is_floating_point else smaller(a, b)

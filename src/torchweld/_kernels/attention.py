@@ -1,0 +1,176 @@
+"""Scaled dot-product attention, a block of queries at a time, so that the scores never leave the cache."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .._codegen.control import blocks, lanes, loop, spans
+from .._codegen.memory import Pointer, Span, Variable
+from .._codegen.values import Value, constant, fold_lanes, larger, smaller, where
+from .._codegen.vector_math import exp_of_negative
+from .._runtime.launch import Float, Int, Launch, Memory
+from .._runtime.memory import round_up
+from .._runtime.views import View
+from .access import Access, offset_of, share, unravel
+from .machine import Machine, ceil_div
+from .packing import Matrix, emit_panel
+from .tile import EvenTiles, TileShape, best_tile, call_tile, tile_shape, tile_table
+
+_BLOCK = 30  # queries: a whole number of tiles of 6 or of 10 rows
+_SCORE_VECTORS = 2  # narrow panels waste little on any number of keys
+
+
+class _Tensor(NamedTuple):
+    start: Memory
+    strides: tuple[Int, ...]  # batch, head, position, feature
+
+    def head(self, batch: Value, head: Value) -> Pointer:
+        return self.start + offset_of([batch, head], self.strides[:2])
+
+
+class _Scratch(NamedTuple):
+    """Offsets, in floats."""
+
+    keys: Int
+    values: Int
+    queries: Int
+    scores: Int
+    sums: Int
+    scales: Int
+    table: Int
+
+
+class _Args(NamedTuple):
+    query: _Tensor
+    key: _Tensor
+    value: _Tensor
+    mask: _Tensor | None
+    result: _Tensor
+    heads: Int
+    heads_per_key: Int
+    queries: Int
+    keys: Int
+    features: Int
+    value_features: Int
+    scale: Float
+    causal: Int
+    query_tasks: Int
+    score_pitch: Int
+    sum_pitch: Int
+    score_tiles: Memory
+    value_tiles: Memory
+    scratch: _Scratch
+
+
+@dataclass(frozen=True)
+class Attention:
+    score_shape: TileShape
+    value_shape: TileShape
+    mask_access: Access | None
+
+    def emit(self, args: _Args, task: Value, scratch: Pointer) -> None:
+        batch, head, part = unravel(task, [task, args.heads, args.query_tasks])
+        at = _Scratch(*(scratch.view(torch.float32) + offset for offset in args.scratch))
+        key, value, key_head = args.key, args.value, head // args.heads_per_key
+        transposed = Matrix(key.head(batch, key_head), args.features, args.keys, key.strides[3], key.strides[2])
+        values = Matrix(value.head(batch, key_head), args.keys, args.value_features, *value.strides[2:])
+        for target, matrix, shape in ((at.keys, transposed, self.score_shape), (at.values, values, self.value_shape)):
+            with loop(0, matrix.columns, shape.width) as left:
+                emit_panel(target + left * matrix.rows, matrix, left, shape.width, contiguous=matrix is values)
+        query_rows = at.table.view(torch.int64)
+        score_rows = query_rows + _BLOCK
+        with loop(0, _BLOCK) as row:
+            query_rows[row] = (at.queries + row * args.features).address
+            score_rows[row] = (at.scores + row * args.score_pitch).address
+
+        with blocks(*share(args.queries, args.query_tasks, part), _BLOCK) as (first, count):
+            with loop(0, count) as row:
+                query = args.query.head(batch, head) + (first + row) * args.query.strides[2]
+                for span in spans(0, args.features):
+                    (at.queries + row * args.features)[span] = query[span]
+            _multiply(
+                args.score_tiles, self.score_shape, query_rows, count, at.keys, transposed, at.scores, args.score_pitch
+            )
+            with loop(0, count) as row:
+                at.scales[row] = self._exponentiate(args, at.scores + row * args.score_pitch, batch, head, first + row)
+            _multiply(args.value_tiles, self.value_shape, score_rows, count, at.values, values, at.sums, args.sum_pitch)
+            with loop(0, count) as row:
+                result = args.result.head(batch, head) + (first + row) * args.result.strides[2]
+                scale = at.scales[row]
+                for span in spans(0, args.value_features):
+                    result[span] = (at.sums + row * args.sum_pitch)[span] * scale
+
+    def _exponentiate(self, args: _Args, scores: Pointer, batch: Value, head: Value, query: Value) -> Value:
+        """Turns a row of products into softmax's numerators, and gives the factor that normalises them."""
+        seen = where(args.causal.ne(0), smaller(query + 1, args.keys), args.keys)
+        peaks = Variable(constant(-math.inf, torch.float32, lanes()))
+        for span in spans(0, seen):
+            score = scores[Span(span.start, lanes())] * args.scale
+            if args.mask and self.mask_access:
+                row = args.mask.head(batch, head) + query * args.mask.strides[2]
+                score = score + self.mask_access.load(row, args.mask.strides[3], span).to(torch.float32)
+            score = score if span.mask is None else where(span.mask, score, -math.inf)
+            scores[Span(span.start, lanes())] = score
+            peaks.value = larger(score, peaks.value)
+        peak = fold_lanes(larger, peaks.value)
+        peak = where(peak.eq(-math.inf), 0.0, peak)
+        totals = Variable(constant(0, torch.float32, lanes()))
+        with loop(0, seen, lanes()) as key:
+            weight = exp_of_negative(scores[Span(key, lanes())] - peak)
+            scores[Span(key, lanes())] = weight
+            totals.value += weight
+        with loop((seen + (lanes() - 1)) & -lanes(), args.keys, lanes()) as key:
+            scores[Span(key, lanes())] = 0.0
+        total = fold_lanes(operator.add, totals.value)
+        return where(total.eq(0.0), 0.0, 1.0 / total)  # a fully masked row is zero, as in torch
+
+
+def _multiply(
+    tiles: Pointer,
+    shape: TileShape,
+    rows: Pointer,
+    count: Value,
+    packed: Pointer,
+    matrix: Matrix,
+    sums: Pointer,
+    pitch: Value,
+) -> None:
+    cut = EvenTiles(count, shape.rows)
+    with loop(0, matrix.columns, shape.width) as left, loop(0, cut.count) as index:
+        row, height = cut[index]
+        panel = packed + left * matrix.rows
+        call_tile(
+            tiles, height, rows + row, 0, 1, 0, matrix.rows, panel, sums + (row * pitch + left), pitch, 0, panel, 0
+        )
+
+
+def launch_attention(
+    machine: Machine, query: View, key: View, value: View, mask: View | None, scale: float, causal: bool, result: View
+) -> Launch:
+    """The axes are (batch, head, position, feature), with contiguous features. The mask is added to the scores."""
+    isa, (batch, heads, queries, features), (_, key_heads, keys, value_features) = machine.isa, query.shape, value.shape
+    score_shape, value_shape = tile_shape(isa, _SCORE_VECTORS), best_tile(isa, value_features)
+    key_room, sum_pitch = round_up(keys, score_shape.width), round_up(value_features, value_shape.width)
+    score_pitch = key_room + 16  # rows that are a power of two apart would fight over one set of the cache
+    sizes = (key_room * features, keys * sum_pitch, _BLOCK * features, _BLOCK * score_pitch, _BLOCK * sum_pitch, _BLOCK)
+    offsets = [0]
+    for size in sizes:
+        offsets.append(offsets[-1] + round_up(size, 16))
+    # Each task packs its head's keys and values, so a head is shared only to keep threads busy.
+    wanted = machine.task_count(batch * heads * queries * keys * (features + value_features) / (2 * isa.lanes))
+    query_tasks = min(ceil_div(wanted, batch * heads), ceil_div(queries, _BLOCK))
+    mask = None if mask is None else mask.expand((batch, heads, queries, keys))
+    tensors = [None if view is None else _Tensor(view, view.strides) for view in (query, key, value, mask, result)]
+    args = _Args(
+        *tensors,  # type: ignore[arg-type]
+        *(heads, heads // key_heads, queries, keys, features, value_features, float(scale), causal, query_tasks),
+        *(score_pitch, sum_pitch, tile_table(isa, score_shape), tile_table(isa, value_shape), _Scratch(*offsets)),
+    )
+    mask_access = None if mask is None else Access.of(1 if keys == 1 else mask.strides[3])
+    kernel = Attention(score_shape, value_shape, mask_access)
+    return Launch(kernel, args, batch * heads * query_tasks, 4 * offsets[-1] + 16 * _BLOCK)

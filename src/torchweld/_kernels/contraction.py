@@ -1,0 +1,155 @@
+"""One kernel for linear layers, batched matrix products and convolutions, on channels-last data."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .._codegen.control import blocks, lanes, loop, partial_span, when
+from .._codegen.formula import Formula
+from .._codegen.memory import Pointer, Span
+from .._codegen.values import Value, smaller, where
+from .._runtime.launch import Int, Launch, Memory
+from .._runtime.memory import CACHE_LINE
+from .._runtime.views import View
+from .access import share, unravel
+from .machine import Machine, ceil_div, l2_bytes
+from .tile import EvenTiles, TileShape, call_tile, tile_shape, tile_table
+from .windows import Epilogue, Pixels, PixelTable, Window, bind_pixels, tap_count, with_table
+
+
+class _Cut(NamedTuple):
+    """How the work is divided: among tasks, and within a task into blocks of the sum."""
+
+    row_tasks: Int
+    panel_tasks: Int
+    rows_outermost: Int  # so that a thread's neighbouring tasks share rows, not weights
+    tap_block: Int
+    depth_block: Int
+
+
+class _Args(NamedTuple):
+    pixels: Pixels
+    weights: Memory
+    group_weights: Int
+    depth: Int
+    columns: Int
+    tiles: Memory
+    cut: _Cut
+
+
+@dataclass(frozen=True)
+class Contraction:
+    shape: TileShape
+    epilogue: Epilogue
+
+    def emit(self, args: _Args, task: Value, scratch: Pointer) -> None:
+        cut, width, taps = args.cut, self.shape.width, tap_count(args.pixels)
+        group, within = unravel(task, [task, cut.row_tasks * cut.panel_tasks])
+        by_rows = cut.rows_outermost.ne(0)
+        row_task = where(by_rows, within // cut.panel_tasks, within % cut.row_tasks)
+        panel_task = where(by_rows, within % cut.panel_tasks, within // cut.row_tasks)
+        first, stop = share(math.prod(args.pixels.sizes), cut.row_tasks, row_task)
+        first_panel, stop_panel = share((args.columns + (width - 1)) // width, cut.panel_tasks, panel_task)
+        rows = stop - first
+        table = PixelTable(args.pixels, self.epilogue, scratch, group, first, rows)
+        tiles = EvenTiles(rows, self.shape.rows)
+        pace = smaller(CACHE_LINE, (tiles.count + (4 * width - 1)) // tiles.count)
+        panel_size = taps * args.depth * width
+        blocked = (cut.tap_block < taps) | (cut.depth_block < args.depth)
+        weights = args.weights + args.group_weights * group
+
+        with blocks(0, taps, cut.tap_block) as (tap, tap_run), blocks(0, args.depth, cut.depth_block) as (k, depth):
+            begun = (tap * args.depth + k) * width
+            ended = begun + tap_run * depth * width
+            last = ended.eq(panel_size)
+            with loop(first_panel, stop_panel) as panel:
+                block = weights + (panel * panel_size + begun)
+                following = where(last, stop_panel * panel_size, first_panel * panel_size + ended)
+                ahead = weights + where(panel + 1 < stop_panel, (panel + 1) * panel_size + begun, following)
+                with loop(0, tiles.count) as index:
+                    row, height = tiles[index]
+                    sums = table.end.view(torch.float32) + where(blocked, (panel - first_panel) * rows + row, 0) * width
+                    call_tile(
+                        args.tiles,
+                        height,
+                        *(table.inputs + (tap * args.pixels.pitch + row), args.pixels.pitch, tap_run, k, depth),
+                        *(block, sums, width, begun),
+                        *(ahead.view(torch.uint8) + index * tap_run * depth * pace, pace),
+                    )
+                    with when(last):
+                        self._finish(table, sums, row, height, panel * width, args.columns)
+
+    def _finish(self, table: PixelTable, sums: Pointer, row: Value, height: Value, left: Value, columns: Value) -> None:
+        width = self.shape.width
+        with when(left + width <= columns), loop(0, height) as line:
+            rows = table.rows(row + line)
+            for column in range(0, width, lanes()):
+                table.finish(rows, Span(left + column, lanes()), sums[Span(line * width + column, lanes())])
+        with when(left + width > columns), loop(0, height) as line, blocks(left, columns, lanes()) as (column, count):
+            total = sums[Span(line * width + column - left, lanes())]
+            table.finish(table.rows(row + line), partial_span(column, count), total)
+
+
+@functools.lru_cache(maxsize=4096)
+def _cut(machine: Machine, shape: TileShape, groups: int, rows: int, panels: int, taps: int, depth: int) -> _Cut:
+    room = l2_bytes() // 2
+    # A block of weights stays near the core while every tile of the task passes over it.
+    block = room // 4 // (4 * shape.width)
+    depth_block = ceil_div(depth, ceil_div(depth, block))
+    tap_block = 1 if depth > block else ceil_div(taps, ceil_div(taps, block // depth))
+    most_rows = max(shape.rows, min(room // (4 * depth_block * min(tap_block, 2)), 32768 // (taps + 2), 1024))
+    cycles = groups * rows * panels * shape.vectors * (taps * depth / 2 + 4)
+    wanted = ceil_div(machine.task_count(cycles), groups)
+
+    def estimate(row_tasks: int, panel_tasks: int) -> float:
+        """Cycles of the slowest thread, with each byte that a task brings into its cache at a quarter of a cycle."""
+        height, wide = ceil_div(rows, row_tasks), ceil_div(panels, panel_tasks)
+        work = height * wide * shape.vectors * (taps * depth / 2 + 4) + 300
+        moved = 4 * depth * (height * min(taps, 2) + taps * wide * shape.width)
+        return ceil_div(groups * row_tasks * panel_tasks, machine.threads) * (work + moved / 16)
+
+    least_row_tasks = ceil_div(rows, most_rows)
+    blocked = tap_block < taps or depth_block < depth
+    options = []
+    for panel_tasks in sorted({ceil_div(panels, wide) for wide in range(1, min(panels, 64) + 1)} | {1}):
+        row_tasks = max(least_row_tasks, ceil_div(wanted, panel_tasks))
+        if blocked:
+            row_tasks = max(row_tasks, ceil_div(rows * ceil_div(panels, panel_tasks) * shape.width * 4, room // 2))
+        for extra in range(min(machine.threads, 4)):
+            options.append((min(row_tasks + extra, ceil_div(rows, shape.rows)), panel_tasks))
+    row_tasks, panel_tasks = min(options, key=lambda option: estimate(*option))
+    return _Cut(row_tasks, panel_tasks, rows * min(taps, 2) >= taps * panels * shape.width, tap_block, depth_block)
+
+
+def launch_contraction(
+    machine: Machine,
+    source: View,
+    windows: Sequence[Window],
+    padding: View,
+    weights: View,
+    formula: Formula,
+    operands: Sequence[View],
+    result: View,
+) -> Launch:
+    """Source, operands and result have the axes (group, *pixels, channel), and the source's channels are contiguous.
+
+    The weights are packed as (group, panel, tap, channel, column).
+    """
+    groups, panels, taps, depth, width = weights.shape
+    shape = tile_shape(machine.isa, width // machine.isa.lanes)
+    pixels, epilogue = bind_pixels(source, windows, padding, formula, operands, result)
+    rows = math.prod(pixels.sizes)
+    cut = _cut(machine, shape, groups, rows, panels, taps, depth)
+    height = ceil_div(rows, cut.row_tasks)
+    pixels, table_bytes = with_table(pixels, height)
+    blocked = cut.tap_block < taps or cut.depth_block < depth
+    sums_bytes = 4 * width * (height * ceil_div(panels, cut.panel_tasks) if blocked else shape.rows)
+    args = _Args(pixels, weights, weights.strides[0], depth, result.shape[-1], tile_table(machine.isa, shape), cut)
+    tasks = groups * cut.row_tasks * cut.panel_tasks
+    return Launch(Contraction(shape, epilogue), args, tasks, table_bytes + sums_bytes)

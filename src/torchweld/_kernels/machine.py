@@ -1,0 +1,39 @@
+"""What a kernel's work is cut to fit."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import NamedTuple
+
+from .._codegen.isa import Isa
+
+_SC_LEVEL2_CACHE_SIZE = 191  # glibc's number; Python has no name for it
+_SMALL_L2 = 256 << 10
+# Roughly in cycles. A smaller task costs more to hand to another core than to do.
+_LEAST_TASK_WORK = 4000
+_TASKS_PER_THREAD = 4
+
+
+class Machine(NamedTuple):
+    isa: Isa
+    threads: int
+
+    def task_count(self, work: float) -> int:
+        """Into how many tasks to cut this many cycles: several a thread, so that a late thread can be helped."""
+        count = int(work / _LEAST_TASK_WORK)
+        if self.threads == 1 or count < 2:
+            return 1
+        return count if count < self.threads else min(count // self.threads, _TASKS_PER_THREAD) * self.threads
+
+
+@functools.cache
+def l2_bytes() -> int:
+    try:
+        return max(os.sysconf(_SC_LEVEL2_CACHE_SIZE), _SMALL_L2)
+    except OSError:
+        return _SMALL_L2
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)

@@ -1,0 +1,125 @@
+"""The register tile: a few rows times one panel of packed weights. Every product of matrices is made of these."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .._codegen.control import call_address, lanes, loop, when
+from .._codegen.isa import Isa
+from .._codegen.jit import address_of
+from .._codegen.memory import Pointer, Span, Variable
+from .._codegen.values import Number, Value, constant, fma, smaller
+from .._runtime.views import View
+
+_MOST_ROWS = 10  # each row's pointer takes one of x86's sixteen general registers
+_UNROLL = 2
+
+
+class TileShape(NamedTuple):
+    rows: int
+    vectors: int
+    width: int  # of a panel, in columns
+
+
+def tile_shape(isa: Isa, vectors: int) -> TileShape:
+    """As many rows as the registers hold, beside one row of weights and one spread input."""
+    return TileShape(min((isa.registers - vectors - 1) // vectors, _MOST_ROWS), vectors, vectors * isa.lanes)
+
+
+def best_tile(isa: Isa, columns: int) -> TileShape:
+    """The tile that wastes least on padding. Narrow tiles are bound by their loads, so they count as dearer."""
+
+    def cost(vectors: int) -> tuple[float, int]:
+        panels = -(-columns // (vectors * isa.lanes))
+        return panels * (vectors + 0.15) * (1.5 if vectors == 1 else 1), -vectors
+
+    return tile_shape(isa, min(range(1, isa.registers // 8 + 1), key=cost))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """sums[row, column] (+)= input[tap, row][skip + k] * weights[tap, k, column], over taps and k.
+
+    `inputs` is a table of the rows' addresses, so convolutions need no unfolded copy. While it works, the tile
+    fetches memory from `ahead` on, `pace` bytes for each k.
+    """
+
+    rows: int
+    vectors: int
+    signature = (torch.int64, int, int, int, int, torch.float32, torch.float32, int, int, torch.uint8, int)
+
+    def emit(
+        self,
+        inputs: Pointer,
+        tap_pitch: Value,
+        taps: Value,
+        skip: Value,
+        depth: Value,
+        weights: Pointer,
+        sums: Pointer,
+        sums_pitch: Value,
+        resume: Value,
+        ahead: Pointer,
+        pace: Value,
+    ) -> None:
+        columns = [Span(vector * lanes(), lanes()) for vector in range(self.vectors)]
+        totals = [[Variable(constant(0, torch.float32, lanes())) for _ in columns] for _ in range(self.rows)]
+        cells = [
+            (total, sums + sums_pitch * row, column)
+            for row in range(self.rows)
+            for total, column in zip(totals[row], columns)
+        ]
+        with when(resume.ne(0)):
+            for total, row_start, column in cells:
+                total.value = row_start[column]
+        panel, fetched = Variable(weights.address), Variable(ahead.address)
+
+        def multiply(rows: list[Pointer], k: Value, count: int) -> None:
+            here = Pointer.at(panel.value, torch.float32)
+            for step in range(count):
+                Pointer.at(fetched.value, torch.uint8).prefetch()
+                fetched.value += pace
+                loaded = [(here + step * self.vectors * lanes())[column] for column in columns]
+                for row, row_totals in zip(rows, totals):
+                    x = row[k + step].spread(lanes())
+                    for weight, total in zip(loaded, row_totals):
+                        total.value = fma(x, weight, total.value)
+            panel.value = (here + count * self.vectors * lanes()).address
+
+        stop = skip + depth
+        tail = stop - (depth & (_UNROLL - 1))
+        with loop(0, taps) as tap:
+            rows = [Pointer.at(inputs[tap * tap_pitch + row], torch.float32) for row in range(self.rows)]
+            with loop(skip, tail, _UNROLL) as k:
+                multiply(rows, k, _UNROLL)
+            with loop(tail, stop) as k:
+                multiply(rows, k, 1)
+        for total, row_start, column in cells:
+            row_start[column] = total.value
+
+
+@functools.cache
+def tile_table(isa: Isa, shape: TileShape) -> View:
+    """The addresses of the tiles of 1 to `shape.rows` rows. All are built at once, so a new size never compiles."""
+    addresses = [address_of(Tile(rows, shape.vectors), isa) for rows in range(1, shape.rows + 1)]
+    return View.of_constant(torch.tensor(addresses, device="cpu"))
+
+
+def call_tile(table: Pointer, rows: Value, *arguments: Number | Pointer) -> None:
+    call_address(table[rows - 1], *arguments)
+
+
+class EvenTiles:
+    """Cuts rows into tiles that differ by at most one row, since a tile of one or two rows starves the multipliers."""
+
+    def __init__(self, rows: Value, most: int) -> None:
+        self.count = (rows + (most - 1)) // most
+        self._least, self._longer = rows // self.count, rows % self.count
+
+    def __getitem__(self, index: Value) -> tuple[Value, Value]:
+        """A tile's first row and its number of rows."""
+        return index * self._least + smaller(index, self._longer), self._least + (index < self._longer).to(torch.int64)

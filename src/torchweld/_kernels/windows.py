@@ -1,0 +1,162 @@
+"""What contractions and depthwise convolutions share: a table of each output pixel's addresses, and the epilogue."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .._codegen.control import loop, repeat_while
+from .._codegen.formula import Formula
+from .._codegen.memory import Pointer, Span, Variable
+from .._codegen.primitives import emit_term
+from .._codegen.values import Number, Value, iota, smaller, where
+from .._runtime.launch import Int, Memory
+from .._runtime.views import View, merge_axes
+from .access import Access, offset_of, padded, unravel
+
+PIXEL_AXES = 4  # the batch, and up to three that a window slides along
+_TABLE_LANES = 8
+
+
+class Window(NamedTuple):
+    """Along one axis, tap t of output o reads input `o * step + t * dilation + start`, or padding."""
+
+    taps: Int = 1
+    step: Int = 1
+    dilation: Int = 1
+    start: Int = 0
+
+
+class _Axis(NamedTuple):
+    window: Window
+    size: Int  # of the input
+    stride: Int
+
+
+class _Tensor(NamedTuple):
+    start: Memory
+    group: Int
+    pixels: tuple[Int, ...]
+    channel: Int
+
+
+class Pixels(NamedTuple):
+    sizes: tuple[Int, ...]
+    source: Memory
+    source_group: Int
+    source_batch: Int
+    axes: tuple[_Axis, ...]
+    padding: Memory  # a row that stands for every pixel outside the source
+    tensors: tuple[_Tensor, ...]  # the result, then the epilogue's operands
+    pitch: Int  # of the table
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Operand 0 of the formula is the sum. The others, and the result, lie as `Pixels.tensors` says."""
+
+    formula: Formula
+    accesses: tuple[Access, ...]
+    varies: tuple[bool, ...]  # from pixel to pixel
+
+
+def bind_pixels(
+    source: View, windows: Sequence[Window], padding: View, formula: Formula, operands: Sequence[View], result: View
+) -> tuple[Pixels, Epilogue]:
+    """Every view has the axes (group, *pixels, channel). There is a window for each of the last pixel axes."""
+    views = [result, *(view.expand(result.shape) for view in operands)]
+    sizes, strides = list(result.shape[1:-1]), [list(view.strides[1:-1]) for view in views]
+    source_sizes, source_strides = list(source.shape[1:-1]), list(source.strides[1:-1])
+    if all(window == Window() for window in windows) and sizes == source_sizes:
+        sizes, (source_strides, *strides) = merge_axes(sizes, [source_strides, *strides])
+        source_sizes, windows = sizes, ()
+    batch, *others = padded(source_strides, PIXEL_AXES, 0)
+    slides = [Window()] * (PIXEL_AXES - 1 - len(windows)) + list(windows)
+    axes = tuple(map(_Axis, slides, padded(source_sizes, PIXEL_AXES, 1)[1:], others))
+    channel_strides = [1 if result.shape[-1] == 1 else view.strides[-1] for view in views]
+    tensors = tuple(
+        _Tensor(view, view.strides[0], padded(each, PIXEL_AXES, 0), channel)
+        for view, each, channel in zip(views, strides, channel_strides)
+    )
+    pixels = Pixels(padded(sizes, PIXEL_AXES, 1), source, source.strides[0], batch, axes, padding, tensors, 0)
+    # A bias stays out of the table. One pixel alone says nothing, so it takes the common case: no new kernel.
+    varies = tuple(view.buffer.constant is None or any(each) for view, each in zip(views, strides))
+    return pixels, Epilogue(formula, tuple(map(Access.of, channel_strides)), varies)
+
+
+def tap_count(pixels: Pixels) -> Int:
+    return math.prod(axis.window.taps for axis in pixels.axes)
+
+
+def with_table(pixels: Pixels, rows: int) -> tuple[Pixels, int]:
+    """The pixels with room for this many rows a task, and the bytes of scratch that their table takes."""
+    pitch = (rows + 2 * _TABLE_LANES - 1) // _TABLE_LANES * _TABLE_LANES
+    return pixels._replace(pitch=pitch), 8 * pitch * (len(pixels.tensors) + tap_count(pixels))
+
+
+class PixelTable:
+    """For a task's pixels, the address of each tap's input, of the result and of each operand."""
+
+    def __init__(
+        self, pixels: Pixels, epilogue: Epilogue, scratch: Pointer, group: Number, first: Value, count: Value
+    ) -> None:
+        self._pixels, self._epilogue = pixels, epilogue
+        self._starts = [tensor.start + tensor.group * group for tensor in pixels.tensors]
+        self._tensors = scratch.view(torch.int64)
+        self.inputs = self._tensors + pixels.pitch * len(pixels.tensors)
+        self.end = self.inputs + pixels.pitch * tap_count(pixels)
+        row = Variable(0)
+        with repeat_while(lambda: row.value < count):
+            *outer, inner = unravel(first + row.value, pixels.sizes)
+            run = smaller(pixels.sizes[-1] - inner, count - row.value)
+            # The last vector of a run spills over, onto entries that the next run rewrites.
+            with loop(0, run, _TABLE_LANES) as step:
+                span = Span(row.value + step, _TABLE_LANES)
+                self._fill(group, span, outer, iota(_TABLE_LANES) + (inner + step))
+            row.value += run
+
+    def _fill(self, group: Number, span: Span, outer: list[Value], inner: Value) -> None:
+        pixels = self._pixels
+        for position, (start, tensor) in enumerate(zip(self._starts, pixels.tensors)):
+            if self._epilogue.varies[position]:
+                line = start + offset_of(outer, tensor.pixels[:-1])
+                addresses = inner * (tensor.pixels[-1] * start.dtype.itemsize) + line.address
+                (self._tensors + pixels.pitch * position)[span] = addresses
+        image = pixels.source + (pixels.source_group * group + pixels.source_batch * outer[0])
+        deep, high, wide = pixels.axes
+        z0, y0, x0 = (at * axis.window.step + axis.window.start for at, axis in zip([*outer[1:], inner], pixels.axes))
+        x_bytes = wide.stride * image.dtype.itemsize
+        x0_bytes, tap = x0 * x_bytes, Variable(0)
+        with loop(0, deep.window.taps) as i, loop(0, high.window.taps) as j:
+            z, y = z0 + i * deep.window.dilation, y0 + j * high.window.dilation
+            line = image + (z * deep.stride + y * high.stride)
+            limit = where((z >= 0) & (z < deep.size) & (y >= 0) & (y < high.size), wide.size, 0)
+            with loop(0, wide.window.taps) as k:
+                shift = k * wide.window.dilation
+                x, addresses = x0 + shift, x0_bytes + (line.address + shift * x_bytes)
+                entry = self.inputs + pixels.pitch * tap.value
+                entry[span] = where((x >= 0) & (x < limit), addresses, pixels.padding.address)
+                tap.value += 1
+
+    def rows(self, row: Value) -> list[Pointer]:
+        """Where one pixel's channels start, in the result and in each operand."""
+        return [
+            Pointer.at(self._tensors[self._pixels.pitch * position + row], start.dtype) if varies else start
+            for position, (start, varies) in enumerate(zip(self._starts, self._epilogue.varies))
+        ]
+
+    def finish(self, rows: list[Pointer], span: Span, total: Value) -> None:
+        """Puts a vector of sums through the epilogue, and stores it."""
+        accesses, tensors = self._epilogue.accesses, self._pixels.tensors
+
+        def visit(term: Formula, inputs: list[Value]) -> Value:
+            if term.op != "operand":
+                return emit_term(term, inputs)
+            at = term.detail
+            return accesses[at].load(rows[at], tensors[at].channel, span) if at else total
+
+        accesses[0].store(rows[0], tensors[0].channel, span, self._epilogue.formula.fold(visit))

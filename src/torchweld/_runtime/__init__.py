@@ -1,0 +1,1 @@
+"""Memory, programs and threads. Knows nothing of graphs."""

@@ -1,0 +1,201 @@
+"""A program: launches and torch calls in order, for one set of input shapes, over one arena."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .._codegen.isa import Isa
+from .._codegen.jit import address_of
+from .launch import FAULT, OFFSET_BITS, Entry, Launch, flatten
+from .memory import CACHE_LINE, map_pages, plan_arena, round_up
+from .threads import ENTRY, NANOSECONDS, STEP_WORDS, TASKS, WORDS, counter_bytes, runner
+from .views import Buffer, View
+
+_ABSOLUTE, _ARENA, _FAULT = range(3)
+
+
+class IndexFault(Exception):
+    """A kernel met an index out of range. The program's results are void."""
+
+
+class TorchCall(NamedTuple):
+    """A step that runs in Python. `function` takes and gives one tensor for each external buffer."""
+
+    function: Callable[..., Sequence[Any]]
+    reads: Sequence[Buffer]
+    writes: Sequence[Buffer]
+
+
+@dataclass
+class _Stage:
+    """A run of launches or one torch call, with the external tensors that it makes and lets go."""
+
+    first: int
+    count: int
+    call: TorchCall | None = None
+    threads: int = 1
+    makes: list[tuple[int, View]] = field(default_factory=list)
+    binds: set[int] = field(default_factory=set)
+    drops: list[int] = field(default_factory=list)
+
+
+class _Workspace:
+    """The arena, scratch and counters of one call in flight. All programs draw on one pool of these."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._pages = map_pages(nbytes)
+        self.address = self._pages.data_ptr()
+
+
+_idle_workspaces: list[_Workspace] = []
+
+
+def _take_workspace(nbytes: int) -> _Workspace:
+    try:
+        workspace = _idle_workspaces.pop()
+    except IndexError:
+        return _Workspace(nbytes)
+    return workspace if workspace.nbytes >= nbytes else _Workspace(nbytes)
+
+
+class Program:
+    """Never changes once built, apart from its timings, so any number of threads may run it."""
+
+    def __init__(
+        self,
+        steps: Sequence[Launch | TorchCall],
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        exported: Sequence[View],
+        isa: Isa,
+        threads: int,
+    ) -> None:
+        """`exported` lists the external tensors that launches write, which each call allocates."""
+        self._run_native = runner(isa)
+        self._slots: dict[Buffer, int] = {FAULT.buffer: _FAULT}
+        self._inputs = [self._slot(buffer) for buffer in inputs]
+        self._outputs = [self._slot(buffer) for buffer in outputs]
+        self._table = np.zeros((len(steps), STEP_WORDS), np.int64)
+        touched, arena_bytes = self._encode(steps, isa)
+        self._stages = self._split(steps, touched, {view.buffer: view for view in exported}, threads)
+        scratch = max((step.scratch_bytes for step in steps if isinstance(step, Launch)), default=0)
+        self._scratch_bytes = round_up(scratch, CACHE_LINE) + CACHE_LINE
+        self._arena_at = counter_bytes(len(steps), threads) + threads * self._scratch_bytes
+        self._scratch_at = counter_bytes(len(steps), threads)
+        self._workspace_bytes = self._arena_at + arena_bytes
+        self._addresses = ctypes.c_int64 * (_FAULT + len(self._slots) + 1)
+        self._table_address = self._table.ctypes.data
+
+    def _slot(self, buffer: Buffer) -> int:
+        return self._slots.setdefault(buffer, _FAULT + len(self._slots))
+
+    def _encode(self, steps: Sequence[Launch | TorchCall], isa: Isa) -> tuple[list[list[Buffer]], int]:
+        """Fills the table and the words. Gives the buffers that each step touches, and the arena's size."""
+        words: list[Any] = []
+        touched: list[list[Buffer]] = []
+        lifetimes: dict[Buffer, tuple[int, int]] = {}
+        for index, step in enumerate(steps):
+            if isinstance(step, TorchCall):
+                touched.append([*step.reads, *step.writes])
+                continue
+            start = len(words)
+            entry = address_of(Entry(step.kernel, flatten(step.args, words)), isa)
+            self._table[index, [ENTRY, TASKS, WORDS]] = entry, step.tasks, 8 * start
+            touched.append([word.buffer for word in words[start:] if type(word) is View])
+            for buffer in touched[-1]:
+                if buffer.in_arena:
+                    lifetimes[buffer] = lifetimes.get(buffer, (index,))[0], index
+        offsets, arena_bytes = plan_arena(lifetimes)
+
+        def pointer_word(view: View) -> int:
+            if view.buffer.constant is not None:
+                slot, start = _ABSOLUTE, view.buffer.constant.data_ptr()
+            else:
+                slot, start = (self._slot(view.buffer), 0) if view.buffer.external else (_ARENA, offsets[view.buffer])
+            return (slot << OFFSET_BITS) + start + view.offset * view.dtype.itemsize
+
+        self._words = np.array([pointer_word(word) if type(word) is View else word for word in words], np.int64)
+        self._table[:, WORDS] += self._words.ctypes.data
+        self._constants = [buffer.constant for buffers in touched for buffer in buffers]  # the words point into these
+        return touched, arena_bytes
+
+    def _split(
+        self, steps: Sequence[Launch | TorchCall], touched: list[list[Buffer]], unmade: dict[Buffer, View], threads: int
+    ) -> list[_Stage]:
+        stages: list[_Stage] = []
+        last_use: dict[int, _Stage] = {}
+        for index, step in enumerate(steps):
+            if isinstance(step, TorchCall):
+                stages.append(_Stage(index, 1, step))
+            else:
+                if not stages or stages[-1].call:
+                    stages.append(_Stage(index, 0))
+                stages[-1].count += 1
+                if step.tasks > 1:
+                    stages[-1].threads = threads
+            stage = stages[-1]
+            for buffer in touched[index]:
+                if buffer.external and buffer is not FAULT.buffer:
+                    slot = self._slot(buffer)
+                    last_use[slot] = stage
+                    stage.binds.add(slot)
+                    if buffer in unmade:
+                        stage.makes.append((slot, unmade.pop(buffer)))
+        for slot, stage in last_use.items():
+            if slot not in self._outputs:
+                stage.drops.append(slot)
+        return stages
+
+    def run(self, inputs: Sequence[torch.Tensor]) -> list[Any]:
+        """The inputs must have the dtypes, shapes and strides that the steps were planned for."""
+        tensors: dict[int, Any] = dict(zip(self._inputs, inputs))
+        workspace = _take_workspace(self._workspace_bytes)
+        addresses = self._addresses()
+        addresses[_ARENA] = workspace.address + self._arena_at
+        addresses[_FAULT] = ctypes.addressof(addresses) + 8 * (len(addresses) - 1)
+        try:
+            for stage in self._stages:
+                if stage.call:
+                    self._run_call(stage, stage.call, tensors)
+                else:
+                    self._run_launches(stage, tensors, addresses, workspace)
+                for slot in stage.drops:
+                    del tensors[slot]
+        finally:
+            _idle_workspaces.append(workspace)
+        return [tensors[slot] for slot in self._outputs]
+
+    def _run_call(self, stage: _Stage, call: TorchCall, tensors: dict[int, Any]) -> None:
+        started = time.perf_counter_ns()
+        results = call.function(*[tensors[self._slots[buffer]] for buffer in call.reads])
+        tensors.update(zip(map(self._slots.__getitem__, call.writes), results))
+        self._table[stage.first, NANOSECONDS] += time.perf_counter_ns() - started
+
+    def _run_launches(self, stage: _Stage, tensors: dict[int, Any], addresses: Any, workspace: _Workspace) -> None:
+        for slot, view in stage.makes:
+            tensors[slot] = torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device="cpu")
+        for slot in stage.binds:
+            addresses[slot] = tensors[slot].data_ptr()
+        self._run_native(
+            self._table_address + stage.first * STEP_WORDS * 8,
+            stage.count,
+            ctypes.addressof(addresses),
+            workspace.address,
+            workspace.address + self._scratch_at,
+            self._scratch_bytes,
+            stage.threads,
+        )
+        if addresses[-1]:
+            raise IndexFault
+
+    def seconds(self) -> list[float]:
+        """The time that each step has taken, over all runs."""
+        return (self._table[:, NANOSECONDS] / 1e9).tolist()

@@ -1,0 +1,103 @@
+"""The native loop in which torch's OpenMP threads walk a run of steps together."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from .._codegen.control import call_address, call_c, loop, pause, repeat_while, when
+from .._codegen.isa import Isa
+from .._codegen.jit import address_of
+from .._codegen.memory import Pointer, Variable, stack_array
+from .._codegen.values import Value
+from .memory import CACHE_LINE
+
+# A step's row in the table: its entry's address, its number of tasks, its words' address, its nanoseconds so far.
+ENTRY, TASKS, WORDS, NANOSECONDS, STEP_WORDS = range(5)
+_LINE_WORDS = CACHE_LINE // 8
+_SPINS_BEFORE_YIELD = 500
+
+
+def counter_bytes(steps: int, threads: int) -> int:
+    """Each step has a line that counts finished tasks, and one for each thread's claims."""
+    return steps * (threads + 1) * CACHE_LINE
+
+
+def _now() -> Value:
+    moment = stack_array(torch.int64, 2)
+    call_c("clock_gettime", time.CLOCK_MONOTONIC, moment)
+    return moment[0] * 1_000_000_000 + moment[1]
+
+
+def _wait_for(counter: Pointer, target: Value) -> None:
+    spins = Variable(0)
+    with repeat_while(lambda: counter.acquire() < target):
+        pause()
+        spins.value += 1
+        with when(spins.value > _SPINS_BEFORE_YIELD):
+            call_c("sched_yield")
+
+
+@dataclass(frozen=True)
+class _Worker:
+    """Takes tasks from its own share, then from the others'.
+
+    A step ends when its tasks are done, not when every thread has come, so a descheduled thread holds nobody up.
+    """
+
+    signature = (torch.int64,)
+
+    def emit(self, shared: Pointer) -> None:
+        table, counters = Pointer.at(shared[0], torch.int64), Pointer.at(shared[3], torch.int64)
+        steps, slots, threads = shared[1], shared[2], shared[6]
+        me = call_c("omp_get_thread_num") % threads
+        scratch = shared[4] + shared[5] * me
+        clock = Variable(_now())
+        with loop(0, steps) as index:
+            step, finished = table + index * STEP_WORDS, counters + index * (threads + 1) * _LINE_WORDS
+            tasks, done = step[TASKS], Variable(0)
+            with loop(me, me + threads) as turn:
+                owner = turn % threads
+                first, stop = ((tasks * share + threads - 1) // threads for share in (owner, owner + 1))
+                claims = finished + (owner + 1) * _LINE_WORDS
+                with repeat_while(lambda: first + claims.acquire() < stop):
+                    task = first + claims.fetch_add(1)
+                    with when(task < stop):
+                        call_address(step[ENTRY], step[WORDS], slots, task, scratch)
+                        done.value += 1
+            with when(done.value > 0):
+                finished.fetch_add(done.value)
+            _wait_for(finished, tasks)
+            with when(me.eq(0)):
+                now = _now()
+                step[NANOSECONDS] += now - clock.value
+                clock.value = now
+
+
+@dataclass(frozen=True)
+class _Start:
+    signature = (int,) * 8
+
+    def emit(self, worker: Value, *arguments: Value) -> None:
+        shared = stack_array(torch.int64, len(arguments))
+        for position, argument in enumerate(arguments):
+            shared[position] = argument
+        _, steps, _, counters, _, _, threads = arguments
+        with loop(0, steps * (threads + 1)) as line:
+            Pointer.at(counters, torch.int64)[line * _LINE_WORDS] = 0
+        with when(threads > 1):
+            call_c("GOMP_parallel", worker, shared, threads, 0)
+        with when(threads.eq(1)):
+            call_address(worker, shared)
+
+
+@functools.cache
+def runner(isa: Isa) -> Callable[..., None]:
+    """run(table, steps, slots, counters, scratch, scratch bytes a thread, threads). It releases the GIL."""
+    start = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 8)(address_of(_Start(), isa))
+    return functools.partial(start, address_of(_Worker(), isa))
