@@ -1,0 +1,41 @@
+"""Races eager, Inductor, ONNX Runtime, OpenVINO and torchweld: one process each, taking turns."""
+
+import argparse
+import sys
+from dataclasses import asdict
+
+from benchmarks import models, options, output
+from benchmarks.race import choose_reference, geometric_means, race
+from benchmarks.report import print_report
+from benchmarks.runners import Job
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "--models",
+        type=options.names(models.MODELS, models.SETS),
+        default="default",
+        help=f"comma-separated, of {', '.join(models.MODELS)}; or default (the first six), general (the rest), all",
+    )
+    parser.add_argument("--rounds", type=options.positive, default=15, help="turns that each runner takes (15)")
+    options.add_common(parser, runners="all", dtype="fp32")
+    args = parser.parse_args(argv)
+
+    output.print_host(args.threads, args.dtype)
+    results = []
+    for model in args.models:
+        jobs = [Job(runner, model, args.dtype, args.threads) for runner in args.runners]
+        results += race(jobs, args.rounds, args.cache, output.progress)
+
+    reference = choose_reference(args.runners)
+    print_report(results, reference, args.rounds)
+    if args.json:
+        settings = {"dtype": args.dtype, "threads": args.threads, "rounds": args.rounds, "reference": reference}
+        figures = {"results": [asdict(result) for result in results], "geometric_means": geometric_means(results)}
+        output.write_json(args.json, settings | figures)
+    return int(any(result.failure for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,3 @@
+"""Converts torch models for the peers that cannot run them. Each module has `convert(source, folder)`."""
+
+CONVERTERS = ("onnxruntime", "openvino")

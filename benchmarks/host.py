@@ -1,0 +1,53 @@
+"""Facts about the machine and the process."""
+
+import os
+import platform
+import resource
+import sys
+from importlib import metadata
+from pathlib import Path
+
+_PACKAGES = ("torchweld", "torch", "llvmlite", "transformers", "openvino", "nncf", "onnxruntime", "onnxscript")
+_FEATURES = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile", "asimd", "asimddp", "bf16")
+
+
+def cpu_name() -> str:
+    return _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
+
+
+def cpu_features() -> list[str]:
+    flags = (_field("/proc/cpuinfo", "flags") or _field("/proc/cpuinfo", "Features")).split()
+    return [feature for feature in _FEATURES if feature in flags]
+
+
+def physical_cores() -> int:
+    """The cores that this process may use, with hyper-threads counted once."""
+    try:
+        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        return len({Path(topology.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+    except (AttributeError, OSError):
+        return os.cpu_count() or 1
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        for distribution in metadata.distributions(name=package):
+            found.setdefault(package, distribution.version)
+    return found
+
+
+def describe() -> dict:
+    return {"cpu": cpu_name(), "features": cpu_features(), "versions": versions()}
+
+
+def peak_memory_bytes() -> int:
+    # On Linux `ru_maxrss` starts from the parent's peak, while VmHWM is this program's alone.
+    if peak := _field("/proc/self/status", "VmHWM"):
+        return int(peak.split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _field(path: str, name: str) -> str:
+    lines = Path(path).read_text().splitlines() if os.path.exists(path) else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")

@@ -1,0 +1,66 @@
+"""Turns the data into batches of one. Shapes are fixed, because the peers are fastest when compiled for one shape."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+import transformers
+
+from benchmarks import data
+
+# The two forms of a calibration batch that `torchweld.optimize` takes: arguments or keywords.
+Batch = tuple[torch.Tensor, ...] | dict[str, torch.Tensor]
+
+
+def as_arguments(batch: Batch) -> tuple[tuple, dict]:
+    return ((), batch) if isinstance(batch, dict) else (batch, {})
+
+
+class Inputs:
+    def batches(self, split: data.Split, count: int) -> list[Batch]:
+        raise NotImplementedError
+
+    def example(self) -> Batch:
+        """The input that is timed. Calibration never sees it."""
+        return self.batches("evaluation", 1)[0]
+
+
+@dataclass(frozen=True)
+class Photographs(Inputs):
+    size: int = 224
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+
+    def batches(self, split: data.Split, count: int) -> list[Batch]:
+        mean, std = torch.tensor([self.mean, self.std])[..., None, None]
+        return [(((crop - mean) / std)[None],) for crop in data.crops(split, count, self.size)]
+
+
+@dataclass(frozen=True)
+class Prose(Inputs):
+    tokenizer: str
+    length: int
+
+    def batches(self, split: data.Split, count: int) -> list[Batch]:
+        # About 32 tokens a sentence leaves a mix of padded and truncated passages.
+        sentences = itertools.cycle(data.sentences(split))
+        return self._encode([" ".join(itertools.islice(sentences, max(1, self.length // 32))) for _ in range(count)])
+
+    def example(self) -> Batch:
+        # No padding, so that nobody gains by skipping it.
+        return self._encode([" ".join(data.sentences("evaluation")[: self.length])])[0]
+
+    def _encode(self, passages: list[str]) -> list[Batch]:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.tokenizer)
+        options = {"padding": "max_length", "truncation": True, "max_length": self.length, "return_tensors": "pt"}
+        encodings = [tokenizer(passage, **options) for passage in passages]
+        return [{name: encoding[name] for name in ("input_ids", "attention_mask")} for encoding in encodings]
+
+
+@dataclass(frozen=True)
+class Noise(Inputs):
+    shape: tuple[int, ...]
+
+    def batches(self, split: data.Split, count: int) -> list[Batch]:
+        generator = torch.Generator().manual_seed(int(split == "evaluation"))
+        return [(torch.randn(self.shape, generator=generator),) for _ in range(count)]

@@ -1,0 +1,53 @@
+"""The table of a race."""
+
+import itertools
+
+from benchmarks import output
+from benchmarks.race import Result, geometric_means
+
+_LEGEND = """\
+speed       {reference}'s time over this runner's, as the median of {rounds} per-round ratios; higher is faster
+first call  from the loaded model to the first answer with empty caches: conversion, calibration and compilation
+            (* the conversion was timed in an earlier run, whose file was reused)
+memory      the peak resident size of the runner's process. ONNX Runtime and OpenVINO convert in another process,
+            which is not counted; the others hold torch and the original model, and compile in the counted process
+error       relative L2 against eager in fp32, of the worst output"""
+
+
+def print_report(results: list[Result], reference: str, rounds: int) -> None:
+    table = output.new_table(
+        left=["model", "runner", "ran in"],
+        right=["ms", "speed", "first call, s", "memory, MiB", "error", "fallbacks", "native"],
+    )
+    for _, rows in itertools.groupby(results, lambda result: result.model):
+        for result in rows:
+            table.add_row(result.model, result.runner, *_cells(result))
+        table.add_section()
+    for runner, mean in geometric_means(results).items():
+        table.add_row("geometric mean", runner, "", "", _ratio(mean))
+    output.print_table(table)
+    print(_LEGEND.format(reference=reference, rounds=rounds))
+    for result in results:
+        if result.failure:
+            print(f"{result.runner} failed on {result.model}: {result.failure}")
+
+
+def _cells(result: Result) -> list[str]:
+    if result.failure:
+        return ["failed"]
+    details = result.details
+    cells = [
+        details["precision"] + (f" ({details['isa']})" if "isa" in details else ""),
+        f"{result.seconds * 1e3:.2f}",
+        _ratio(result.speed),
+        f"{'*' if result.conversion_reused else ''}{result.first_call_seconds:.1f}",
+        f"{result.peak_memory_bytes / 2**20:.0f}",
+        f"{result.error:.1e}",
+    ]
+    if "fallbacks" in details:
+        cells += [str(details["fallbacks"]), f"{details['native_share']:.0%}"]
+    return cells
+
+
+def _ratio(speed: float | None) -> str:
+    return "-" if speed is None else f"{speed:.2f}"

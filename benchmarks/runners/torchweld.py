@@ -1,0 +1,29 @@
+"""torchweld with its default settings."""
+
+import torch
+
+import torchweld
+from benchmarks import models
+from benchmarks.runners import Job
+from benchmarks.runners._torch import TorchRunner
+
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "int8": torch.int8}
+
+
+class Runner(TorchRunner):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._calibration = models.calibration(job.model) if job.dtype == "int8" else None
+
+    def compile(self) -> None:
+        self.model = torchweld.optimize(self.model, dtype=_DTYPES[self.job.dtype], calibration=self._calibration)
+
+    def details(self) -> dict:
+        with torch.inference_mode():
+            report = torchweld.explain(self.model)
+        return {
+            "precision": " + ".join(sorted({step.precision for step in report.steps if step.precision})),
+            "isa": report.isa,
+            "fallbacks": len(report.fallbacks),
+            "native_share": report.native_share,
+        }
