@@ -1,0 +1,5 @@
+"""The `torchweld` command."""
+
+from torchweld.cli._main import main
+
+__all__ = ["main"]

@@ -1,0 +1,69 @@
+"""`bench` and `explain`. Each returns its findings twice: as data for `--json`, and as something to print."""
+
+import argparse
+import math
+import statistics
+from typing import Any
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+import torchweld
+from torchweld.cli import _measure, _terminal, _trial
+
+Findings = tuple[dict[str, Any], RenderableType]
+
+
+def bench(options: argparse.Namespace) -> Findings:
+    trial = _trial.start(options)
+    workload = trial.workload
+    eager_times, fast_times = [], []
+    for _ in _terminal.rounds(options.rounds):
+        eager_times.append(_measure.time_turn(lambda: workload.run(workload.model)))
+        fast_times.append(_measure.time_turn(lambda: workload.run(trial.fast)))
+    eager_seconds, fast_seconds = statistics.median(eager_times), statistics.median(fast_times)
+    # Per-round ratios cancel the machine's drift, which a ratio of the medians would keep.
+    speedup = statistics.median(eager / fast for eager, fast in zip(eager_times, fast_times))
+    report = torchweld.explain(trial.fast)
+
+    data = trial.settings | {
+        "isa": report.isa,
+        "rounds": options.rounds,
+        "eager_seconds": eager_seconds,
+        "torchweld_seconds": fast_seconds,
+        "speedup": speedup,
+        "error": _error_for_json(trial.error),
+        "first_call_seconds": trial.first_call_seconds,
+        "native_share": report.native_share,
+        "fallbacks": len(report.fallbacks),
+    }
+    table = Table("", box=box.SIMPLE_HEAD)
+    for header in ("ms a call", "speed", "relative L2 error"):
+        table.add_column(header, justify="right")
+    table.add_row("eager", f"{eager_seconds * 1e3:.3f}", "1.00x", "reference")
+    table.add_row("torchweld", f"{fast_seconds * 1e3:.3f}", f"{speedup:.2f}x", _error_for_print(trial.error))
+    summary = f"first call: {trial.first_call_seconds:.1f} s\n"
+    summary += f"generated kernels ({report.isa}): {report.native_share:.0%} of the time"
+    if report.fallbacks:
+        summary += f"\nsteps left to ATen: {len(report.fallbacks)} (`torchweld explain` says why)"
+    return data, Group(Text(trial.heading()), table, Text(summary))
+
+
+def explain(options: argparse.Namespace) -> Findings:
+    trial = _trial.start(options)
+    with _terminal.working("Profiling"):
+        report = torchweld.explain(trial.fast)
+    data = trial.settings | {"error": _error_for_json(trial.error), "report": report.to_dict()}
+    error = Text(f"relative L2 error against eager: {_error_for_print(trial.error)}")
+    return data, Group(Text(trial.heading()), report, error)
+
+
+def _error_for_print(error: float | None) -> str:
+    return "no tensor to compare" if error is None else f"{error:.1e}"
+
+
+def _error_for_json(error: float | None) -> float | str | None:
+    # JSON has no infinity.
+    return "inf" if error == math.inf else error

@@ -1,0 +1,20 @@
+"""Faults in what the user gave. Any other exception is a bug in torchweld and keeps its traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class InputError(Exception):
+    """Shown as one line."""
+
+
+@contextmanager
+def blame_input(context: str) -> Iterator[None]:
+    """Surrounds the user's own code, or code that reads their files."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        first_paragraph = str(error).strip().partition("\n\n")[0]
+        raise InputError(f"{context}: {type(error).__name__}: {first_paragraph}") from error
