@@ -1,0 +1,1 @@
+"""Weight norm: its definition, its operators, and their CPU and CUDA kernels."""
