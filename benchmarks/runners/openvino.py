@@ -9,18 +9,19 @@ import openvino
 from benchmarks import host
 from benchmarks.runners import BaseRunner
 
-# Unasked, OpenVINO picks bf16 where it can. That is wrong for fp32, and its best for the rest of an int8 model.
-_PRECISION_HINTS = {"fp32": "f32", "bf16": "bf16"}
-
 
 class Runner(BaseRunner):
     def compile(self) -> None:
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": self.job.threads}
         if self.job.threads > host.physical_cores():
             settings["ENABLE_HYPER_THREADING"] = True
-        if self.job.dtype in _PRECISION_HINTS:
-            settings["INFERENCE_PRECISION_HINT"] = _PRECISION_HINTS[self.job.dtype]
-        self._model = openvino.Core().compile_model(self.job.converted / "model.xml", "CPU", settings)
+        core = openvino.Core()
+        # Unasked, OpenVINO picks bf16 where it can. That is wrong for fp32, and its best for the rest of an int8 model.
+        if self.job.dtype != "int8":
+            # On AVX-512 without bf16 it would obey the hint by emulation, many times slower than its fp32.
+            has_bf16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+            settings["INFERENCE_PRECISION_HINT"] = "bf16" if self.job.dtype == "bf16" and has_bf16 else "f32"
+        self._model = core.compile_model(self.job.converted / "model.xml", "CPU", settings)
         self._request = self._model.create_infer_request()
 
     def bind(self, inputs: list[np.ndarray]) -> Callable[[], object]:
@@ -37,7 +38,4 @@ class Runner(BaseRunner):
             layer["runtimePrecision"].astype(str) for layer in layers if layer["layerType"].astype(str) in contractions
         }
         names = {{"f32": "fp32", "f16": "fp16", "u8": "int8", "i8": "int8"}.get(name, name) for name in found}
-        precision = " + ".join(sorted(names))
-        if "bf16" in names and "BF16" not in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-            precision += ", emulated"
-        return {"precision": precision}
+        return {"precision": " + ".join(sorted(names))}
