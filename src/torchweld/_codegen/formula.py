@@ -6,7 +6,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import torch
 
@@ -37,7 +37,7 @@ class Formula:
     args: tuple[Formula, ...]
     detail: Any
 
-    _known: weakref.WeakValueDictionary[Any, Formula] = weakref.WeakValueDictionary()
+    _known: ClassVar[weakref.WeakValueDictionary[Any, Formula]] = weakref.WeakValueDictionary()
     _lock = threading.Lock()
 
     def __new__(cls, op: str, dtype: torch.dtype, args: tuple[Formula, ...] = (), detail: Any = None) -> Formula:
@@ -100,10 +100,10 @@ class Formula:
 
     def __repr__(self) -> str:
         names = {term: f"t{i}" for i, term in enumerate(self.terms)}
-        parts = (
-            f"{name}={term.op}({', '.join([*map(names.__getitem__, term.args), *[repr(term.detail)] * (term.detail is not None)])})"
-            for term, name in names.items()
-        )
+        parts = []
+        for term, name in names.items():
+            inputs = [names[arg] for arg in term.args] + ([] if term.detail is None else [repr(term.detail)])
+            parts.append(f"{name}={term.op}({', '.join(inputs)})")
         return f"<{'; '.join(parts)}>"
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -125,7 +126,7 @@ def _sine(x: Value, half_turns: float, exact: str) -> Value:
     r = fma(turns - half_turns, -math.pi, wide).to(torch.float32)
     series = r * _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)])
     result = Variable(where((whole(turns) & 1).eq(0), series, -series))
-    with when(fold_lanes(Value.__or__, abs(x) > 1e6)):
+    with when(fold_lanes(operator.or_, abs(x) > 1e6)):
         result.value = where(abs(x) > 1e6, libm(exact, x), result.value)
     return result.value
 

@@ -49,9 +49,9 @@ def offset_of(coordinates: Sequence[Number], strides: Sequence[Value]) -> Value:
     return unify(sum(stride * coordinate for coordinate, stride in zip(coordinates, strides, strict=True)))[0]
 
 
-def share(total: Value, parts: Value, index: Value) -> tuple[Value, Value]:
+def share(total: Number, parts: Value, index: Value) -> tuple[Value, Value]:
     """Where one of several even parts of a range starts and stops."""
-    return total * index // parts, total * (index + 1) // parts
+    return index * total // parts, (index + 1) * total // parts
 
 
 def padded(values: Sequence[int], length: int, filler: int) -> tuple[int, ...]:

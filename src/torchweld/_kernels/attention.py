@@ -165,9 +165,9 @@ def launch_attention(
     wanted = machine.task_count(batch * heads * queries * keys * (features + value_features) / (2 * isa.lanes))
     query_tasks = min(ceil_div(wanted, batch * heads), ceil_div(queries, _BLOCK))
     mask = None if mask is None else mask.expand((batch, heads, queries, keys))
-    tensors = [None if view is None else _Tensor(view, view.strides) for view in (query, key, value, mask, result)]
+    tensors: Int = [None if view is None else _Tensor(view, view.strides) for view in (query, key, value, mask, result)]
     args = _Args(
-        *tensors,  # type: ignore[arg-type]
+        *tensors,
         *(heads, heads // key_heads, queries, keys, features, value_features, float(scale), causal, query_tasks),
         *(score_pitch, sum_pitch, tile_table(isa, score_shape), tile_table(isa, value_shape), _Scratch(*offsets)),
     )

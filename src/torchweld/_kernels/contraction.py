@@ -89,8 +89,8 @@ class Contraction:
         width = self.shape.width
         with when(left + width <= columns), loop(0, height) as line:
             rows = table.rows(row + line)
-            for column in range(0, width, lanes()):
-                table.finish(rows, Span(left + column, lanes()), sums[Span(line * width + column, lanes())])
+            for lane in range(0, width, lanes()):
+                table.finish(rows, Span(left + lane, lanes()), sums[Span(line * width + lane, lanes())])
         with when(left + width > columns), loop(0, height) as line, blocks(left, columns, lanes()) as (column, count):
             total = sums[Span(line * width + column - left, lanes())]
             table.finish(table.rows(row + line), partial_span(column, count), total)

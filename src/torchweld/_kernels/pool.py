@@ -57,7 +57,7 @@ class Pool:
         with loop(*share(math.prod(args.sizes[:3]), args.tasks, task)) as line, loop(0, args.sizes[3]) as column:
             pixel = [*unravel(line, args.sizes[:3]), column]
             ranges = [(axis.table[3 * at], axis.table[3 * at + 1], axis.step) for axis, at in zip(args.axes, pixel[1:])]
-            count = math.prod(axis.table[3 * at + 2] for axis, at in zip(args.axes, pixel[1:]))
+            count: Int = math.prod(axis.table[3 * at + 2] for axis, at in zip(args.axes, pixel[1:]))
 
             def place(z: Value, y: Value, x: Value) -> Value:
                 return ((z * args.axes[1].size + y) * args.axes[2].size + x).spread(lanes())

@@ -23,7 +23,11 @@ from .access import Access, offset_of, padded, share, unravel
 from .machine import Machine, ceil_div
 
 _KEPT_AXES = 4
-REDUCED_AXES = 2  # beside the one that the vectors may follow
+_REDUCED_AXES = 2  # beside the one that the vectors may follow
+
+
+class ScatteredReduction(Exception):
+    """The reduced axes lie too far apart in memory for one launch."""
 
 
 class Lookup(NamedTuple):
@@ -183,14 +187,12 @@ def launch_rows(
     reduced: Sequence[int] = (),
     lookups: Sequence[Lookup | None] = (),
 ) -> list[Launch]:
-    """Operands and result broadcast to `shape`. At most REDUCED_AXES + 1 axes may be reduced."""
+    """Operands and result broadcast to `shape`."""
     shape = result.shape if shape is None else tuple(shape)
     views = [view.expand(shape) for view in (*operands, result)]
     keeps_shape = result.numel == math.prod(shape)
     lead = views[-1] if keeps_shape else max(views[:-1], key=lambda view: sum(map(bool, view.strides)))
     vector = _vector_axis(shape, lead, views, machine.isa.lanes)
-    if len(reduced) > REDUCED_AXES and vector not in reduced and all(shape[axis] > 1 for axis in reduced):
-        vector = min(reduced, key=lead.strides.__getitem__)
     order = sorted(lead.order, key=lambda axis: axis == vector)
 
     def merged(axes: list[int]) -> tuple[list[int], list[list[int]]]:
@@ -202,6 +204,8 @@ def launch_rows(
     reduces_lanes = vector in reduced
     sizes, strides = (inner, inner_strides) if reduces_lanes else (kept, kept_strides)
     width, lane_strides = (sizes.pop(), [each.pop() for each in strides]) if sizes else (1, [1] * len(views))
+    if len(inner) > _REDUCED_AXES:
+        raise ScatteredReduction
     if len(kept) > _KEPT_AXES:
         axis = kept_axes[0]
         slices = ([view.narrow(axis, index, 1) for view in views] for index in range(shape[axis]))
@@ -219,12 +223,12 @@ def launch_rows(
     row_tasks = min(math.prod(kept), wanted)
     column_tasks = 1 if reduces_lanes else min(ceil_div(wanted, row_tasks), ceil_div(width, machine.isa.lanes))
     tensors = tuple(
-        _Tensor(view, padded(outer, _KEPT_AXES, 0), padded(deep, REDUCED_AXES, 0), lane)
+        _Tensor(view, padded(outer, _KEPT_AXES, 0), padded(deep, _REDUCED_AXES, 0), lane)
         for view, outer, deep, lane in zip(views, kept_strides, inner_strides, lane_strides)
     )
     args = _Args(
         padded(kept, _KEPT_AXES, 1),
-        padded(inner, REDUCED_AXES, 1),
+        padded(inner, _REDUCED_AXES, 1),
         width,
         row_tasks,
         column_tasks,

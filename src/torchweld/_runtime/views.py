@@ -12,6 +12,10 @@ import torch
 Shape = tuple[int, ...]
 
 
+class ShapeMismatch(Exception):
+    """Sizes that an operator cannot take. Found while planning, before any kernel could go astray."""
+
+
 @dataclass(eq=False, slots=True)
 class Buffer:
     """Lives in the arena, unless it is a constant or is `external`: a torch tensor of each call."""
@@ -83,6 +87,8 @@ class View(NamedTuple):
 
     def expand(self, shape: Sequence[int]) -> View:
         """Broadcasts. Every axis of size one gets the stride zero."""
+        if any(mine not in (1, size) for mine, size in zip(reversed(self.shape), reversed(shape))):
+            raise ShapeMismatch(f"{self.shape} does not broadcast to {tuple(shape)}")
         kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides)]
         return self.restride(shape, [0] * (len(shape) - len(kept)) + kept)
 

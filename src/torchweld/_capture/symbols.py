@@ -1,0 +1,138 @@
+"""Stand-ins for a call's tensors and ints, and the conditions on sizes under which their trace holds."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import fake_tensor
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.node import map_aggregate
+
+from .._fused.graph import Size, plain
+from .._fused.sizes import SizeValues
+
+FakeTensor = fake_tensor.FakeTensor
+NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+Place = tuple[int, int | None]  # an input's position, and the axis if it is a tensor
+
+
+def expression_of(number: Any) -> Size:
+    """A symbolic number as sympy."""
+    if not isinstance(number, SYMBOLIC):
+        return number
+    expression = number.node.expr
+    if expression.free_symbols:
+        return expression
+    return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)](plain(expression))
+
+
+def as_expressions(tree: Any) -> Any:
+    return map_aggregate(tree, expression_of)
+
+
+def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The axes from the outermost in memory, as operators that keep the layout see them."""
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return tuple(sorted(range(tensor.dim()), key=lambda axis: (-strides[axis], tensor.shape[axis] == 1)))
+
+
+def empty_in_order(shape: Sequence[Any], order: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * (1 if expression_of(shape[axis]) == 0 else shape[axis])
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+def sizes_of(inputs: Sequence[Any]) -> dict[Place, int]:
+    sizes: dict[Place, int] = {}
+    for position, value in enumerate(inputs):
+        if isinstance(value, torch.Tensor):
+            sizes.update({(position, axis): size for axis, size in enumerate(value.shape)})
+        else:
+            sizes[position, None] = value
+    return sizes
+
+
+class ShapeGuard(NamedTuple):
+    symbols: dict[str, Place]
+    fixed: dict[Place, int]
+    conditions: tuple[sympy.Basic, ...]
+
+    def admit(self, inputs: Sequence[Any]) -> SizeValues | None:
+        """The sizes for these inputs, or None if the trace does not hold for them."""
+        sizes = sizes_of(inputs)
+        if any(sizes[place] != size for place, size in self.fixed.items()):
+            return None
+        values = SizeValues({name: sizes[place] for name, place in self.symbols.items()})
+        try:
+            return values if all(map(values, self.conditions)) else None
+        except ZeroDivisionError:
+            return None
+
+
+class Symbols:
+    def __init__(self, varying: Collection[Place]) -> None:
+        self._varying = varying
+        self._environment = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self._mode = fake_tensor.FakeTensorMode(shape_env=self._environment, static_shapes=True)
+        self._symbols: dict[sympy.Symbol, Place] = {}
+        self._fixed: dict[Place, int] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        # Size-oblivious reasoning lets one trace serve a size of one and all others.
+        with self._mode, enable_python_dispatcher(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            yield
+
+    def number(self, value: int, place: Place) -> Any:
+        if place not in self._varying or value < 1:
+            self._fixed[place] = value
+            return value
+        source = ConstantSource(f"input{place[0]}_{place[1]}")
+        symbol = self._environment.create_symbol(value, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+        self._environment.constrain_symbol_range(symbol, 1, 1 << 62)  # type: ignore[arg-type]
+        self._symbols[symbol] = place
+        return self._environment.create_symintnode(symbol, hint=value)
+
+    def input(self, tensor: torch.Tensor, position: int, order: Sequence[int]) -> torch.Tensor:
+        shape = [self.number(size, (position, axis)) for axis, size in enumerate(tensor.shape)]
+        return empty_in_order(shape, order, tensor.dtype).requires_grad_(tensor.requires_grad)
+
+    def settled(self, tree: Any) -> Any:
+        """The tree's sizes with all that the trace has learnt put in, so that equal sizes look equal."""
+
+        @functools.cache
+        def simplest(size: sympy.Basic) -> Size:
+            size = self._environment.simplify(size)
+            return (
+                size if size.free_symbols else int(size) if size.is_Integer else float(size) if size.is_Number else size
+            )
+
+        return map_aggregate(
+            as_expressions(tree), lambda leaf: simplest(leaf) if isinstance(leaf, sympy.Basic) else leaf
+        )
+
+    def guard(self) -> ShapeGuard:
+        environment = self._environment
+        conditions: list[sympy.Basic] = []
+        for symbol in self._symbols:
+            bounds = environment.var_to_range[symbol]
+            conditions += [
+                sympy.Ge(symbol, bounds.lower, evaluate=False),
+                sympy.Le(symbol, bounds.upper, evaluate=False),
+            ]
+        conditions += [sympy.Eq(old, new, evaluate=False) for old, new in environment.replacements.items()]
+        conditions += [guard.expr for guard in environment.guards]
+        conditions += [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
+        names = {symbol.name: place for symbol, place in self._symbols.items()}
+        return ShapeGuard(names, self._fixed, tuple(dict.fromkeys(conditions)))

@@ -1,0 +1,190 @@
+"""One call of a function on stand-ins, and all that is needed to repeat it without the function."""
+
+from __future__ import annotations
+
+import enum
+import logging
+import random
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.fx import Graph, Node
+from torch.utils import _pytree as pytree
+
+from .._fused.graph import Level
+from .errors import TraceFailed, Uncapturable
+from .symbols import NEEDS_VALUES, SYMBOLIC, FakeTensor, Place, ShapeGuard, Symbols, as_expressions, memory_order
+from .tracer import Geometry, Tracer
+
+PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
+
+# Tracing switches settings of torch that hold for the whole process.
+_lock = threading.RLock()
+_thread = threading.local()
+
+
+class Function(Protocol):
+    def __call__(self, inputs: Sequence[Any], state: Sequence[torch.Tensor], module_path: list[str] | None) -> Any:
+        """Runs on these tensors alone. Keeps the name of the running module at the end of `module_path`."""
+
+
+class Output(NamedTuple):
+    """A tensor that the function returns: one of the graph's results or of the call's own tensors, or a view of it."""
+
+    position: int
+    is_result: bool
+    view: Geometry | None
+    requires_grad: bool
+
+
+@dataclass
+class Trace:
+    """Positions count the inputs, then the state, then the tensors that were found on the way."""
+
+    graph: Graph
+    guard: ShapeGuard
+    found: list[torch.Tensor]
+    written: list[int]  # the positions whose new values are the graph's first results
+    writes_need_gradients: bool
+    outputs: list[Any]  # Outputs, sizes and plain values
+    structure: pytree.TreeSpec
+    is_random: bool
+
+
+def is_tracing() -> bool:
+    return getattr(_thread, "tracing", False)
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    autocast_cached, grad = torch.is_autocast_cache_enabled(), torch.is_grad_enabled()
+    # Fake tensors log an error before they raise it. Libraries skip their checks on values while "compiling".
+    quiet = mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True)
+    with _lock, quiet, mock.patch.object(torch.compiler, "_is_compiling_flag", True):
+        _thread.tracing = True
+        torch.set_autocast_cache_enabled(False)
+        try:
+            with torch.inference_mode(False), torch.set_grad_enabled(grad):
+                yield
+        finally:
+            _thread.tracing = False
+            torch.set_autocast_cache_enabled(autocast_cached)
+
+
+@contextmanager
+def _no_python_randomness() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    yield
+    if random.getstate() != python or not all(map(np.array_equal, np.random.get_state(), numpy)):
+        random.setstate(python)
+        np.random.set_state(numpy)
+        raise Uncapturable("the model draws random numbers outside torch")
+
+
+class _Call:
+    """The tensors of the call that is being traced, each beside its stand-in."""
+
+    def __init__(self, varying: Collection[Place]) -> None:
+        self.symbols, self.tracer = Symbols(varying), Tracer(self._adopt)
+        self.real: list[Any] = []
+        self.fake: list[Any] = []
+        self.placeholders: dict[int, Node] = {}
+
+    def add(self, real: Any, fake: Any) -> Any:
+        if isinstance(fake, torch.Tensor):
+            self.placeholders[len(self.real)] = self.tracer.add_placeholder(fake, len(self.real))
+        self.real.append(real)
+        self.fake.append(fake)
+        return fake
+
+    def add_state(self, tensor: torch.Tensor) -> torch.Tensor:
+        if (
+            type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+            or not tensor.is_cpu
+            or tensor.layout != torch.strided
+        ):
+            raise Uncapturable("the model holds a tensor that is not a plain, dense CPU tensor")
+        if tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+            raise Uncapturable("the model holds a quantized or lazily conjugated tensor")
+        fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+        fake.__dict__.update(tensor.__dict__, _is_param=isinstance(tensor, torch.nn.Parameter))
+        return self.add(tensor, fake.requires_grad_(tensor.requires_grad))
+
+    def _adopt(self, tensor: torch.Tensor) -> torch.Tensor:
+        known = [fake for real, fake in zip(self.real, self.fake) if real is tensor]
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise Uncapturable("the model reaches a tensor that needs a gradient by way of a global or a closure")
+        return known[0] if known else self.add_state(tensor)
+
+    def output(self, value: Any, results: dict[Any, Node]) -> Any:
+        if isinstance(value, (*PLAIN_TYPES, *SYMBOLIC)):
+            return value
+        if not isinstance(value, torch.Tensor):
+            raise Uncapturable(f"the model returns an object of type {type(value).__name__}")
+        tensor = value if isinstance(value, FakeTensor) else self._adopt(value)
+        storage, geometry = self.tracer.storage_of(tensor), Geometry.of(tensor)
+        key: Any = storage
+        if storage.reinterpreted:
+            key, value, whole = id(tensor), self.tracer.read(tensor), geometry
+        elif storage.owner is None:
+            value, whole = storage.value, storage.whole
+        else:
+            view = None if tensor is self.fake[storage.owner] else geometry
+            return Output(storage.owner, False, view, tensor.requires_grad)
+        results.setdefault(key, (value, whole.strides))  # type: ignore[arg-type]
+        view = None if geometry.known() == whole.known() else geometry
+        return Output(list(results).index(key), True, view, tensor.requires_grad)
+
+
+def trace(
+    function: Function, inputs: Sequence[Any], state: Sequence[torch.Tensor], varying: Collection[Place]
+) -> Trace:
+    """`inputs` are tensors and ints. The `varying` sizes stay symbolic, unless the model fixes them."""
+    orders = [memory_order(value) if isinstance(value, torch.Tensor) else None for value in inputs]
+    call = _Call(varying)
+    symbols, tracer = call.symbols, call.tracer
+    with _tracing(), _no_python_randomness(), symbols.active():
+        for position, (value, order) in enumerate(zip(inputs, orders)):
+            call.add(
+                value,
+                symbols.number(value, (position, None)) if order is None else symbols.input(value, position, order),
+            )
+        for tensor in state:
+            call.add_state(tensor)
+        given = len(call.fake)
+        returned = _run(
+            lambda: function(call.fake[: len(inputs)], call.fake[len(inputs) :], tracer.module_path), tracer
+        )
+        values, structure = pytree.tree_flatten(returned)
+        written = [position for position in call.placeholders if tracer.storage_of(call.fake[position]).writes]
+        results: dict[Any, Any] = {("written", at): (tracer.read(call.fake[at]), None) for at in written}
+        outputs = [call.output(value, results) for value in values]
+    tracer.graph.output(as_expressions(list(results.values())))
+    for position, node in call.placeholders.items():
+        if position >= len(inputs) and position not in written:
+            node.meta["level"] = Level.CONSTANT
+    for node in tracer.graph.nodes:
+        node.args, node.kwargs = symbols.settled(node.args), symbols.settled(node.kwargs)
+        node.meta["spec"] = symbols.settled(node.meta.get("spec"))
+    found, tracked = call.real[given:], any(call.fake[at].requires_grad for at in written)
+    return Trace(
+        tracer.graph, symbols.guard(), found, written, tracked, symbols.settled(outputs), structure, tracer.is_random
+    )
+
+
+def _run(function: Callable[[], Any], tracer: Tracer) -> Any:
+    try:
+        with tracer:
+            return function()
+    except Uncapturable:
+        raise
+    except NEEDS_VALUES as error:
+        raise Uncapturable(f"the model's path or shapes depend on its tensors' values ({error.func})") from error
+    except Exception as error:
+        raise TraceFailed(f"tracing raised {type(error).__name__}: {str(error).partition(chr(10))[0]}") from error

@@ -1,0 +1,210 @@
+"""Records the ATen operators that run on fake tensors, as a graph with no mutation.
+
+A write makes a new value of its tensor's storage, and every other tensor on that storage is read from that value.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .._codegen.formula import DTYPES
+from .._fused import movement
+from .._fused.graph import Level, Spec, add_node, leaves
+from . import operators
+from .errors import Uncapturable
+from .layouts import as_on_cpu
+from .symbols import FakeTensor, as_expressions, expression_of
+
+aten = torch.ops.aten
+
+
+class Geometry(NamedTuple):
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    offset: Any
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Geometry:
+        return Geometry(tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+
+    def known(self) -> Any:
+        """For comparing without a guard on the sizes."""
+        return as_expressions(self)
+
+
+@dataclass(eq=False)
+class Storage:
+    """`value` is what a tensor of the geometry `whole` holds now."""
+
+    value: Node
+    whole: Geometry
+    owner: int | None = None  # the position of the input or state tensor that this belongs to
+    writes: int = 0
+    reinterpreted: bool = False  # seen as another dtype too, or by overlapping tensors
+
+
+def _spec(tensor: Any) -> Spec | None:
+    return Spec(tuple(tensor.shape), tensor.dtype, tensor.stride()) if isinstance(tensor, torch.Tensor) else None
+
+
+def _fills_storage(tensor: torch.Tensor) -> bool:
+    shape, strides, offset = Geometry.of(tensor).known()
+    axes, step = {stride: size for size, stride in zip(shape, strides) if size != 1}, 1
+    while step in axes:
+        step *= axes.pop(step)
+    whole = expression_of(tensor.untyped_storage().nbytes()) == step * tensor.dtype.itemsize
+    return offset == 0 and whole and step == expression_of(tensor.numel())
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, adopt: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """`adopt` gives the stand-in for a real tensor that the function reaches by itself."""
+        super().__init__()
+        self.graph = Graph()
+        self.module_path = [""]
+        self.is_random = False
+        self._adopt = adopt
+        self._storages: dict[torch.UntypedStorage, Storage] = {}
+        self._values: dict[int, tuple[torch.Tensor, Node, int]] = {}
+        self._names: tuple[str, ...] = ()
+
+    def add_placeholder(self, tensor: torch.Tensor, position: int) -> Node:
+        node = self.graph.placeholder(f"tensor{position}")
+        node.meta.update(spec=_spec(tensor), position=position, level=Level.RUNTIME, module="", operators=())
+        self._bind(tensor, node)
+        self.storage_of(tensor).owner = position
+        return node
+
+    def storage_of(self, tensor: torch.Tensor) -> Storage:
+        return self._storages[tensor.untyped_storage()]
+
+    def read(self, tensor: torch.Tensor) -> Node:
+        """The node that has the tensor's present value."""
+        storage = self.storage_of(tensor)
+        _, node, writes = self._values.get(id(tensor), (None, None, None))
+        if node is None or writes != storage.writes:
+            geometry, node = Geometry.of(tensor), storage.value
+            if geometry.known() != storage.whole.known():
+                node = self._add(movement.restride, (node, storage.whole.strides, *geometry), tensor)
+            self._bind(tensor, node)
+        return node
+
+    def _bind(self, tensor: torch.Tensor, node: Node) -> None:
+        storage = self._storages.setdefault(tensor.untyped_storage(), Storage(node, Geometry.of(tensor)))
+        self._values[id(tensor)] = tensor, node, storage.writes
+
+    def _add(self, target: Any, args: Sequence[Any], result: Any, kwargs: Any = None) -> Node:
+        spec = [_spec(item) for item in result] if isinstance(result, (tuple, list)) else _spec(result)
+        origin = {"module": self.module_path[-1], "operators": self._names[:1]}
+        return add_node(self.graph, target, as_expressions(args), spec, origin, as_expressions(kwargs))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs or {})
+        if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+            result = func(*args)
+            self._bind(result, self._add(movement.literal, args, result))
+            return result
+        args, kwargs = map_aggregate((args, kwargs or {}), self._stand_in)  # type: ignore[misc]
+        with self:
+            composite = func.decompose(*args, **kwargs)
+        if composite is not NotImplemented:
+            return composite
+        outer, self._names = self._names, (*self._names, operators.name_of(func).strip("_"))
+        try:
+            return self._trace(func, args, kwargs)
+        finally:
+            self._names = outer
+
+    def _stand_in(self, value: Any) -> Any:
+        return self._adopt(value) if isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor) else value
+
+    def _trace(self, func: Any, args: Any, kwargs: Any) -> Any:
+        arguments = operators.bound_arguments(func, args, kwargs)
+        if operators.writes_in_secret(func, arguments):
+            raise Uncapturable("BatchNorm updates its running statistics")
+        if operators.is_mutable(func):
+            return self._trace_write(func, args, kwargs)
+        if func.overloadpacket is aten.squeeze:
+            _guard_squeezed_sizes(*args)
+        result, random = func(*args, **kwargs), operators.is_random(func, arguments)
+        result = result if random or result is None else as_on_cpu(func, args, kwargs, result)
+        tensors = [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
+        if any(tensor.device.type != "cpu" or tensor.layout != torch.strided for tensor in tensors):
+            raise Uncapturable(f"{func} makes a tensor that is not a dense CPU tensor")
+        if not tensors and result is not None:
+            if not operators.is_known(func):
+                raise Uncapturable(f"{func} returns a Python value")
+            return result
+
+        if func.is_view and (func.overloadpacket not in operators.LOGICAL_VIEWS or func is aten.view.dtype):
+            storage = self.storage_of(args[0])
+            if func.overloadpacket is aten.as_strided and storage.owner is not None:
+                raise Uncapturable("as_strided reads the memory around an input")
+            if all(t.dtype == args[0].dtype and not t.is_conj() and not t.is_neg() for t in tensors):
+                if not storage.reinterpreted:
+                    return result  # `read` rebuilds it from its strides
+            else:
+                storage.reinterpreted = True
+        decomposition = operators.decompositions().get(func)
+        if decomposition and all(tensor.dtype in DTYPES and tensor.dtype != torch.uint8 for tensor in tensors):
+            with self:
+                parts = decomposition(*args, **kwargs)
+            if parts is not NotImplemented:
+                for tensor, part in zip(tensors, leaves(parts)):
+                    self._bind(tensor, self.read(part))
+                return result
+        self._record(func, args, kwargs, result, random)
+        return result
+
+    def _record(self, func: Any, args: Any, kwargs: Any, result: Any, random: bool) -> None:
+        if isinstance(kwargs.get("generator"), torch.Generator):
+            raise Uncapturable(f"{func} draws from a generator of its own")
+        args, kwargs = map_aggregate((args, kwargs), lambda a: self.read(a) if isinstance(a, torch.Tensor) else a)  # type: ignore[misc]
+        node = self._add(func, args, result, kwargs)
+        node.meta["has_effect"] = random or not operators.is_known(func)
+        self.is_random |= random
+        if isinstance(result, torch.Tensor):
+            self._bind(result, node)
+        for index, item in enumerate(result if isinstance(result, (tuple, list)) else ()):
+            if isinstance(item, torch.Tensor):
+                self._bind(item, self._add(operator.getitem, (node, index), item))
+
+    def _trace_write(self, func: Any, args: Any, kwargs: Any) -> Any:
+        twin, target = operators.functional_twin(func), kwargs.get("out", args[0] if args else None)
+        if twin is None or not isinstance(target, torch.Tensor) or func.overloadpacket in (aten.resize_, aten.set_):
+            raise Uncapturable(f"{func} changes its arguments")
+        storage, before = self.storage_of(target), Geometry.of(target).known()
+        with self:
+            value = twin(*args, **{name: item for name, item in kwargs.items() if name != "out"}).to(target.dtype)
+        node = self.read(value)
+        result = func(*args, **kwargs)
+        geometry = Geometry.of(target)
+        if torch.Tag.inplace_view in func.tags:
+            if storage.owner is not None and geometry.known() != before:
+                raise Uncapturable(f"{func} may change the shape of an input")
+        elif storage.reinterpreted or geometry.known() != before:
+            raise Uncapturable(f"{func} resizes its result, or writes to memory that is also read in another way")
+        elif _fills_storage(target):
+            storage.value, storage.whole, storage.writes = node, geometry, storage.writes + 1
+        else:
+            spec = Spec(storage.whole.shape, target.dtype, storage.whole.strides)
+            arguments = (storage.value, storage.whole.strides, node, geometry.strides, geometry.offset)
+            storage.value = add_node(self.graph, movement.overwrite, as_expressions(arguments), spec, node.meta)
+            storage.writes += 1
+        self._bind(target, node)
+        return result
+
+
+def _guard_squeezed_sizes(tensor: torch.Tensor, axes: int | Sequence[int] | None = None) -> None:
+    """Size-oblivious tracing would keep an axis that may be one. Asking records the answer as a guard."""
+    for axis in range(tensor.dim()) if axes is None else leaves(axes)[: tensor.dim()]:
+        bool(tensor.shape[axis] == 1)

@@ -1,0 +1,77 @@
+"""The values that follow from the weights alone: folded, packed, and computed only when a step needs them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from .._fused import movement
+from .._fused.graph import frozen
+from .._runtime.memory import WeightPages
+
+PAGES = WeightPages()
+
+
+class Refusal(Exception):
+    """The call has no program. Eager runs it instead, and raises its own error if the input is bad."""
+
+
+@dataclass(eq=False)
+class _Entry:
+    value: Any
+    sources: list[torch.Tensor]  # kept, so that no other tensor can come to have an address in the key
+
+
+# Graphs over the same weights, such as one for each set of keyword arguments, share the packed copies.
+_shared: weakref.WeakValueDictionary[Hashable, _Entry] = weakref.WeakValueDictionary()
+
+
+def evaluate(node: Node, value_of: Callable[[Node], Any], resolve: Callable[[Any], Any] = lambda tree: tree) -> Any:
+    args, kwargs = map_arg(resolve((node.args, node.kwargs)), value_of)  # type: ignore[misc]
+    try:
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+    except (IndexError, RuntimeError) as error:
+        raise Refusal(f"{', '.join(node.meta['operators'])} raised: {error}") from error
+
+
+class Constants:
+    def __init__(self, weights: Mapping[int, tuple[torch.Tensor, Hashable]]) -> None:
+        """`weights` has each constant placeholder's tensor, with a stamp that changes when its values do."""
+        self._weights = {position: (tensor.detach(), stamp) for position, (tensor, stamp) in weights.items()}
+        self._entries: dict[tuple[Node, Hashable], _Entry] = {}
+
+    def get(self, node: Node, form: Hashable = None, shape: Callable[[Any], Any] = lambda value: value) -> Any:
+        """The node's value, put through `shape`. `form` names what `shape` does. Nothing on the way is kept."""
+        entry = self._entries.get((node, form))
+        if entry is None:
+            sources: list[torch.Tensor] = []
+            key = self._key(node, sources, {}), form
+            entry = _shared.get(key) or _shared.setdefault(key, _Entry(shape(self._value(node, {})), sources))
+            self._entries[node, form] = entry
+        return entry.value
+
+    def _value(self, node: Node, known: dict[Node, Any]) -> Any:
+        if node.op == "placeholder":
+            return self._weights[node.meta["position"]][0]
+        if node not in known:
+            known[node] = evaluate(node, lambda source: self._value(source, known))
+        return known[node]
+
+    def _key(self, node: Node, sources: list[torch.Tensor], known: dict[Node, Hashable]) -> Hashable:
+        if node.op == "placeholder" or node.target is movement.literal:
+            tensor: Any
+            tensor, stamp = self._weights[node.meta["position"]] if node.op == "placeholder" else (node.args[0], None)
+            sources.append(tensor)
+            return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), stamp
+        if node not in known:
+            known[node] = (
+                node.target,
+                frozen((node.args, node.kwargs), lambda source: self._key(source, sources, known)),
+            )
+        return known[node]

@@ -1,0 +1,150 @@
+"""The engine of generated kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from torch.fx import Node
+
+from .._codegen.formula import Formula
+from .._fused import compute, movement
+from .._fused.compute import PoolGeometry
+from .._fused.graph import Level, level_of
+from .._kernels.attention import launch_attention
+from .._kernels.pad import launch_pad
+from .._kernels.pool import Ranges, launch_pool
+from .._kernels.rows import Lookup, ScatteredReduction, launch_copy, launch_rows
+from .._runtime.views import ShapeMismatch, View, dense_strides
+from . import contractions
+from .planner import Planner, axis_last
+from .views import strided_part
+
+NAME = "native"
+
+
+def decline(planner: Planner, node: Node) -> str | None:
+    if node.target not in _PLANS:
+        return node.meta["reason"]
+    if any(0 in planner.shape(each) for each in (node, *node.all_input_nodes)):
+        return "a tensor is empty"
+    return None
+
+
+def plan(planner: Planner, node: Node) -> View:
+    return _PLANS[node.target](planner, node, *planner.sizes.within(node.args))
+
+
+def _order_for(planner: Planner, node: Node, candidates: Sequence[View]) -> Sequence[int] | None:
+    """A result keeps the layout of its first whole input, unless it is returned in another."""
+    shape, returned = planner.shape(node), node.meta.get("returned_strides")
+    if returned is not None and len(node.users) == 1:
+        strides = planner.sizes.shape(returned)
+        return sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    for view in candidates:
+        if len(view.shape) == len(shape) and all(stride or size == 1 for size, stride in zip(view.shape, view.strides)):
+            return view.order
+    return None
+
+
+def _rows(
+    planner: Planner, node: Node, formula: Formula, operands: Sequence[Node], shape: Any, axes: Any, collapse: bool
+) -> View:
+    views: list[View] = [planner.view(source) for source in operands]
+    lookups: list[Lookup | None] = [None] * len(views)
+    whole = [v for v, source in zip(views, operands) if v.shape == shape and level_of(source) is Level.RUNTIME]
+    order = _order_for(planner, node, whole)
+    for position, count in {term.detail[0]: len(term.args) for term in formula.terms if term.op == "take"}.items():
+        table = views[position]
+        lookups[position] = Lookup(table.shape[:count], table.strides[:count])
+        views[position] = rest = table.restride(table.shape[count:], table.strides[count:])
+        strides = rest.expand(shape).strides
+        order = order or (axis_last(len(shape), strides.index(1)) if 1 in strides else None)
+    result = planner.new(node, order)
+    lookups = lookups if any(lookups) else []
+    try:
+        planner.steps += launch_rows(planner.machine, formula, views, result, shape, axes, lookups)
+    except ScatteredReduction:
+        order = sorted(range(len(shape)), key=lambda axis: axis in axes)
+        views = [planner.laid_out(view.expand(shape), dense_strides(shape, order)) for view in views]
+        result = planner.new(node, order)
+        planner.steps += launch_rows(planner.machine, formula, views, result, shape, axes)
+    return result
+
+
+def _concat(planner: Planner, node: Node, pieces: Sequence[Node], axis: int) -> View:
+    views = [planner.view(piece) for piece in pieces]
+    result, start = planner.new(node, _order_for(planner, node, sorted(views, key=lambda view: -view.numel))), 0
+    if sum(view.shape[axis] for view in views) != result.shape[axis]:
+        raise ShapeMismatch(f"pieces of {[view.shape for view in views]} do not make {result.shape}")
+    for view in views:
+        planner.steps += launch_copy(planner.machine, view, result.narrow(axis, start, view.shape[axis]))
+        start += view.shape[axis]
+    return result
+
+
+def _pad(planner: Planner, node: Node, x: Node, before: Sequence[int], after: Sequence[int], value: float) -> View:
+    source = planner.view(x)
+    result = planner.new(node, _order_for(planner, node, [source]))
+    planner.steps += launch_pad(planner.machine, source, result, before, value)
+    return result
+
+
+def _overwrite(planner: Planner, node: Node, x: Node, layout: Any, value: Node, strides: Any, offset: int) -> View:
+    result, source = planner.copy(planner.view(x), layout), planner.view(value)
+    planner.steps += launch_copy(planner.machine, source, strided_part(result, source.shape, strides, offset))
+    return result
+
+
+def _attention(
+    planner: Planner, node: Node, q: Node, k: Node, v: Node, mask: Node | None, scale: Any, causal: bool
+) -> View:
+    query, key, value = (planner.innermost(planner.view(source), 3) for source in (q, k, v))
+    batch, heads, _, features = query.shape
+    if key.shape[:3] != value.shape[:3] or (key.shape[0], heads % key.shape[1], key.shape[3]) != (batch, 0, features):
+        raise ShapeMismatch(f"attention cannot take {query.shape}, {key.shape} and {value.shape}")
+    result = planner.new(node, (0, 2, 1, 3))  # heads inside positions, as the next linear layer wants them
+    scale = features**-0.5 if scale is None else scale
+    planner.steps.append(
+        launch_attention(
+            planner.machine, query, key, value, planner.view(mask) if mask else None, scale, causal, result
+        )
+    )
+    return result
+
+
+def _pool_ranges(size: int, outputs: int, axis: int, geometry: PoolGeometry | None) -> Ranges:
+    places = np.arange(outputs)
+    if geometry is None:
+        starts, stops = places * size // outputs, -(-(places + 1) * size // outputs)
+        return Ranges(starts, stops, stops - starts)
+    taps, stride, padding, dilation = (each[axis] for each in geometry[:4])
+    firsts = places * stride - padding
+    ends = np.minimum(firsts + (taps - 1) * dilation + 1, size + padding)
+    starts, stops = np.where(firsts < 0, firsts % dilation, firsts), np.minimum(ends, size)
+    counts = ends - firsts if geometry.counts_padding else stops - starts
+    if geometry.divisor:
+        counts = np.full(outputs, 1 if axis else geometry.divisor)
+    return Ranges(starts, stops, counts, dilation)
+
+
+def _pool(planner: Planner, node: Node, x: Node, kind: str, size: Sequence[int], geometry: PoolGeometry | None) -> View:
+    source, order = planner.innermost(planner.view(x), 1), axis_last(len(size) + 2, 1)
+    result = planner.new(node, order)
+    ranges = [_pool_ranges(source.shape[2 + axis], outputs, axis, geometry) for axis, outputs in enumerate(size)]
+    planner.steps.append(launch_pool(planner.machine, kind, source.permute(order), ranges, result.permute(order)))
+    return result
+
+
+_PLANS: dict[Any, Callable[..., View]] = {
+    compute.rows: _rows,
+    compute.linear: contractions.plan_linear,
+    compute.matmul: contractions.plan_matmul,
+    compute.conv: contractions.plan_conv,
+    compute.attention: _attention,
+    compute.pool: _pool,
+    movement.concat: _concat,
+    movement.pad: _pad,
+    movement.overwrite: _overwrite,
+}

@@ -1,0 +1,140 @@
+"""A fused graph, bound to one set of input shapes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch.fx import Graph, Node
+
+from .._fused.graph import Level, Spec, arguments, level_of
+from .._fused.sizes import SizeValues
+from .._kernels.machine import Machine
+from .._runtime.program import IndexFault, Program, TorchCall
+from .._runtime.views import Buffer, ShapeMismatch, View, dense_strides
+from .._settings import Settings
+from . import aten, native
+from .constants import Constants, Refusal
+from .planner import Planner, is_dense
+from .views import VIEW_PLANS
+
+_PRECISIONS = {torch.float32: "fp32", torch.float64: "fp64", torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+class Engine(Protocol):
+    NAME: str
+
+    def decline(self, planner: Planner, node: Node) -> str | None:
+        """Why the engine cannot take this node, or None."""
+
+    def plan(self, planner: Planner, node: Node) -> Any:
+        """Adds the node's steps, and gives the view of its result."""
+
+
+ENGINES: Sequence[Engine] = (native, aten)  # type: ignore[assignment]
+
+
+class Placement(NamedTuple):
+    """Where one node runs."""
+
+    node: Node
+    operators: tuple[str, ...]
+    engine: str
+    reason: str
+    precision: str
+    shape: tuple[int, ...]
+    steps: slice
+
+
+class Plan:
+    def __init__(
+        self, graph: Graph, inputs: Mapping[int, Any], settings: Settings, constants: Constants, sizes: SizeValues
+    ) -> None:
+        """`inputs` has a tensor for each run-time placeholder's position. Only its dtype and geometry matter."""
+        self.sizes = sizes
+        self.placements: list[Placement] = []
+        self.positions: list[int] = []
+        assert settings.isa
+        machine = Machine(settings.isa, torch.get_num_threads())
+        planner = Planner(machine, constants, sizes)
+        buffers: list[Buffer] = []
+        try:
+            for node in graph.nodes:
+                if node.op == "output":
+                    results = self._plan_results(planner, arguments(node)[0], set(buffers))
+                elif level_of(node) is not Level.RUNTIME:
+                    continue
+                elif node.op == "placeholder":
+                    tensor = inputs[node.meta["position"]]
+                    planner.values[node] = planner.external(tensor.dtype, tensor.shape, tensor.stride())
+                    self.positions.append(node.meta["position"])
+                    buffers.append(planner.values[node].buffer)
+                else:
+                    self._plan_node(planner, node)
+        except ShapeMismatch as mismatch:
+            raise Refusal(str(mismatch)) from mismatch
+        self._results = [planner.export(view) for view in results]
+        outputs = [export.buffer for export in self._results]
+        self.program = Program(planner.steps, buffers, outputs, list(planner.allocated.values()), *machine)
+
+    def _plan_node(self, planner: Planner, node: Node) -> None:
+        first, engine, reason, operators, planner.precision = len(planner.steps), "", "", node.meta["operators"], ""
+        if node.target is operator.getitem:
+            value = planner.values[arguments(node)[0]][node.args[1]]
+        elif node.target in VIEW_PLANS:
+            source, *rest = planner.sizes.within(node.args)
+            value, operators = VIEW_PLANS[node.target](planner, planner.view(source), *rest), ("copy",)
+        else:
+            for candidate in ENGINES:
+                declined = candidate.decline(planner, node)
+                if declined is None:
+                    break
+                reason = declined
+            value, engine = candidate.plan(planner, node), candidate.NAME
+        if isinstance(node.meta["spec"], Spec) and value.shape != planner.shape(node):
+            raise ShapeMismatch(f"{node.name} has the shape {value.shape}, not the traced {planner.shape(node)}")
+        planner.values[node] = value
+        shown = value if isinstance(value, View) or not value else value[0]
+        self._note(planner, node, operators, engine, reason if engine == aten.NAME else "", shown, first)
+
+    def _note(
+        self, planner: Planner, node: Node, operators: Any, engine: str, reason: str, view: View | None, first: int
+    ) -> None:
+        if len(planner.steps) == first:
+            return
+        if not engine:
+            in_torch = isinstance(planner.steps[first], TorchCall)
+            engine, reason = (
+                (aten.NAME, "copies an empty tensor, or a dtype with no kernel") if in_torch else (native.NAME, "")
+            )
+        precision = planner.precision or (
+            _PRECISIONS.get(view.dtype, str(view.dtype).removeprefix("torch.")) if view else ""
+        )
+        steps = slice(first, len(planner.steps))
+        self.placements.append(Placement(node, operators, engine, reason, precision, view.shape if view else (), steps))
+
+    def _plan_results(self, planner: Planner, results: Sequence[tuple[Node, Any]], taken: set[Buffer]) -> list[View]:
+        """Each result gets memory of its own, with eager's strides. A step's buffer that is just so serves."""
+        views = []
+        for node, layout in results:
+            view, first, planner.precision = planner.view(node), len(planner.steps), ""
+            strides = view.strides if layout is None else planner.sizes.shape(layout)
+            strides = strides if is_dense(view.shape, strides) else dense_strides(view.shape)
+            own = view.buffer not in taken and view.buffer.constant is None and planner.fills_buffer(view)
+            view = (
+                view.restride(view.shape, strides) if own and view.has_strides(strides) else planner.copy(view, strides)
+            )
+            self._note(planner, node, ("copy",), "", "", view, first)
+            taken.add(view.buffer)
+            views.append(view)
+        return views
+
+    def run(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
+        """`tensors` is indexed by position."""
+        try:
+            results = self.program.run([tensors[position] for position in self.positions])
+        except IndexFault:
+            raise Refusal("an index is out of range") from None
+        return [export(tensor) for export, tensor in zip(self._results, results)]

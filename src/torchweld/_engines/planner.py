@@ -1,0 +1,141 @@
+"""The state of one plan in the making: each node's view, and the steps so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from .._codegen.formula import DTYPES
+from .._fused.graph import Level, dtype_of, level_of, shape_of
+from .._fused.sizes import SizeValues
+from .._kernels.machine import Machine
+from .._kernels.rows import launch_copy
+from .._runtime.launch import Launch
+from .._runtime.program import TorchCall
+from .._runtime.views import Buffer, View, dense_strides, extent
+from .constants import Constants, evaluate
+
+
+class Export(NamedTuple):
+    """How to get a view as a torch tensor from the tensor of its external buffer."""
+
+    buffer: Buffer
+    view: View | None
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.view is None:
+            return tensor
+        return tensor.as_strided(self.view.shape, self.view.strides, tensor.storage_offset() + self.view.offset)
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense_strides(shape, order)))
+
+
+class Planner:
+    def __init__(self, machine: Machine, constants: Constants, sizes: SizeValues) -> None:
+        self.machine, self.constants, self.sizes = machine, constants, sizes
+        self.values: dict[Node, Any] = {}
+        self.steps: list[Launch | TorchCall] = []
+        self.allocated: dict[Buffer, View] = {}  # external tensors that launches write
+        self.precision = ""  # of the node in hand, where an engine has more to say than its dtype
+        self._tensors: dict[Buffer, View] = {}  # the geometry of each external buffer's tensor
+        self._sized: dict[Node, Any] = {}
+        self._copies: dict[tuple[View, tuple[int, ...], torch.dtype], View] = {}
+
+    def shape(self, node: Node) -> tuple[int, ...]:
+        return self.sizes.shape(shape_of(node))
+
+    def known(self, node: Node) -> Any:
+        """The value of a node that does not depend on the inputs' values."""
+        if level_of(node) is Level.CONSTANT:
+            return self.constants.get(node)
+        if node not in self._sized:
+            self._sized[node] = evaluate(node, self.known, self.sizes.within)
+        return self._sized[node]
+
+    def view(self, node: Node) -> View:
+        if node not in self.values:
+            self.values[node] = View.of_constant(self.known(node).resolve_neg())
+        return self.values[node]
+
+    def new(self, node: Node, order: Sequence[int] | None = None) -> View:
+        """Room in the arena for the node's result."""
+        shape = self.shape(node)
+        return View.new(dtype_of(node), shape, dense_strides(shape, order))
+
+    def external(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> View:
+        """A tensor that the caller or a torch call supplies."""
+        view = View.new(dtype, shape, strides)
+        view.buffer.external = True
+        self._tensors[view.buffer] = view
+        return view
+
+    def copy(self, source: View, strides: Sequence[int], dtype: torch.dtype | None = None) -> View:
+        dtype = dtype or source.dtype
+        if source.dtype in DTYPES and source.numel:
+            target = View.new(dtype, source.shape, strides)
+            self.steps += launch_copy(self.machine, source, target)
+            return target
+        target = self.external(dtype, source.shape, strides)
+
+        def move(tensor: torch.Tensor) -> list[torch.Tensor]:
+            return [torch.empty_strided(target.shape, target.strides, dtype=dtype, device="cpu").copy_(tensor)]
+
+        self.call(move, [source], [target.buffer])
+        return target
+
+    def laid_out(self, source: View, strides: Sequence[int], dtype: torch.dtype | None = None) -> View:
+        """The source with these strides. A copy is made once, and only if needed."""
+        dtype = dtype or source.dtype
+        if dtype == source.dtype and source.has_strides(strides):
+            return source.restride(source.shape, strides)
+        key = source, tuple(strides), dtype
+        if key not in self._copies:
+            self._copies[key] = self.copy(source, strides, dtype)
+        return self._copies[key]
+
+    def innermost(self, source: View, axis: int, dtype: torch.dtype | None = None) -> View:
+        """The source with one axis contiguous."""
+        if source.is_contiguous_along(axis) and dtype in (None, source.dtype):
+            return source
+        return self.laid_out(source, dense_strides(source.shape, axis_last(len(source.shape), axis)), dtype)
+
+    def export(self, view: View) -> Export:
+        """Moves the view's buffer out of the arena, so that torch may keep what it is given."""
+        buffer = view.buffer
+        if buffer.in_arena:
+            elements = buffer.nbytes // view.dtype.itemsize
+            whole = view if self.fills_buffer(view) else View(buffer, view.dtype, (elements,), (1,))
+            buffer.external, self._tensors[buffer], self.allocated[buffer] = True, whole, whole
+        return Export(buffer, None if view == self._tensors[buffer] else view)
+
+    @staticmethod
+    def fills_buffer(view: View) -> bool:
+        size = extent(view.shape, view.strides) * view.dtype.itemsize
+        return view.offset == 0 and size == view.buffer.nbytes and is_dense(view.shape, view.strides)
+
+    def call(self, function: Callable[..., Sequence[Any]], reads: Sequence[View], writes: Sequence[Buffer]) -> None:
+        """Adds a torch call. The function gets a tensor for each of `reads`."""
+        constants = {
+            position: Export(view.buffer, view)(view.buffer.constant)
+            for position, view in enumerate(reads)
+            if view.buffer.constant is not None
+        }
+        exports = [self.export(view) for position, view in enumerate(reads) if position not in constants]
+
+        def step(*tensors: torch.Tensor) -> Sequence[Any]:
+            arguments = [export(tensor) for export, tensor in zip(exports, tensors)]
+            for position, constant in constants.items():
+                arguments.insert(position, constant)
+            return function(*arguments)
+
+        self.steps.append(TorchCall(step, [export.buffer for export in exports], writes))
+
+
+def axis_last(rank: int, axis: int) -> list[int]:
+    return sorted(range(rank), key=lambda other: other == axis % rank)

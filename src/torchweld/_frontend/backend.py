@@ -1,0 +1,151 @@
+"""The `torch.compile` backend. Dynamo's graph is a function of tensors, and is compiled like any other."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Interpreter, Node
+
+from .._capture.errors import TraceFailed, Uncapturable
+from .._engines.constants import Refusal
+from .._settings import Settings
+from .arguments import check_tensor
+from .compiled import Compiled
+from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, booked, is_transformed, isa_or_warn
+
+_MAX_FLOAT_SETTINGS = 8
+# The graphs of `torch.compile`, each with the code that it was traced from. Dynamo keeps them alive.
+_user_graphs: weakref.WeakKeyDictionary[DynamoGraph, set[Any]] = weakref.WeakKeyDictionary()
+
+
+class _WithModulePaths(Interpreter):
+    def __init__(self, graph: GraphModule, path: list[str]) -> None:
+        super().__init__(graph)
+        self.extra_traceback, self._path = False, path
+
+    def run_node(self, node: Node) -> Any:
+        modules = list(node.meta.get("nn_module_stack", {}).values())
+        self._path[-1] = _dotted(modules[-1][0]) if modules else ""
+        return super().run_node(node)
+
+
+def _dotted(source: str) -> str:
+    """L['self']._modules['a'].b, as a.b"""
+    parts = source.replace("['", ".").replace("']", "").replace("[", ".").replace("]", "").split(".")
+    return ".".join(part for part in parts[2:] if part not in ("_modules", "__self__", "_module"))
+
+
+class DynamoGraph:
+    def __init__(self, graph: GraphModule, examples: Sequence[Any], settings: Settings) -> None:
+        self.settings, self.python = settings, PythonRuns()
+        self.compiled: dict[tuple[Any, ...], Compiled] = {}
+        self._graph, self._floats = graph, _unwrap_floats(graph)
+        self._state = [at for at, value in enumerate(examples) if _is_weight(value) and at not in self._floats]
+        self._buffers = {
+            at: weakref.ref(examples[at]) for at in self._state if not isinstance(examples[at], torch.nn.Parameter)
+        }
+        self._uncapturable = "" if settings.isa else NO_ISA
+        self._float_settings: set[str] = set()
+
+    def __call__(self, *given: Any) -> Any:
+        values = (
+            [value.item() if at in self._floats else value for at, value in enumerate(given)] if self._floats else given
+        )
+        reason = self._uncapturable or (TRANSFORMED if is_transformed() else "")
+        if not reason:
+            try:
+                return self._run_compiled(values)
+            except (Refusal, TraceFailed) as refusal:
+                reason = str(refusal)
+            except Uncapturable as cause:
+                reason = self._uncapturable = str(cause)
+        return self.python.run(reason, self._graph.forward, values, {})
+
+    def _run_compiled(self, values: Sequence[Any]) -> Any:
+        # A buffer that is replaced from call to call is no constant.
+        for at in [at for at, buffer in self._buffers.items() if buffer() is not values[at]]:
+            self._buffers.pop(at)
+            self._state = [other for other in self._state if other != at]
+        weights, is_weight = self._state, set(self._state)
+        state, inputs, places, baked = [values[at] for at in weights], [], [], {}
+        for at, value in enumerate(values):
+            if at in is_weight:
+                continue
+            if isinstance(value, torch.Tensor):
+                check_tensor(value)
+            elif not isinstance(value, (int, float)):
+                raise Uncapturable(f"the graph takes an object of type {type(value).__name__}")
+            elif type(value) is not int:
+                baked[at] = value
+                continue
+            inputs.append(value)
+            places.append(at)
+        # One graph serves every instance of a class, so the weights are part of the key.
+        key = repr(baked), *map(id, state)
+        compiled = self.compiled.get(key) or self._compile(key, [*places, *weights], baked, state)
+        return booked(compiled, inputs, state)
+
+    def _compile(self, key: Any, places: list[int], baked: dict[int, Any], state: Sequence[torch.Tensor]) -> Compiled:
+        if key[0] not in self._float_settings and len(self._float_settings) >= _MAX_FLOAT_SETTINGS:
+            raise Refusal("a float argument keeps changing")
+        self._float_settings.add(key[0])
+        graph = self._graph
+
+        def function(inputs: Sequence[Any], state: Sequence[torch.Tensor], module_path: list[str] | None) -> Any:
+            by_place = dict(zip(places, (*inputs, *state))) | baked
+            values = [by_place[at] for at in range(len(by_place))]
+            return graph.forward(*values) if module_path is None else _WithModulePaths(graph, module_path).run(*values)
+
+        self.compiled[key] = compiled = Compiled(function, "a graph of Dynamo's", self.settings)
+        for tensor in state:
+            weakref.finalize(tensor, _forget, weakref.ref(self), key)
+        return compiled
+
+
+def _forget(graph: weakref.ref[DynamoGraph], key: Any) -> None:
+    if alive := graph():
+        alive.compiled.pop(key, None)
+
+
+def _is_weight(example: Any) -> bool:
+    return isinstance(example, torch.nn.Parameter) or bool(getattr(example, "_dynamo_static_input_type", None))
+
+
+def _unwrap_floats(graph: GraphModule) -> set[int]:
+    """Dynamo passes a Python float that varies as a tensor. Here it is a float again, baked into each trace."""
+    positions = set()
+    for position, node in enumerate(graph.graph.find_nodes(op="placeholder")):
+        if node.users and all(user.op == "call_method" and user.target == "item" for user in node.users):
+            positions.add(position)
+            for user in list(node.users):
+                user.replace_all_uses_with(node)
+                graph.graph.erase_node(user)
+    graph.recompile()
+    return positions
+
+
+def compile_graph(graph: GraphModule, example_inputs: Sequence[Any]) -> Any:
+    runner = DynamoGraph(graph, example_inputs, Settings(isa_or_warn()))
+    _user_graphs[runner] = set(TracingContext.get_traced_code() or ())
+    return runner
+
+
+def is_compiled(model: torch.nn.Module) -> bool:
+    return any(hasattr(module, "_orig_mod") or module._compiled_call_impl for module in model.modules())
+
+
+def graphs_of(model: torch.nn.Module) -> list[tuple[DynamoGraph, list[Compiled]]]:
+    """The graphs that `torch.compile` has run for the model. Dynamo does not say whose a graph is; its weights do."""
+    own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    code = {getattr(type(module).forward, "__code__", None) for module in model.modules()}
+    found = []
+    for graph, origin in list(_user_graphs.items()) if is_compiled(model) else ():
+        weighted = any(len(key) > 1 for key in graph.compiled)
+        compiled = [each for key, each in graph.compiled.items() if own.issuperset(key[1:])]
+        if compiled if weighted else code & origin:
+            found.append((graph, compiled))
+    return found

@@ -1,0 +1,189 @@
+"""What stands in for `forward` on each module of an optimized model, and chooses how a call runs."""
+
+from __future__ import annotations
+
+import threading
+import types
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from .._capture.errors import TraceFailed, Uncapturable
+from .._capture.trace import is_tracing
+from .._engines.constants import Refusal
+from .._settings import Settings
+from . import arguments, hooks
+from .backend import DynamoGraph
+from .clone import StandsForForward
+from .compiled import Compiled
+from .module_function import ModuleFunction
+from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, booked, is_transformed, isa_or_warn, thread
+from .snapshot import Snapshot
+
+# Past this many traces for changed attributes or arguments, Dynamo takes over: it guards only what is read.
+_MAX_KINDS_OF_CALL = 16
+_KEPT_STATES = 3
+
+
+class _State:
+    """How the module runs while its Python state stays as it is."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.snapshot = Snapshot(module)
+        self.in_python = _why_in_python(self.snapshot.modules)
+        self.calls: dict[Hashable, Compiled | str] = {}  # a string says why the call is Dynamo's
+
+
+def _why_in_python(modules: Sequence[nn.Module]) -> str:
+    """If the module itself must run in Python, while its submodules may still be compiled."""
+    if any(module.training for module in modules):
+        return "train mode runs in eager: call .eval() first"
+    if any(map(hooks.has_effects, modules[1:])):
+        return "a submodule has hooks, which run in Python"
+    if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
+        return "a submodule is TorchScript"
+    if any(map(nn.parameter.is_lazy, modules[0].parameters())):
+        return "a lazy module has no weights yet"
+    return ""
+
+
+class Forward(StandsForForward):
+    def __init__(self, module: nn.Module, replaced: Any, settings: Settings) -> None:
+        self.module, self.replaced, self.settings = module, replaced, settings
+        self.python = PythonRuns()
+        self.dynamo_graphs: list[DynamoGraph] = []
+        self._states: list[_State] = []
+        self._kinds_of_call = 0
+        self._lock = threading.RLock()
+        self._under_dynamo: Callable[..., Any] | None = None
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The module's own forward. Under this name `inspect.signature` follows it, as `generate` needs."""
+        return self.replaced or types.MethodType(type(self.module).forward, self.module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__", "__code__", "__func__", "__annotations__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> Any:
+        return _on_this_cpu, (self.module, self.replaced, self.settings)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or is_tracing() or thread.all_eager:
+            if self.replaced is None:
+                return type(self.module).forward(self.module, *args, **kwargs)
+            return self.replaced(*args, **kwargs)
+        return self._route(args, kwargs)
+
+    @torch.compiler.disable
+    def _route(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.settings.isa is None or is_transformed():
+            return self.python.run(
+                TRANSFORMED if self.settings.isa else NO_ISA, self.__wrapped__, args, kwargs, all_eager=True
+            )
+        state = self._state()
+        if state.in_python:
+            return self.python.run(state.in_python, self.__wrapped__, args, kwargs)
+        key: Hashable = None
+        try:
+            tensors, template, key = arguments.split(args, kwargs)
+            call = state.calls.get(key) or self._new_call(state, key, template)
+            if isinstance(call, Compiled):
+                return booked(call, tensors, state.snapshot.tensors)
+            obstacle: Exception = Uncapturable(call)
+        except (Refusal, Uncapturable) as error:
+            obstacle = error.with_traceback(None)
+        # Outside the handler, so that an error of eager's comes alone.
+        if isinstance(obstacle, (Refusal, TraceFailed)):
+            result = self.python.run(str(obstacle), self.__wrapped__, args, kwargs, all_eager=True)
+            if isinstance(obstacle, TraceFailed):  # so the input was good
+                state.calls[key] = str(obstacle)
+            return result
+        state.calls[key] = str(obstacle)
+        return self.python.run(f"between Dynamo's graphs, since {obstacle}", self._dynamo(), args, kwargs)
+
+    def _state(self) -> _State:
+        for state in self._states:
+            if state.snapshot.holds():
+                return state
+        with self._lock:
+            state = _State(self.module)
+            tensors = set(map(id, state.snapshot.tensors))
+            # One that holds a replaced tensor would only keep it alive.
+            earlier = [old for old in self._states if tensors.issuperset(map(id, old.snapshot.tensors))]
+            self._states = [state, *earlier][:_KEPT_STATES]
+        return state
+
+    def _new_call(self, state: _State, key: Hashable, template: arguments.Template) -> Compiled | str:
+        with self._lock:
+            if key not in state.calls:
+                self._kinds_of_call += 1
+                if self._kinds_of_call > _MAX_KINDS_OF_CALL:
+                    return "attributes or arguments keep changing"
+                function = ModuleFunction(self.module, state.snapshot.tensors, template)
+                state.calls[key] = Compiled(function, type(self.module).__name__, self.settings)
+            return state.calls[key]
+
+    def _dynamo(self) -> Callable[..., Any]:
+        def backend(graph: GraphModule, examples: Sequence[Any]) -> DynamoGraph:
+            self.dynamo_graphs.append(DynamoGraph(graph, examples, self.settings))
+            return self.dynamo_graphs[-1]
+
+        with self._lock:
+            if self._under_dynamo is None:
+                # Or all models of one library would share Dynamo's small limit on recompiles.
+                options: dict[str, Any] = {"isolate_recompiles": True}
+                self._under_dynamo = torch.compile(self.__wrapped__, backend=backend, **options)
+            return self._under_dynamo
+
+    def compiled(self) -> list[Compiled]:
+        return [call for state in self._states for call in state.calls.values() if isinstance(call, Compiled)]
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Those that constants may have been made from."""
+        own = [tensor for state in self._states for tensor in state.snapshot.tensors]
+        return own + [tensor for compiled in self.compiled() for tensor in compiled.found_tensors()]
+
+    def retarget(self, settings: Settings) -> None:
+        """Keeps the traces, and compiles them again under other settings."""
+        self.settings, self.python = replace(settings, module_path=self.settings.module_path), PythonRuns()
+        for graph in self.dynamo_graphs:
+            graph.settings, graph.python = self.settings, PythonRuns()
+        for compiled in self.all_compiled():
+            compiled.retarget(self.settings)
+
+    def all_compiled(self) -> list[Compiled]:
+        return self.compiled() + [compiled for graph in self.dynamo_graphs for compiled in graph.compiled.values()]
+
+    def forget_traces(self) -> None:
+        self._states, self._kinds_of_call = [], 0
+
+
+def _on_this_cpu(module: nn.Module, replaced: Any, settings: Settings) -> Forward:
+    """A pickled model may be opened on another machine."""
+    return Forward(module, replaced, replace(settings, isa=isa_or_warn()))
+
+
+def _is_worth_compiling(module: nn.Module) -> bool:
+    """Alone, one of torch's layers with no weights is over before a compiled call has begun."""
+    if type(module).forward is nn.Module.forward or isinstance(module, torch.jit.ScriptModule):
+        return False
+    return not type(module).__module__.startswith("torch.nn.") or bool(module._modules or module._parameters)
+
+
+def install(root: nn.Module, settings: Settings) -> None:
+    """Submodules get a Forward too. It serves when they are called directly, or by a parent that runs in Python."""
+    for path, module in root.named_modules():
+        if module is root or _is_worth_compiling(module):
+            vars(module)["forward"] = Forward(module, vars(module).get("forward"), replace(settings, module_path=path))
+
+
+def forwards_of(model: nn.Module) -> dict[str, Forward]:
+    found = {path: vars(module).get("forward") for path, module in model.named_modules()}
+    return {path: forward for path, forward in found.items() if isinstance(forward, Forward)}

@@ -1,0 +1,71 @@
+"""The calls that are left to Python and ATen: why, and for how long."""
+
+from __future__ import annotations
+
+import threading
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._codegen.isa import Isa, select_isa
+
+
+class _Thread(threading.local):
+    inner_seconds = 0.0  # spent in other accounts since the innermost Python run began
+    all_eager = False  # submodules must not compile either
+
+
+thread = _Thread()
+
+
+class PythonRuns:
+    def __init__(self) -> None:
+        self.seconds: Counter[str] = Counter()
+
+    def run(self, reason: str, function: Callable[..., Any], args: Any, kwargs: Any, all_eager: bool = False) -> Any:
+        """Books the call's time under the reason, less what compiled graphs and other runs inside it book."""
+        outer, thread.inner_seconds, thread.all_eager = thread.inner_seconds, 0.0, all_eager
+        started = time.perf_counter()
+        try:
+            result = function(*args, **kwargs)
+            self.seconds[reason] += time.perf_counter() - started - thread.inner_seconds  # type: ignore[assignment]
+            return result
+        finally:
+            thread.inner_seconds, thread.all_eager = outer + time.perf_counter() - started, False
+
+
+def booked(function: Callable[..., Any], *args: Any) -> Any:
+    """Runs a compiled call, whose time its plan books."""
+    started = time.perf_counter()
+    result = function(*args)
+    thread.inner_seconds += time.perf_counter() - started
+    return result
+
+
+def is_transformed() -> bool:
+    """Whether something is watching torch's operators, such as vmap or a tracer. Kernels would run behind its back."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+NO_ISA = "this CPU has no instruction set that torchweld generates code for"
+TRANSFORMED = "a transform or a tracer is watching the operators"
+
+
+def isa_or_warn() -> Isa | None:
+    isa = select_isa()
+    if isa is None and not _warned:
+        _warned.append(True)
+        warnings.warn(f"{NO_ISA} (Linux with AVX2 or AVX-512), so models run in ATen", RuntimeWarning, stacklevel=3)
+    return isa
+
+
+_warned: list[bool] = []

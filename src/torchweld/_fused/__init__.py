@@ -1,0 +1,1 @@
+"""The operators of the fused graph. Each is a plain torch function: its specification and its test oracle."""

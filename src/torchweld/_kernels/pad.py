@@ -1,0 +1,24 @@
+"""Padding: a fill of each border, and a copy of the middle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .._codegen.formula import number
+from .._runtime.launch import Launch
+from .._runtime.views import View
+from .machine import Machine
+from .rows import launch_copy, launch_rows
+
+
+def launch_pad(machine: Machine, source: View, result: View, before: Sequence[int], value: float) -> list[Launch]:
+    """The source starts `before` each axis of the result. A negative amount crops it."""
+    launches = []
+    for axis, amount in enumerate(before):
+        start = min(max(amount, 0), result.shape[axis])
+        stop = max(min(amount + source.shape[axis], result.shape[axis]), start)
+        for border in (result.narrow(axis, 0, start), result.narrow(axis, stop, result.shape[axis] - stop)):
+            if border.numel:
+                launches += launch_rows(machine, number(value, result.dtype), [], border)
+        source, result = source.narrow(axis, start - amount, stop - start), result.narrow(axis, start, stop - start)
+    return launches + launch_copy(machine, source, result)

@@ -1,0 +1,141 @@
+"""The tools with which a rule writes an ATen operator as fused operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from ..._codegen.formula import DTYPES, HALF_DTYPES, Formula, operand
+from ..._fused import compute, movement
+from ..._fused.graph import Level, Size, Spec, add_node, arguments, dtype_of, level_of, plain, shape_of
+
+Rule = Callable[..., Any]
+_R = TypeVar("_R", bound=Rule)
+RULES: dict[Any, Rule] = {}
+# These rules take any dtype, and constants too. The others leave constants to torch, which computes them once.
+FREE_RULES: set[Rule] = set()
+
+
+class Declined(Exception):
+    """The rule cannot take this node, which then runs in ATen. The message is shown by `explain`."""
+
+
+def lowers(*ops: Any, free: bool = False) -> Callable[[_R], _R]:
+    """Registers a rule for overloads or whole packets. It takes a Builder, then the operator's own arguments."""
+
+    def register(rule: _R) -> _R:
+        RULES.update(dict.fromkeys(ops, rule))
+        if free:
+            FREE_RULES.add(rule)
+        return rule
+
+    return register
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALF_DTYPES else dtype
+
+
+def broadcast_shape(shapes: Sequence[Sequence[Size]]) -> tuple[Size, ...]:
+    rank = max(map(len, shapes), default=0)
+    columns = zip(*([1] * (rank - len(shape)) + list(shape) for shape in shapes))
+    return tuple(next((size for size in column if size != 1), 1) for column in columns)
+
+
+def positive_axes(axes: int | Sequence[int] | None, x: Node) -> tuple[int, ...]:
+    """None and the empty list mean every axis."""
+    rank = len(shape_of(x))
+    listed = [axes] if isinstance(axes, int) else axes or range(rank)
+    return tuple(sorted(axis % rank for axis in listed)) if rank else ()
+
+
+class Builder:
+    """Adds the nodes that stand for one captured node. `result` describes what that node gives."""
+
+    def __init__(self, graph: Graph, captured: Node) -> None:
+        self.graph, self._origin = graph, captured.meta
+        self.results: Any = captured.meta["spec"]
+        self.result: Spec = self.results if isinstance(self.results, Spec) or not self.results else self.results[0]
+
+    def add(self, target: Callable[..., Any], *args: Any, shape: Sequence[Size], dtype: torch.dtype) -> Node:
+        return add_node(self.graph, target, args, Spec(tuple(map(plain, shape)), dtype), self._origin)
+
+    def add_result(self, target: Callable[..., Any], *args: Any) -> Node:
+        return self.add(target, *args, shape=self.result.shape, dtype=self.result.dtype)
+
+    def reshape(self, x: Node, shape: Sequence[Size]) -> Node:
+        shape = tuple(map(plain, shape))
+        while x.target is movement.reshape:
+            x = x.all_input_nodes[0]
+        return x if shape_of(x) == shape else self.add(movement.reshape, x, shape, shape=shape, dtype=dtype_of(x))
+
+    def permute(self, x: Node, order: Sequence[int]) -> Node:
+        if x.target is movement.permute:
+            x, order = x.all_input_nodes[0], [arguments(x)[1][axis] for axis in order]
+        if list(order) == sorted(order):
+            return x
+        return self.add(movement.permute, x, tuple(order), shape=[shape_of(x)[a] for a in order], dtype=dtype_of(x))
+
+    def expand(self, x: Node, shape: Sequence[Size]) -> Node:
+        shape = tuple(map(plain, shape))
+        return x if shape_of(x) == shape else self.add(movement.expand, x, shape, shape=shape, dtype=dtype_of(x))
+
+    def narrow(self, x: Node, axis: int, start: Size, size: Size) -> Node:
+        shape = (*shape_of(x)[:axis], size, *shape_of(x)[axis + 1 :])
+        if shape == shape_of(x):
+            return x
+        return self.add(movement.narrow, x, axis, plain(start), plain(start + size), 1, shape=shape, dtype=dtype_of(x))
+
+    def scalar(self, value: Any, dtype: torch.dtype) -> Node:
+        return self.add(movement.filled, value, dtype, shape=(), dtype=dtype)
+
+    def counting(self, size: Size, trailing: int = 0) -> Node:
+        """0, 1, 2, ... along an axis that has `trailing` axes of size one after it."""
+        numbers = self.add(torch.ops.aten.arange.default, size, shape=(size,), dtype=torch.int64)
+        return self.reshape(numbers, (size, *[1] * trailing))
+
+    def rows(
+        self,
+        formula: Formula,
+        operands: Sequence[Node],
+        shape: Sequence[Size],
+        axes: Sequence[int] = (),
+        collapse: bool = False,
+    ) -> Node:
+        result = [1 if collapse and axis in axes else size for axis, size in enumerate(shape)]
+        args = (formula, list(operands), tuple(map(plain, shape)), tuple(axes), collapse)
+        return self.add(compute.rows, *args, shape=result, dtype=formula.dtype)
+
+    def map(
+        self,
+        function: Callable[..., Formula],
+        *inputs: Any,
+        dtype: torch.dtype | None = None,
+        working: torch.dtype | None = None,
+        axes: Sequence[int] = (),
+        collapse: bool = False,
+    ) -> Node:
+        """Applies a function of formulas. Tensors reach it in the `working` dtype, and other inputs as they are."""
+        dtype = dtype or self.result.dtype
+        working = working or working_dtype(dtype)
+        operands: list[Node] = []
+
+        def term(value: Any) -> Any:
+            value = self.scalar(value, working) if isinstance(value, sympy.Basic) else value
+            if not isinstance(value, Node):
+                return value
+            if dtype_of(value) not in DTYPES and level_of(value) is not Level.RUNTIME:
+                value = self.add(torch.ops.aten.to.dtype, value, working, shape=shape_of(value), dtype=working)
+            if value not in operands:
+                operands.append(value)
+            return operand(operands.index(value), dtype_of(value)).to(working)
+
+        formula = function(*map(term, inputs)).to(dtype)
+        return self.rows(formula, operands, broadcast_shape([shape_of(node) for node in operands]), axes, collapse)
+
+    def cast(self, x: Node, dtype: torch.dtype) -> Node:
+        return x if dtype_of(x) == dtype else self.map(lambda value: value, x, dtype=dtype, working=dtype)

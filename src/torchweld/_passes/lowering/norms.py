@@ -1,0 +1,108 @@
+"""Rules for layer, batch and group norm. RMS norm arrives as its parts, which fusion joins."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..._codegen.formula import Formula, apply
+from ..._fused.graph import Size, shape_of
+from .builder import Builder, lowers
+from .reductions import variance_of
+
+aten = torch.ops.aten
+_mean = partial(apply, "mean")
+
+
+def _inverse_root(variance: Formula, eps: Any) -> Formula:
+    return 1 / apply("sqrt", variance + eps)
+
+
+def _affine(x: Formula, weight: Formula | None, bias: Formula | None) -> Formula:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _normalized(x: Formula, weight: Formula | None, bias: Formula | None, eps: Any) -> Formula:
+    return _affine((x - _mean(x)) * _inverse_root(variance_of(x), eps), weight, bias)
+
+
+def _with_statistics(b: Builder, x: Node, weight: Any, bias: Any, eps: Any, axes: Sequence[int]) -> list[Node]:
+    statistics = (lambda value, _: _mean(value), lambda value, eps: _inverse_root(variance_of(value), eps))
+    return [
+        b.map(_normalized, x, weight, bias, eps, axes=axes),
+        *(
+            b.reshape(b.map(statistic, x, eps, dtype=spec.dtype, axes=axes, collapse=True), spec.shape)
+            for statistic, spec in zip(statistics, b.results[1:])
+        ),
+    ]
+
+
+@lowers(aten.native_layer_norm)
+def layer_norm(b: Builder, x: Node, shape: Sequence[Size], weight: Any, bias: Any, eps: float) -> list[Node]:
+    rank = len(shape_of(x))
+    return _with_statistics(b, x, weight, bias, eps, range(rank - len(shape), rank))
+
+
+def _per_channel(b: Builder, x: Node, vector: Node | None) -> Any:
+    return vector and b.reshape(vector, (math.prod(shape_of(vector)), *[1] * (len(shape_of(x)) - 2)))
+
+
+@lowers(aten._native_batch_norm_legit.no_stats)
+def batch_norm_of_batch(
+    b: Builder, x: Node, weight: Any, bias: Any, training: bool, _: float, eps: float
+) -> list[Node]:
+    axes = (0, *range(2, len(shape_of(x))))
+    return _with_statistics(b, x, _per_channel(b, x, weight), _per_channel(b, x, bias), eps, axes)
+
+
+@lowers(aten._native_batch_norm_legit_no_training)
+def batch_norm_of_running(
+    b: Builder, x: Node, weight: Any, bias: Any, mean: Node, variance: Node, _: float, eps: float
+) -> list[Node]:
+    wide = partial(b.map, dtype=torch.float32)
+    scale = wide(lambda variance, weight: _affine(_inverse_root(variance, eps), weight, None), variance, weight)
+    shift = wide(lambda mean, scale, bias: _affine(-mean, scale, bias), mean, scale, bias)
+    unused = [b.expand(b.scalar(0, spec.dtype), spec.shape) for spec in b.results[1:]]
+    return [b.map(_affine, x, _per_channel(b, x, scale), _per_channel(b, x, shift)), *unused]
+
+
+@lowers(aten.native_batch_norm.default)
+def batch_norm(
+    b: Builder, x: Node, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
+) -> Any:
+    if training:
+        return batch_norm_of_batch(b, x, weight, bias, training, *rest)
+    return batch_norm_of_running(b, x, weight, bias, mean, variance, *rest)
+
+
+@lowers(aten.native_group_norm)
+def group_norm(
+    b: Builder, x: Node, weight: Any, bias: Any, batch: Size, channels: Size, _: Size, groups: Size, eps: float
+) -> list[Node]:
+    """Averages over space first and over each group second, so that vectors are full in either layout."""
+    shape = shape_of(x)
+    space, grouped = range(2, len(shape)), (batch, groups, channels // groups)
+    wide = partial(b.map, dtype=torch.float32)
+
+    def group_mean(function: Any, *inputs: Node) -> Node:
+        by_channel = wide(lambda *terms: _mean(function(*terms)), *inputs, axes=space, collapse=True) if space else None
+        return wide(_mean, b.reshape(by_channel or wide(function, *inputs), grouped), axes=(2,))
+
+    def spread(statistic: Node) -> Node:
+        return b.reshape(statistic, (batch, channels, *[1] * len(space)))
+
+    mean = group_mean(lambda value: value, x)
+    variance = group_mean(lambda value, mean: (value - mean) * (value - mean), x, spread(mean))
+    inverse = wide(_inverse_root, variance, eps)
+    parameters = (_per_channel(b, x, vector) for vector in (weight, bias))
+    result = b.map(
+        lambda v, m, scale, *rest: _affine((v - m) * scale, *rest), x, spread(mean), spread(inverse), *parameters
+    )
+    firsts = (b.reshape(b.narrow(statistic, 2, 0, 1), (batch, groups)) for statistic in (mean, inverse))
+    return [result, *(b.cast(first, spec.dtype) for first, spec in zip(firsts, b.results[1:]))]

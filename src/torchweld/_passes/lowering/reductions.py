@@ -1,0 +1,125 @@
+"""Rules for reductions and softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..._codegen.formula import Formula, apply, operand, select
+from ..._fused.graph import dtype_of, shape_of
+from .builder import Builder, Declined, lowers, positive_axes, working_dtype
+
+aten = torch.ops.aten
+
+
+def _axes(axes: Any, x: Node) -> tuple[int, ...]:
+    if not shape_of(x):
+        raise Declined("reduces a tensor with no axes")
+    return positive_axes(axes, x)
+
+
+def _reduce(b: Builder, function: Callable[..., Formula], x: Node, axes: Any, *others: Any, **options: Any) -> Node:
+    return b.reshape(b.map(function, x, *others, axes=_axes(axes, x), collapse=True, **options), b.result.shape)
+
+
+def _plain(kind: str, b: Builder, x: Node, axes: Any = None, keepdim: bool = False, **_: Any) -> Node:
+    return _reduce(b, partial(apply, kind), x, axes)
+
+
+def _logical(kind: str, b: Builder, x: Node, axes: Any = None, keepdim: bool = False) -> Node:
+    if axes == []:
+        raise Declined("reduces no axes")
+    return _reduce(b, partial(apply, kind), x, axes, working=torch.bool)
+
+
+def _place_of(kind: str, b: Builder, x: Node, axis: int | None = None, keepdim: bool = False) -> Node:
+    """The first place of the extreme, or of a NaN."""
+    if axis is None:
+        x, axis = b.reshape(x, (math.prod(shape_of(x)),)), 0
+    (axis,), shape = _axes(axis, x), shape_of(x)
+    value, place = operand(0, dtype_of(x)).to(working_dtype(dtype_of(x))), operand(1, torch.int64)
+    formula = apply("amin", select(value.eq(apply(kind, value)) | value.ne(value), place, 1 << 62))
+    places = b.counting(shape[axis], trailing=len(shape) - 1 - axis)
+    return b.reshape(b.rows(formula, [x, places], shape, (axis,), collapse=True), b.result.shape)
+
+
+def _extreme_and_place(kind: str, b: Builder, x: Node, axis: int, keepdim: bool = False) -> list[Node]:
+    return [_plain(kind, b, x, axis), _place_of(kind, b, x, axis)]
+
+
+for _kind in ("sum", "mean", "prod", "amax", "amin"):
+    lowers(getattr(aten, _kind))(partial(_plain, _kind))
+for _kind, _extreme, _place, _test in (
+    ("amax", aten.max, aten.argmax, aten.any),
+    ("amin", aten.min, aten.argmin, aten.all),
+):
+    lowers(_extreme.default)(partial(_plain, _kind))
+    lowers(_extreme.dim)(partial(_extreme_and_place, _kind))
+    lowers(_place)(partial(_place_of, _kind))
+    lowers(_test)(partial(_logical, _kind))
+
+
+def variance_of(x: Formula) -> Formula:
+    centred = x - apply("mean", x)
+    return apply("mean", centred * centred)
+
+
+@lowers(aten.var.correction)
+def variance(b: Builder, x: Node, axes: Any = None, *, correction: Any = None, keepdim: bool = False) -> Node:
+    count = math.prod(shape_of(x)[axis] for axis in _axes(axes, x))
+    freedom = count - (1 if correction is None else correction)
+
+    def corrected(value: Formula, count: Any, freedom: Any) -> Formula:
+        limited = apply("at_least", freedom, 0) if isinstance(freedom, Formula) else max(freedom, 0)
+        return variance_of(value) * count / limited
+
+    return _reduce(b, corrected, x, axes, count, freedom)
+
+
+@lowers(aten.var_mean.correction)
+def variance_and_mean(b: Builder, x: Node, axes: Any = None, **options: Any) -> list[Node]:
+    return [variance(b, x, axes, **options), _plain("mean", b, x, axes)]
+
+
+@lowers(aten.linalg_vector_norm)
+def vector_norm(b: Builder, x: Node, order: float = 2, axes: Any = None, keepdim: bool = False, **_: Any) -> Node:
+    def norm(value: Formula) -> Formula:
+        size = apply("abs", value)
+        if order == 2:
+            return apply("sqrt", apply("sum", value * value))
+        if order in (0, 1):
+            return apply("sum", size if order else value.ne(0).to(value.dtype))
+        if math.isinf(order):
+            return apply("amax" if order > 0 else "amin", size)
+        return apply("pow", apply("sum", apply("pow", size, order)), 1 / order)
+
+    return _reduce(b, norm, x, axes)
+
+
+def _softmax(x: Formula) -> Formula:
+    grown = apply("exp", x - apply("amax", x))
+    return grown * (1 / apply("sum", grown))
+
+
+@lowers(aten._softmax)
+def softmax(b: Builder, x: Node, axis: int, half_to_float: bool) -> Node:
+    return b.map(_softmax, x, axes=_axes(axis, x))
+
+
+@lowers(aten._safe_softmax)
+def safe_softmax(b: Builder, x: Node, axis: int, dtype: Any = None) -> Node:
+    return b.map(lambda v: select(apply("amax", v).eq(-math.inf), 0, _softmax(v)), x, axes=_axes(axis, x))
+
+
+@lowers(aten._log_softmax)
+def log_softmax(b: Builder, x: Node, axis: int, half_to_float: bool) -> Node:
+    def formula(value: Formula) -> Formula:
+        shifted = value - apply("amax", value)
+        return shifted - apply("log", apply("sum", apply("exp", shifted)))
+
+    return b.map(formula, x, axes=_axes(axis, x))

@@ -1,0 +1,25 @@
+"""Removes work that is not needed, or is done twice."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from torch.fx import Graph, Node
+
+from .._fused.graph import erase_unused, frozen, is_kept
+
+
+def drop_unused(graph: Graph) -> None:
+    for node in reversed(list(graph.nodes)):
+        erase_unused(node)
+
+
+def share_repeats(graph: Graph) -> None:
+    """Keeps one of each set of nodes that compute the same, such as the mask that every layer rebuilds."""
+    seen: dict[Hashable, Node] = {}
+    for node in list(graph.nodes):
+        if not is_kept(node):
+            first = seen.setdefault((node.target, frozen(node.args), frozen(node.kwargs)), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)

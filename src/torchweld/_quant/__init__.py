@@ -1,0 +1,1 @@
+"""Observers, the recipe that they give, and the arithmetic of scales."""

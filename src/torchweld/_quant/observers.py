@@ -1,0 +1,109 @@
+"""Observers watch a layer's input during calibration, and give the range of each channel."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class MinMax:
+    """The least and the greatest value seen. Nothing in the calibration data is clipped."""
+
+    def __init__(self) -> None:
+        self.extremes: tuple[Tensor, Tensor] | None = None
+        self._sum: Tensor | float = 0.0
+        self._count = 0
+
+    def observe(self, rows: Tensor) -> None:
+        """`rows` has one column for each channel."""
+        low, high = rows.amin(0), rows.amax(0)
+        self.extremes = self._combine(*self.extremes, low, high) if self.extremes else (low, high)
+        self._sum, self._count = self._sum + rows.sum(0).double(), self._count + len(rows)
+
+    def _combine(self, low: Tensor, high: Tensor, new_low: Tensor, new_high: Tensor) -> tuple[Tensor, Tensor]:
+        return low.minimum(new_low), high.maximum(new_high)
+
+    def range(self) -> tuple[Tensor, Tensor]:
+        assert self.extremes
+        return self.extremes
+
+    def mean(self) -> Tensor:
+        return torch.as_tensor(self._sum / self._count).float()
+
+
+class MovingAverage(MinMax):
+    """An average of the batches' extremes, so that one odd batch does not widen the range."""
+
+    LEAST_WEIGHT = 0.01
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._batches = 1
+
+    def _combine(self, low: Tensor, high: Tensor, new_low: Tensor, new_high: Tensor) -> tuple[Tensor, Tensor]:
+        # A plain mean at first, or the first batch would outweigh the next hundred.
+        self._batches += 1
+        weight = max(1 / self._batches, self.LEAST_WEIGHT)
+        return low.lerp(new_low, weight), high.lerp(new_high, weight)
+
+
+class Histogram(MinMax):
+    """Clips the ranges at the magnitude where clipping and rounding together lose least."""
+
+    _BINS_PER_OCTAVE, _OCTAVES = 16, 80
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._counts = torch.zeros(self._BINS_PER_OCTAVE * self._OCTAVES, dtype=torch.float64)
+
+    def observe(self, rows: Tensor) -> None:
+        super().observe(rows)
+        # The bins are logarithmic, so they need no range in advance. Zeros fall outside, and are exact anyway.
+        half = self._OCTAVES // 2
+        self._counts += rows.abs().log2().clamp(-half - 1, half).histc(len(self._counts), -half, half)
+
+    def range(self) -> tuple[Tensor, Tensor]:
+        low, high = super().range()
+        tops = 2 ** (
+            (torch.arange(len(self._counts), dtype=torch.float64) + 1) / self._BINS_PER_OCTAVE - self._OCTAVES // 2
+        )
+        step = tops / (255 if low.min() >= 0 else 127)
+        clipping = (tops[None] - tops[:, None]).clamp(min=0).square() @ self._counts
+        limit = tops[(clipping + self._counts.cumsum(0) * step.square() / 12).argmin()].item()
+        return low.clamp(-limit, limit), high.clamp(-limit, limit)
+
+
+OBSERVERS = {"min_max": MinMax, "moving_average": MovingAverage, "histogram": Histogram}
+
+
+class Watched(NamedTuple):
+    observer: MinMax
+    weight_shape: tuple[int, ...]
+    is_linear: bool
+    is_worth_int8: bool
+
+
+class Observations:
+    """Each layer's observer, in the order in which the layers first ran."""
+
+    def __init__(self, observer: str) -> None:
+        if observer not in OBSERVERS:
+            raise ValueError(f"observer={observer!r} is not one of {', '.join(OBSERVERS)}")
+        self._kind = OBSERVERS[observer]
+        self.layers: dict[str, Watched] = {}
+
+    def observe(
+        self, x: Tensor, path: str, weight_shape: tuple[int, ...], is_linear: bool, is_worth_int8: bool
+    ) -> None:
+        if not x.numel():
+            return
+        x = x if is_linear else x.movedim(1, -1)
+        rows = x.reshape(-1, x.shape[-1]).float()
+        if path not in self.layers:
+            self.layers[path] = Watched(self._kind(), weight_shape, is_linear, is_worth_int8)
+        observer = self.layers[path].observer
+        observer.observe(rows)
+        if not observer.mean().isfinite().all():
+            raise ValueError(f"the input of layer {path!r} holds NaN or infinity")

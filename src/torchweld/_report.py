@@ -1,0 +1,81 @@
+"""What `explain` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+from dataclasses import dataclass
+from typing import Any
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One fused operator, or one stretch of Python. Its time is summed over the calls so far."""
+
+    module: str
+    operators: tuple[str, ...]
+    engine: str
+    precision: str
+    shape: tuple[int, ...]
+    seconds: float
+    share: float
+    reason: str  # why it runs in ATen, or ""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Report:
+    """What ran where, and why. It prints as a table."""
+
+    steps: list[Step]
+    isa: str
+
+    @property
+    def fallbacks(self) -> list[Step]:
+        """The steps that ran in ATen."""
+        return [step for step in self.steps if step.engine == "aten"]
+
+    @property
+    def native_share(self) -> float:
+        """The share of the time that generated kernels took, from 0 to 1."""
+        return min(sum(step.share for step in self.steps if step.engine == "native"), 1.0)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain data, ready for JSON."""
+        return {
+            "isa": self.isa,
+            "native_share": self.native_share,
+            "steps": [dataclasses.asdict(step) for step in self.steps],
+            "fallbacks": [dataclasses.asdict(step) for step in self.fallbacks],
+        }
+
+    def __rich__(self) -> RenderableType:
+        if not self.steps:
+            return Text("Nothing has run yet: call the model, then explain it.")
+        summary = f"{len(self.steps)} steps, {len(self.fallbacks)} in ATen. Generated kernels ({self.isa}): "
+        table = Table(box=box.SIMPLE_HEAD, caption=Text(f"{summary}{self.native_share:.1%} of the time."))
+        table.caption_justify = "left"
+        for heading in ("module", "operators", "engine", "precision", "shape", "time", "reason"):
+            if heading != "reason" or self.fallbacks:
+                table.add_column(heading, justify="right" if heading == "time" else "left", overflow="fold")
+        for step in self.steps:
+            cells = (
+                step.module or "(model)",
+                " + ".join(step.operators),
+                step.engine,
+                step.precision,
+                "x".join(map(str, step.shape)),
+                f"{step.share:.1%}",
+                step.reason,
+            )
+            table.add_row(*map(Text, cells[: len(table.columns)]))  # as Text, a module's name is never markup
+        return table
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        Console(file=text, width=240, color_system=None, force_jupyter=False).print(self)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines() if line.strip())

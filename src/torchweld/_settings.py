@@ -1,0 +1,25 @@
+"""What the user chose in `optimize`, as the pipeline and the engines see it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from ._codegen.isa import Isa
+from ._quant.observers import Observations
+from ._quant.recipe import Recipe
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    isa: Isa | None
+    engine: str = "auto"
+    dtype: torch.dtype | None = None  # of the layers that the recipe does not name
+    recipe: Recipe | None = None
+    observations: Observations | None = None  # set while calibrating
+    module_path: str = ""  # of the module that the graph was traced from
+
+    @property
+    def lowers_precision(self) -> bool:
+        return self.observations is None and (self.dtype is not None or self.recipe is not None)
