@@ -64,13 +64,15 @@ def weight_norm_kernel(
         total = tl.sum(_read(partial_sums + every * channels + channel[None, :], (every < parts) & exists[None, :]), 0)
     else:
         products = tl.zeros((OUTER, CHANNELS, INNER), tl.float32)
-        for step in range(part, steps, parts):
+        step = part
+        while step < steps:  # not `range`, on which Triton 3.6's interpreter fails beside NumPy 2.4
             offsets, mask = _tile(step, channel, outer, channels, inner, OUTER, INNER)
             x = _read(v + offsets, mask)
             if grad is None:
                 products += x * x
             else:
                 products += x * _read(grad + offsets, mask)
+            step += parts
         total = tl.sum(tl.sum(products, 2), 0)
 
     if SCALES:
@@ -85,12 +87,13 @@ def weight_norm_kernel(
         gain = (_read(g + channel, exists) / norm)[None, :, None]
         overlap = (total / norm / norm)[None, :, None]
         # Last tile first: it is the likeliest to be still in the cache.
-        last = (steps - 1 - part) // parts
-        for back in range(0, last + 1):
-            offsets, mask = _tile(part + (last - back) * parts, channel, outer, channels, inner, OUTER, INNER)
+        step = part + (steps - 1 - part) // parts * parts
+        while step >= 0:
+            offsets, mask = _tile(step, channel, outer, channels, inner, OUTER, INNER)
             x = _read(v + offsets, mask)
             if grad is not None:
                 x = _read(grad + offsets, mask) - x * overlap
             tl.store(result + offsets, x * gain, mask)
+            step -= parts
     else:
         tl.store(partial_sums + part * channels + channel, total, exists)
