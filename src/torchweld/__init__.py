@@ -1,6 +1,8 @@
 """Makes PyTorch models fast on CPUs in one line."""
 
-from ._api import explain, optimize, refresh
+from ._api import explain, optimize, recipe_of, refresh
+from ._quant.error import AccuracyWarning
+from ._quant.recipe import Recipe, RecipeError
 from ._report import Report, Step
 
-__all__ = ["Report", "Step", "explain", "optimize", "refresh"]
+__all__ = ["AccuracyWarning", "Recipe", "RecipeError", "Report", "Step", "explain", "optimize", "recipe_of", "refresh"]

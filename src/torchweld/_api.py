@@ -1,7 +1,11 @@
-"""optimize, refresh and explain."""
+"""The functions that users call."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from numbers import Real
 from typing import Any, TypeVar
 
 import torch
@@ -12,16 +16,40 @@ from ._frontend.clone import independent_copy
 from ._frontend.forward import forwards_of, install
 from ._frontend.python_runs import isa_or_warn
 from ._frontend.writes import note_writes
+from ._quant.error import warn_if_large
+from ._quant.observers import OBSERVERS
+from ._quant.recipe import Recipe
 from ._report import Report
-from ._settings import Settings
+from ._settings import ENGINES, Settings
+from ._tuning.accuracy import Trials
+from ._tuning.calibration import calibrate, check_recipe, retarget
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_MEASURED_BATCHES = 16  # when there is no bound to meet
 
 
-def optimize(model: _Model) -> _Model:
+def optimize(
+    model: _Model,
+    *,
+    dtype: torch.dtype | None = None,
+    calibration: Iterable[Any] | None = None,
+    recipe: Recipe | str | os.PathLike[str] | None = None,
+    max_error: float | None = None,
+    metric: Callable[[Any, Any], float] | None = None,
+    observer: str = "min_max",
+    engine: str = "auto",
+) -> _Model:
     """A model of the same class, on the same parameters and buffers, that runs on generated kernels.
 
-    It is compiled at its first call, and gives eager's answers for inputs of any shape. `model` is left as it is.
+    It is compiled at its first call, and takes inputs of any shape. `model` is left as it is.
+
+    dtype: `torch.bfloat16` or `torch.int8` lowers the precision of linear and convolution layers.
+    calibration: batches, each a tensor, a tuple of arguments or a dict of keywords. int8 convolutions need them.
+    recipe: the result of an earlier calibration, or its file, in place of `calibration`.
+    max_error: keeps the most sensitive layers in fp32 until the error on the calibration data is at most this.
+    metric: `metric(fp32_output, output)` is a batch's error, in place of relative L2. Lower is better.
+    observer: "min_max", "moving_average" or "histogram".
+    engine: "native", "onednn" or "aten" for the layers. "auto" is native, but oneDNN for bf16 and int8 on AMX.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -30,9 +58,64 @@ def optimize(model: _Model) -> _Model:
         )
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("optimize cannot read TorchScript: pass the module that it was scripted or traced from")
+    _check_options(dtype, calibration is not None, recipe is not None, max_error, metric, observer, engine)
     fast = independent_copy(getattr(model, "_orig_mod", model))
-    install(fast, Settings(isa_or_warn()))
+    if recipe is not None:
+        recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+        check_recipe(recipe, fast)
+    settings = Settings(isa_or_warn(), engine, None if dtype == torch.float32 else dtype, recipe)
+    install(fast, settings)
+    if calibration is not None:
+        _calibrate(fast, settings, calibration, observer, max_error, metric)
     return fast  # type: ignore[return-value]
+
+
+def _check_options(
+    dtype: Any, calibrates: bool, has_recipe: bool, max_error: Any, metric: Any, observer: str, engine: str
+) -> None:
+    choices: dict[str, tuple[Any, Any]] = {
+        "dtype": (dtype, (None, torch.float32, torch.bfloat16, torch.int8)),
+        "observer": (observer, tuple(OBSERVERS)),
+        "engine": (engine, ENGINES),
+    }
+    for name, (value, allowed) in choices.items():
+        if value not in allowed:
+            raise ValueError(f"{name}={value!r} is not one of {', '.join(map(repr, allowed))}")
+    is_bound = max_error is None or (isinstance(max_error, Real) and float(max_error) >= 0)
+    mistakes = {
+        "pass calibration= or recipe=, not both": calibrates and has_recipe,
+        "calibration= needs dtype=torch.int8 or torch.bfloat16": calibrates and dtype in (None, torch.float32),
+        "a recipe sets each layer's precision, so dtype=torch.float32 contradicts it": has_recipe
+        and dtype == torch.float32,
+        "max_error= needs calibration= to measure the error on": max_error is not None and not calibrates,
+        f"max_error={max_error!r} is not a number of zero or more": not is_bound,
+        "metric= needs max_error= as its bound": metric is not None and max_error is None,
+        "metric= must be a function of (fp32_output, output)": metric is not None and not callable(metric),
+    }
+    for message, made in mistakes.items():
+        if made:
+            raise ValueError(message)
+
+
+def _calibrate(
+    fast: nn.Module, settings: Settings, batches: Iterable[Any], observer: str, bound: float | None, metric: Any
+) -> None:
+    recipe, samples = calibrate(fast, settings, batches, observer, _MEASURED_BATCHES if bound is None else None)
+    trials = Trials(fast, settings, samples, metric)
+    recipe = recipe if bound is None else trials.bounded(recipe, bound)
+    recipe._error = trials.relative_error(recipe)
+    retarget(fast, replace(settings, recipe=recipe))
+    if bound is None:
+        warn_if_large(recipe._error, "on the calibration data")
+
+
+def recipe_of(fast: nn.Module) -> Recipe:
+    """What calibration found, to save and pass back as `recipe=`."""
+    _require_optimized(fast, "recipe_of")
+    for forward in forwards_of(fast).values():
+        if forward.settings.recipe is not None:
+            return forward.settings.recipe
+    raise ValueError("this model has no recipe: it was optimized without calibration= or recipe=")
 
 
 def refresh(fast: nn.Module) -> None:
@@ -56,7 +139,13 @@ def explain(fast: nn.Module) -> Report:
     for graph, compiled in backend.graphs_of(fast):
         steps += accounts.graph_steps(graph, compiled)
         isas.append(graph.settings.isa)
-    return Report(steps=accounts.with_shares(steps), isa=next((isa.name for isa in isas if isa), "none"))
+    errors = [compiled.error for forward in forwards.values() for compiled in forward.all_compiled()]
+    errors += [forward.settings.recipe._error for forward in forwards.values() if forward.settings.recipe]
+    return Report(
+        steps=accounts.with_shares(steps),
+        isa=next((isa.name for isa in isas if isa), "none"),
+        error=max((error for error in errors if error is not None), default=None),
+    )
 
 
 def _require_optimized(fast: Any, caller: str) -> None:

@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from torch.fx import Graph
 
+from ._passes.choices import choose_precisions
 from ._passes.fold import fold_batch_norm, fold_padding
 from ._passes.fuse import fuse_elementwise, fuse_epilogues, fuse_reductions
 from ._passes.lowering import lower
 from ._passes.merge import merge_linears
+from ._passes.precision import lower_precisions
 from ._passes.results import mark_results
-from ._passes.simplify import drop_unused, share_repeats
+from ._passes.simplify import drop_unused, hoist_constants, share_repeats
 from ._settings import Settings
 
-PASSES: list[Callable[[Graph], None]] = [
-    drop_unused,
-    share_repeats,
-    fold_padding,
-    fold_batch_norm,
-    fuse_elementwise,
-    fuse_epilogues,
-    fuse_reductions,
-    merge_linears,
-    mark_results,
-]
+
+def passes(settings: Settings) -> list[Callable[[Graph], None]]:
+    fusions = [fuse_elementwise, fuse_epilogues, fuse_reductions]
+    return [
+        drop_unused,
+        share_repeats,
+        fold_padding,
+        fold_batch_norm,
+        *fusions,
+        hoist_constants,
+        partial(choose_precisions, settings=settings),
+        merge_linears,
+        *([partial(lower_precisions, settings=settings), *fusions] if settings.lowers_precision else []),
+        mark_results,
+    ]
 
 
 def fuse(captured: Graph, settings: Settings) -> Graph:
     graph = lower(captured)
-    for rewrite in PASSES:
+    for rewrite in passes(settings):
         rewrite(graph)
     return graph

@@ -33,6 +33,7 @@ class Report:
 
     steps: list[Step]
     isa: str
+    error: float | None = None  # relative L2 of lower precision: on the calibration data, or else on the first call
 
     @property
     def fallbacks(self) -> list[Step]:
@@ -48,16 +49,18 @@ class Report:
         """The report as plain data, ready for JSON."""
         return {
             "isa": self.isa,
+            "error": self.error,
             "native_share": self.native_share,
             "steps": [dataclasses.asdict(step) for step in self.steps],
             "fallbacks": [dataclasses.asdict(step) for step in self.fallbacks],
         }
 
     def __rich__(self) -> RenderableType:
+        error = "" if self.error is None else f" Measured error of lower precision: {self.error:.2g}."
         if not self.steps:
-            return Text("Nothing has run yet: call the model, then explain it.")
+            return Text(f"Nothing has run yet: call the model, then explain it.{error}")
         summary = f"{len(self.steps)} steps, {len(self.fallbacks)} in ATen. Generated kernels ({self.isa}): "
-        table = Table(box=box.SIMPLE_HEAD, caption=Text(f"{summary}{self.native_share:.1%} of the time."))
+        table = Table(box=box.SIMPLE_HEAD, caption=Text(f"{summary}{self.native_share:.1%} of the time.{error}"))
         table.caption_justify = "left"
         for heading in ("module", "operators", "engine", "precision", "shape", "time", "reason"):
             if heading != "reason" or self.fallbacks:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
-from ._codegen.isa import Isa
+from ._codegen.isa import Isa, has_amx
 from ._quant.observers import Observations
 from ._quant.recipe import Recipe
+
+ENGINES = ("auto", "native", "onednn", "aten")
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +21,11 @@ class Settings:
     recipe: Recipe | None = None
     observations: Observations | None = None  # set while calibrating
     module_path: str = ""  # of the module that the graph was traced from
+
+    @property
+    def uses_onednn(self) -> bool:
+        """For bf16 and int8 layers. AMX is many times faster than the vectors that kernels are generated for."""
+        return self.engine == "onednn" or (self.engine == "auto" and self.isa is not None and has_amx(self.isa))
 
     @property
     def lowers_precision(self) -> bool:

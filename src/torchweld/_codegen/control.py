@@ -9,7 +9,7 @@ import torch
 
 from .function import current
 from .memory import Pointer, Span, Variable
-from .values import Number, Value, call_named, iota, smaller, unify
+from .values import Number, Value, any_lane, call_named, iota, smaller, unify
 
 
 @contextmanager
@@ -51,6 +51,12 @@ def when(condition: Value) -> Iterator[None]:
     yield
     function.emit(f"br label {after}")
     function.start_block(after)
+
+
+def fault_if(condition: Value, mask: Value | None) -> None:
+    """Voids the call if the condition holds in any lane that exists."""
+    with when(any_lane(condition if mask is None else condition & mask)):
+        Pointer(current().fault_flag, torch.int64)[0] = 1
 
 
 def lanes() -> int:

@@ -13,6 +13,7 @@ class Function:
     def __init__(self, isa: Isa, portable: bool) -> None:
         self.isa = isa
         self.portable = portable  # special instructions give way to their plain definitions
+        self.fault_flag = ""  # a pointer, in kernels that may report bad values
         self.declarations: dict[str, str] = {}
         self._entry: list[str] = []
         self._body: list[str] = []

@@ -52,6 +52,11 @@ def _host_features() -> frozenset[str]:
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
+def has_amx(isa: Isa) -> bool:
+    """False under a lower row than the host's best, which asks for that row's kernels."""
+    return isa.has("avx512bf16") and {"amx-bf16", "amx-int8"} <= _host_features()
+
+
 def select_isa() -> Isa | None:
     """The row that `TORCHWELD_ISA` names, or else the host's best. None on a CPU that has no row."""
     usable = [isa for isa in ISAS.values() if isa.on_host]

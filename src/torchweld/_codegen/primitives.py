@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from functools import partial
 import torch
 
 from . import vector_math
+from .control import fault_if
 from .formula import Formula
-from .values import Value, constant, intrinsic, larger, smaller, where
+from .values import Value, constant, fma, intrinsic, larger, nearest_byte, smaller, where
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,12 @@ def _fmod(a: Value, b: Value) -> Value:
     return vector_math.libm("fmodf", a, b) if a.dtype.is_floating_point else a % b
 
 
+def _checked_finite(x: torch.Tensor) -> torch.Tensor:
+    if not x.isfinite().all():
+        raise ValueError("an int8 layer's input holds NaN or infinity")
+    return x
+
+
 _FROM_LIBM = ("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "erfc", "pow", "hypot")
 _VECTORISED = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos")
 
@@ -40,6 +48,9 @@ PRIMITIVES = {
     # Integer divisors are constants other than 0 and -1, since those can trap.
     "quotient": Primitive(partial(torch.div, rounding_mode="trunc"), operator.floordiv, 8),
     "fmod": Primitive(torch.fmod, _fmod, 100),
+    "fma": Primitive(lambda a, b, c: a * b + c, fma),
+    "byte": Primitive(lambda x: x.nan_to_num().round().clamp(0, 255).to(torch.uint8), nearest_byte, 4),
+    "finite": Primitive(_checked_finite, lambda x: x, 2),  # `emit_term` adds the check
     "neg": Primitive(operator.neg, operator.neg),
     "abs": Primitive(torch.abs, abs),
     "and": Primitive(operator.and_, operator.and_),
@@ -67,12 +78,14 @@ PRIMITIVES = {
 }
 
 
-def emit_term(term: Formula, args: list[Value]) -> Value:
+def emit_term(term: Formula, args: list[Value], mask: Value | None) -> Value:
     """The code of a constant, a cast or a primitive. Kernels supply operands, look-ups and reductions."""
     if term.op == "constant":
         return constant(term.detail, term.dtype)
     if term.op == "cast":
         return args[0].to(term.dtype)
+    if term.op == "finite":
+        fault_if(~(abs(args[0]) < math.inf), mask)
     return PRIMITIVES[term.op].emit(*args)
 
 

@@ -245,6 +245,19 @@ def smaller(a: Number, b: Number) -> Value:
     return where(a < b, a, b)
 
 
+def any_lane(condition: Value) -> Value:
+    if condition.lanes == 1:
+        return condition
+    return Value(call_named(f"llvm.vector.reduce.or.{condition.suffix}", "i1", str(condition)), torch.bool)
+
+
+def nearest_byte(x: Value) -> Value:
+    """Rounds to even and saturates at 0 and 255. NaN gives any byte."""
+    x, result = smaller(larger(x, 0.0), 255.0), constant(0, torch.int32, x.lanes)
+    rounded = call_named(f"llvm.lrint.{result.suffix}.{x.suffix}", result.type, str(x))
+    return Value(rounded, torch.int32, x.lanes).to(torch.uint8)
+
+
 def fold_lanes(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
     """Combines all lanes into one scalar, as a tree."""
     while vector.lanes > 2:

@@ -33,7 +33,7 @@ def decline(planner: Planner, node: Node) -> str | None:
 
 
 def plan(planner: Planner, node: Node) -> View:
-    return _PLANS[node.target](planner, node, *planner.sizes.within(node.args))
+    return _PLANS[node.target](planner, node, *planner.sizes.within(node.args), **node.kwargs)
 
 
 def _order_for(planner: Planner, node: Node, candidates: Sequence[View]) -> Sequence[int] | None:

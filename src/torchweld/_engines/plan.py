@@ -15,7 +15,7 @@ from .._kernels.machine import Machine
 from .._runtime.program import IndexFault, Program, TorchCall
 from .._runtime.views import Buffer, ShapeMismatch, View, dense_strides
 from .._settings import Settings
-from . import aten, native
+from . import aten, native, onednn
 from .constants import Constants, Refusal
 from .planner import Planner, is_dense
 from .views import VIEW_PLANS
@@ -33,7 +33,13 @@ class Engine(Protocol):
         """Adds the node's steps, and gives the view of its result."""
 
 
-ENGINES: Sequence[Engine] = (native, aten)  # type: ignore[assignment]
+def _engines_for(settings: Settings) -> Sequence[Any]:
+    """Engines, in the order in which they are asked."""
+    if settings.engine == "aten":
+        return (aten,)
+    if settings.uses_onednn:
+        return onednn.OneDnn(takes_fp32=settings.engine == "onednn"), native, aten
+    return native, aten
 
 
 class Placement(NamedTuple):
@@ -53,7 +59,7 @@ class Plan:
         self, graph: Graph, inputs: Mapping[int, Any], settings: Settings, constants: Constants, sizes: SizeValues
     ) -> None:
         """`inputs` has a tensor for each run-time placeholder's position. Only its dtype and geometry matter."""
-        self.sizes = sizes
+        self.sizes, self._engines = sizes, _engines_for(settings)
         self.placements: list[Placement] = []
         self.positions: list[int] = []
         assert settings.isa
@@ -87,7 +93,8 @@ class Plan:
             source, *rest = planner.sizes.within(node.args)
             value, operators = VIEW_PLANS[node.target](planner, planner.view(source), *rest), ("copy",)
         else:
-            for candidate in ENGINES:
+            reason = 'engine="aten" was asked for'
+            for candidate in self._engines:
                 declined = candidate.decline(planner, node)
                 if declined is None:
                     break
@@ -136,5 +143,5 @@ class Plan:
         try:
             results = self.program.run([tensors[position] for position in self.positions])
         except IndexFault:
-            raise Refusal("an index is out of range") from None
+            raise Refusal("an index is out of range, or an int8 layer met NaN or infinity") from None
         return [export(tensor) for export, tensor in zip(self._results, results)]

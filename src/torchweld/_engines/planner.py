@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -36,6 +37,11 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense_strides(shape, order)))
 
 
+@functools.cache
+def _filled(value: int, dtype: torch.dtype, count: int) -> View:
+    return View.of_constant(torch.full((count,), value, dtype=dtype, device="cpu"))
+
+
 class Planner:
     def __init__(self, machine: Machine, constants: Constants, sizes: SizeValues) -> None:
         self.machine, self.constants, self.sizes = machine, constants, sizes
@@ -67,6 +73,11 @@ class Planner:
         """Room in the arena for the node's result."""
         shape = self.shape(node)
         return View.new(dtype_of(node), shape, dense_strides(shape, order))
+
+    @staticmethod
+    def filled(value: int, dtype: torch.dtype, count: int) -> View:
+        """A constant row of at least `count` equal numbers."""
+        return _filled(value, dtype, 1 << count.bit_length())
 
     def external(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> View:
         """A tensor that the caller or a torch call supplies."""

@@ -1,4 +1,7 @@
-"""Operators that compute. In an epilogue, operand 0 is the float32 sum and the others are `operands`."""
+"""Operators that compute. In an epilogue, operand 0 is the float32 sum and the others are `operands`.
+
+An int8 layer has int8 weights and a uint8 input, in which `zero_point` stands for zero.
+"""
 
 from __future__ import annotations
 
@@ -60,8 +63,10 @@ def _wide(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.float()
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Formula, operands: Sequence[Tensor]) -> Tensor:
-    return _finish(F.linear(x.float(), weight.float(), _wide(bias)), epilogue, operands)
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Formula, operands: Sequence[Tensor], zero_point: int = 0
+) -> Tensor:
+    return _finish(F.linear(x.float() - zero_point, weight.float(), _wide(bias)), epilogue, operands)
 
 
 def matmul(a: Tensor, b: Tensor, bias: None, epilogue: Formula, operands: Sequence[Tensor]) -> Tensor:
@@ -87,14 +92,16 @@ def conv(
     epilogue: Formula,
     operands: Sequence[Tensor],
     geometry: ConvGeometry,
+    zero_point: int = 0,
 ) -> Tensor:
     """The weight's axes are (out channel, in channel of the group, *taps), transposed or not."""
     stride, dilation, before, after, groups, transposed = geometry
     padding, none = [amount for pair in reversed(list(zip(before, after))) for amount in pair], [0] * len(stride)
     if transposed:
         weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    x = x.float() - zero_point
     x = x if transposed else F.pad(x, padding)
-    total = torch.convolution(x.float(), weight.float(), None, stride, none, dilation, transposed, none, groups)
+    total = torch.convolution(x, weight.float(), None, stride, none, dilation, transposed, none, groups)
     total = F.pad(total, [-amount for amount in padding]) if transposed else total
     return _finish(total if bias is None else total + bias.view(-1, *[1] * len(stride)), epilogue, operands)
 
@@ -122,6 +129,8 @@ class PoolGeometry(NamedTuple):
 def pool(x: Tensor, kind: str, size: Sequence[int], geometry: PoolGeometry | None) -> Tensor:
     """`kind` is "mean", "max" or "argmax". With no geometry, pooling is adaptive."""
     name = f"{'adaptive_' * (geometry is None)}{'avg' if kind == 'mean' else 'max'}_pool{len(size)}d"
+    if not x.is_floating_point():
+        return pool(x.float(), kind, size, geometry).to(x.dtype)
     if geometry is None:
         settings: tuple[Any, ...] = (size,)
     else:

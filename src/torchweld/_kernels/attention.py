@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .._codegen.control import blocks, lanes, loop, spans
-from .._codegen.memory import Pointer, Span, Variable
+from .._codegen.memory import Pointer, Span, Variable, stack_array
 from .._codegen.values import Value, constant, fold_lanes, larger, smaller, where
 from .._codegen.vector_math import exp_of_negative
 from .._runtime.launch import Float, Int, Launch, Memory
@@ -140,13 +140,13 @@ def _multiply(
     sums: Pointer,
     pitch: Value,
 ) -> None:
-    cut = EvenTiles(count, shape.rows)
+    cut, zeros = EvenTiles(count, shape.rows), stack_array(torch.float32, shape.width)
+    zeros[Span(0, shape.width)] = 0.0
     with loop(0, matrix.columns, shape.width) as left, loop(0, cut.count) as index:
         row, height = cut[index]
         panel = packed + left * matrix.rows
-        call_tile(
-            tiles, height, rows + row, 0, 1, 0, matrix.rows, panel, sums + (row * pitch + left), pitch, 0, panel, 0
-        )
+        target = sums + (row * pitch + left)
+        call_tile(tiles, height, rows + row, 0, 1, 0, matrix.rows, panel, target, pitch, zeros, 0, panel, 0)
 
 
 def launch_attention(
@@ -166,10 +166,10 @@ def launch_attention(
     query_tasks = min(ceil_div(wanted, batch * heads), ceil_div(queries, _BLOCK))
     mask = None if mask is None else mask.expand((batch, heads, queries, keys))
     tensors: Int = [None if view is None else _Tensor(view, view.strides) for view in (query, key, value, mask, result)]
-    args = _Args(
-        *tensors,
-        *(heads, heads // key_heads, queries, keys, features, value_features, float(scale), causal, query_tasks),
-        *(score_pitch, sum_pitch, tile_table(isa, score_shape), tile_table(isa, value_shape), _Scratch(*offsets)),
+    counts = heads, heads // key_heads, queries, keys, features, value_features
+    tiles = tile_table(isa, score_shape), tile_table(isa, value_shape)
+    args = _Args._make(
+        (*tensors, *counts, float(scale), causal, query_tasks, score_pitch, sum_pitch, *tiles, _Scratch(*offsets))
     )
     mask_access = None if mask is None else Access.of(1 if keys == 1 else mask.strides[3])
     kernel = Attention(score_shape, value_shape, mask_access)

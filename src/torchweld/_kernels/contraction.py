@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from .._codegen.control import blocks, lanes, loop, partial_span, when
+from .._codegen.dots import Dot
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Span
 from .._codegen.values import Value, smaller, where
@@ -21,6 +22,12 @@ from .access import share, unravel
 from .machine import Machine, ceil_div, l2_bytes
 from .tile import EvenTiles, TileShape, call_tile, tile_shape, tile_table
 from .windows import Epilogue, Pixels, PixelTable, Window, bind_pixels, tap_count, with_table
+
+
+class Filters(NamedTuple):
+    panels: View  # (group, panel, tap, lane, column): in 32-bit lanes, or in 16-bit floats that the kernel widens
+    starts: View  # (group, column): what the sums start from
+    dot: Dot
 
 
 class _Cut(NamedTuple):
@@ -37,10 +44,14 @@ class _Args(NamedTuple):
     pixels: Pixels
     weights: Memory
     group_weights: Int
+    starts: Memory
+    group_starts: Int
     depth: Int
     columns: Int
     tiles: Memory
     cut: _Cut
+    sums_at: Int  # in the scratch, after the table
+    widened_at: Int
 
 
 @dataclass(frozen=True)
@@ -59,10 +70,11 @@ class Contraction:
         rows = stop - first
         table = PixelTable(args.pixels, self.epilogue, scratch, group, first, rows)
         tiles = EvenTiles(rows, self.shape.rows)
-        pace = smaller(CACHE_LINE, (tiles.count + (4 * width - 1)) // tiles.count)
+        pace = smaller(CACHE_LINE, (tiles.count + (args.weights.dtype.itemsize * width - 1)) // tiles.count)
         panel_size = taps * args.depth * width
         blocked = (cut.tap_block < taps) | (cut.depth_block < args.depth)
         weights = args.weights + args.group_weights * group
+        all_sums = (scratch + args.sums_at).view(self.shape.dot.sums)
 
         with blocks(0, taps, cut.tap_block) as (tap, tap_run), blocks(0, args.depth, cut.depth_block) as (k, depth):
             begun = (tap * args.depth + k) * width
@@ -72,14 +84,18 @@ class Contraction:
                 block = weights + (panel * panel_size + begun)
                 following = where(last, stop_panel * panel_size, first_panel * panel_size + ended)
                 ahead = weights + where(panel + 1 < stop_panel, (panel + 1) * panel_size + begun, following)
+                if block.dtype != self.shape.dot.lane:
+                    block = _widened(block, ended - begun, (scratch + args.widened_at).view(torch.float32))
+                opening = args.starts + (args.group_starts * group + panel * width)
                 with loop(0, tiles.count) as index:
                     row, height = tiles[index]
-                    sums = table.end.view(torch.float32) + where(blocked, (panel - first_panel) * rows + row, 0) * width
+                    sums = all_sums + where(blocked, (panel - first_panel) * rows + row, 0) * width
+                    starts = where(begun.eq(0), opening.address, sums.address)
                     call_tile(
                         args.tiles,
                         height,
                         *(table.inputs + (tap * args.pixels.pitch + row), args.pixels.pitch, tap_run, k, depth),
-                        *(block, sums, width, begun),
+                        *(block, sums, width, Pointer.at(starts, sums.dtype), where(begun.eq(0), 0, width)),
                         *(ahead.view(torch.uint8) + index * tap_run * depth * pace, pace),
                     )
                     with when(last):
@@ -94,6 +110,13 @@ class Contraction:
         with when(left + width > columns), loop(0, height) as line, blocks(left, columns, lanes()) as (column, count):
             total = sums[Span(line * width + column - left, lanes())]
             table.finish(table.rows(row + line), partial_span(column, count), total)
+
+
+def _widened(narrow: Pointer, count: Value, room: Pointer) -> Pointer:
+    """A block of weights is widened once, for all the tiles that pass over it."""
+    with loop(0, count, lanes()) as at:
+        room[Span(at, lanes())] = narrow[Span(at, lanes())]
+    return room
 
 
 @functools.lru_cache(maxsize=4096)
@@ -132,17 +155,15 @@ def launch_contraction(
     source: View,
     windows: Sequence[Window],
     padding: View,
-    weights: View,
+    filters: Filters,
     formula: Formula,
     operands: Sequence[View],
     result: View,
 ) -> Launch:
-    """Source, operands and result have the axes (group, *pixels, channel), and the source's channels are contiguous.
-
-    The weights are packed as (group, panel, tap, channel, column).
-    """
+    """Source, operands and result have the axes (group, *pixels, channel), and the source's channels are contiguous."""
+    weights, starts, dot = filters
     groups, panels, taps, depth, width = weights.shape
-    shape = tile_shape(machine.isa, width // machine.isa.lanes)
+    shape = tile_shape(machine.isa, width // machine.isa.lanes, dot)
     pixels, epilogue = bind_pixels(source, windows, padding, formula, operands, result)
     rows = math.prod(pixels.sizes)
     cut = _cut(machine, shape, groups, rows, panels, taps, depth)
@@ -150,6 +171,11 @@ def launch_contraction(
     pixels, table_bytes = with_table(pixels, height)
     blocked = cut.tap_block < taps or cut.depth_block < depth
     sums_bytes = 4 * width * (height * ceil_div(panels, cut.panel_tasks) if blocked else shape.rows)
-    args = _Args(pixels, weights, weights.strides[0], depth, result.shape[-1], tile_table(machine.isa, shape), cut)
+    widened_at = table_bytes + sums_bytes
+    widened_bytes = 0 if weights.dtype == dot.lane else 4 * width * cut.tap_block * cut.depth_block
+    operands_at = weights, weights.strides[0], starts, starts.strides[0]
+    args = _Args(
+        pixels, *operands_at, depth, result.shape[-1], tile_table(machine.isa, shape), cut, table_bytes, widened_at
+    )
     tasks = groups * cut.row_tasks * cut.panel_tasks
-    return Launch(Contraction(shape, epilogue), args, tasks, table_bytes + sums_bytes)
+    return Launch(Contraction(shape, epilogue), args, tasks, widened_at + widened_bytes)

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import lanes, loop, spans
+from .._codegen.control import loop, spans
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Variable
-from .._codegen.values import Value, constant, fma, smaller
+from .._codegen.values import Value, fma, smaller
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.views import View
 from .access import share
+from .contraction import Filters
 from .machine import Machine, ceil_div
 from .windows import Epilogue, Pixels, PixelTable, Window, bind_pixels, tap_count, with_table
 
@@ -26,6 +27,7 @@ _TABLE_ENTRIES = 2048  # so that the table stays in L1
 class _Args(NamedTuple):
     pixels: Pixels
     weights: Memory
+    starts: Memory
     channels: Int
     tasks: Int
 
@@ -42,9 +44,9 @@ class Depthwise:
             # Past the end, the last pixel is simply computed again.
             rows = [smaller(top + row, count - 1) for row in range(_PIXELS)]
             for span in spans(0, args.channels):
-                totals = [Variable(constant(0, torch.float32, lanes())) for _ in rows]
+                totals = [Variable(args.starts[span]) for _ in rows]
                 with loop(0, tap_count(args.pixels)) as tap:
-                    weight = (args.weights + tap * args.channels)[span].to(torch.float32)
+                    weight = (args.weights + tap * args.channels)[span]
                     for row, total in zip(rows, totals):
                         pixel = Pointer.at(table.inputs[tap * args.pixels.pitch + row], args.pixels.source.dtype)
                         total.value = fma(pixel[span].to(torch.float32), weight, total.value)
@@ -57,17 +59,19 @@ def launch_depthwise(
     source: View,
     windows: Sequence[Window],
     padding: View,
-    weights: View,
+    filters: Filters,
     formula: Formula,
     operands: Sequence[View],
     result: View,
 ) -> Launch:
     """As `launch_contraction`, with one group, and weights of the axes (tap, channel)."""
-    taps, channels = weights.shape
+    taps, channels = filters.panels.shape
     pixels, epilogue = bind_pixels(source, windows, padding, formula, operands, result)
     rows = math.prod(pixels.sizes)
     wanted = machine.task_count(rows * ceil_div(channels, machine.isa.lanes) * (taps + 4))
     fitting = ceil_div(rows, max(_TABLE_ENTRIES // taps, 4 * _PIXELS) * machine.threads) * machine.threads
     tasks = min(max(wanted, fitting if wanted > 1 or rows * taps > _TABLE_ENTRIES else 1), ceil_div(rows, _PIXELS))
     pixels, table_bytes = with_table(pixels, ceil_div(rows, tasks))
-    return Launch(Depthwise(epilogue), _Args(pixels, weights, channels, tasks), tasks, table_bytes)
+    return Launch(
+        Depthwise(epilogue), _Args(pixels, filters.panels, filters.starts, channels, tasks), tasks, table_bytes
+    )

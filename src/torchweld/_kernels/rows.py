@@ -141,7 +141,7 @@ class Rows:
                 return self.accesses[term.detail].load(rows[term.detail], args.tensors[term.detail].lane, span)
             if term.op == "take":
                 return self._take(term, inputs, args, rows, span)
-            return emit_term(term, inputs)
+            return emit_term(term, inputs, span.mask)
 
         return formula.fold(visit, known)
 

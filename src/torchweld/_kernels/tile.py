@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import call_address, lanes, loop, when
+from .._codegen.control import call_address, lanes, loop
+from .._codegen.dots import FP32, Dot
 from .._codegen.isa import Isa
 from .._codegen.jit import address_of
 from .._codegen.memory import Pointer, Span, Variable
-from .._codegen.values import Number, Value, constant, fma, smaller
+from .._codegen.values import Number, Value, smaller
 from .._runtime.views import View
 
 _MOST_ROWS = 10  # each row's pointer takes one of x86's sixteen general registers
@@ -23,34 +24,40 @@ class TileShape(NamedTuple):
     rows: int
     vectors: int
     width: int  # of a panel, in columns
+    dot: Dot
 
 
-def tile_shape(isa: Isa, vectors: int) -> TileShape:
+def tile_shape(isa: Isa, vectors: int, dot: Dot = FP32) -> TileShape:
     """As many rows as the registers hold, beside one row of weights and one spread input."""
-    return TileShape(min((isa.registers - vectors - 1) // vectors, _MOST_ROWS), vectors, vectors * isa.lanes)
+    free = isa.registers - vectors - 1 - dot.spare_registers
+    return TileShape(min(free // vectors, _MOST_ROWS), vectors, vectors * isa.lanes, dot)
 
 
-def best_tile(isa: Isa, columns: int) -> TileShape:
+def best_tile(isa: Isa, columns: int, dot: Dot = FP32) -> TileShape:
     """The tile that wastes least on padding. Narrow tiles are bound by their loads, so they count as dearer."""
 
     def cost(vectors: int) -> tuple[float, int]:
         panels = -(-columns // (vectors * isa.lanes))
         return panels * (vectors + 0.15) * (1.5 if vectors == 1 else 1), -vectors
 
-    return tile_shape(isa, min(range(1, isa.registers // 8 + 1), key=cost))
+    return tile_shape(isa, min(range(1, isa.registers // 8 + 1), key=cost), dot)
 
 
 @dataclass(frozen=True)
 class Tile:
-    """sums[row, column] (+)= input[tap, row][skip + k] * weights[tap, k, column], over taps and k.
+    """sums[row, column] = starts[row, column] + input[tap, row][skip + k] . weights[tap, k, column], over taps and k.
 
-    `inputs` is a table of the rows' addresses, so convolutions need no unfolded copy. While it works, the tile
-    fetches memory from `ahead` on, `pace` bytes for each k.
+    k counts 32-bit lanes. `inputs` is a table of the rows' addresses, so convolutions need no unfolded copy.
+    While it works, the tile fetches memory from `ahead` on, `pace` bytes for each k.
     """
 
     rows: int
     vectors: int
-    signature = (torch.int64, int, int, int, int, torch.float32, torch.float32, int, int, torch.uint8, int)
+    dot: Dot = FP32
+
+    @property
+    def signature(self) -> tuple[torch.dtype | type[int], ...]:
+        return torch.int64, int, int, int, int, self.dot.lane, self.dot.sums, int, self.dot.sums, int, torch.uint8, int
 
     def emit(
         self,
@@ -62,24 +69,17 @@ class Tile:
         weights: Pointer,
         sums: Pointer,
         sums_pitch: Value,
-        resume: Value,
+        starts: Pointer,
+        starts_pitch: Value,
         ahead: Pointer,
         pace: Value,
     ) -> None:
         columns = [Span(vector * lanes(), lanes()) for vector in range(self.vectors)]
-        totals = [[Variable(constant(0, torch.float32, lanes())) for _ in columns] for _ in range(self.rows)]
-        cells = [
-            (total, sums + sums_pitch * row, column)
-            for row in range(self.rows)
-            for total, column in zip(totals[row], columns)
-        ]
-        with when(resume.ne(0)):
-            for total, row_start, column in cells:
-                total.value = row_start[column]
+        totals = [[Variable((starts + starts_pitch * row)[column]) for column in columns] for row in range(self.rows)]
         panel, fetched = Variable(weights.address), Variable(ahead.address)
 
         def multiply(rows: list[Pointer], k: Value, count: int) -> None:
-            here = Pointer.at(panel.value, torch.float32)
+            here = Pointer.at(panel.value, self.dot.lane)
             for step in range(count):
                 Pointer.at(fetched.value, torch.uint8).prefetch()
                 fetched.value += pace
@@ -87,25 +87,26 @@ class Tile:
                 for row, row_totals in zip(rows, totals):
                     x = row[k + step].spread(lanes())
                     for weight, total in zip(loaded, row_totals):
-                        total.value = fma(x, weight, total.value)
+                        total.value = self.dot(total.value, x, weight)
             panel.value = (here + count * self.vectors * lanes()).address
 
         stop = skip + depth
         tail = stop - (depth & (_UNROLL - 1))
         with loop(0, taps) as tap:
-            rows = [Pointer.at(inputs[tap * tap_pitch + row], torch.float32) for row in range(self.rows)]
+            rows = [Pointer.at(inputs[tap * tap_pitch + row], self.dot.lane) for row in range(self.rows)]
             with loop(skip, tail, _UNROLL) as k:
                 multiply(rows, k, _UNROLL)
             with loop(tail, stop) as k:
                 multiply(rows, k, 1)
-        for total, row_start, column in cells:
-            row_start[column] = total.value
+        for row, row_totals in enumerate(totals):
+            for column, total in zip(columns, row_totals):
+                (sums + sums_pitch * row)[column] = total.value
 
 
 @functools.cache
 def tile_table(isa: Isa, shape: TileShape) -> View:
     """The addresses of the tiles of 1 to `shape.rows` rows. All are built at once, so a new size never compiles."""
-    addresses = [address_of(Tile(rows, shape.vectors), isa) for rows in range(1, shape.rows + 1)]
+    addresses = [address_of(Tile(rows, shape.vectors, shape.dot), isa) for rows in range(1, shape.rows + 1)]
     return View.of_constant(torch.tensor(addresses, device="cpu"))
 
 

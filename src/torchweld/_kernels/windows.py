@@ -108,7 +108,6 @@ class PixelTable:
         self._starts = [tensor.start + tensor.group * group for tensor in pixels.tensors]
         self._tensors = scratch.view(torch.int64)
         self.inputs = self._tensors + pixels.pitch * len(pixels.tensors)
-        self.end = self.inputs + pixels.pitch * tap_count(pixels)
         row = Variable(0)
         with repeat_while(lambda: row.value < count):
             *outer, inner = unravel(first + row.value, pixels.sizes)
@@ -155,8 +154,8 @@ class PixelTable:
 
         def visit(term: Formula, inputs: list[Value]) -> Value:
             if term.op != "operand":
-                return emit_term(term, inputs)
+                return emit_term(term, inputs, span.mask)
             at = term.detail
-            return accesses[at].load(rows[at], tensors[at].channel, span) if at else total
+            return accesses[at].load(rows[at], tensors[at].channel, span) if at else total.to(torch.float32)
 
         accesses[0].store(rows[0], tensors[0].channel, span, self._epilogue.formula.fold(visit))

@@ -134,7 +134,12 @@ def fuse_epilogues(graph: Graph) -> None:
         formula, operands = _inline(outer, layer, _Rows(epilogue, [layer, *operands], outer.shape, (), False), 1)
         with graph.inserting_before(chain):
             fused = add_node(
-                graph, layer.target, (x, weight, bias, formula, operands, *rest), spec_of(chain), layer.meta
+                graph,
+                layer.target,
+                (x, weight, bias, formula, operands, *rest),
+                spec_of(chain),
+                layer.meta,
+                layer.kwargs,
             )  # type: ignore[arg-type]
         fused.meta["operators"] = joined_operators([layer, chain])
         replace(chain, fused)

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from .._fused import compute, movement
 from .._fused.graph import arguments, dtype_of, is_constant, joined_operators, nodes_of, replace, shape_of
+from .choices import choice_of
 from .lowering.builder import Builder
 
 
@@ -17,7 +18,7 @@ def merge_linears(graph: Graph) -> None:
     for layer in nodes_of(graph, compute.linear):
         x, weight, bias, epilogue, operands = arguments(layer)
         if is_constant(weight) and is_constant(bias) and not operands:
-            siblings[x, epilogue, dtype_of(weight)].append(layer)
+            siblings[x, epilogue, dtype_of(weight), choice_of(layer)[:2]].append(layer)
     for layers in siblings.values():
         if len(layers) > 1:
             _merge(graph, layers)
@@ -27,8 +28,6 @@ def _merge(graph: Graph, layers: list[Node]) -> None:
     first = layers[0]
     x, weight, _, epilogue, _ = arguments(first)
     weights, biases = ([arguments(layer)[position] for layer in layers] for position in (1, 2))
-    for constant in filter(None, (*weights, *biases)):
-        _move_before(constant, first)
     widths, dtype = [shape_of(layer)[-1] for layer in layers], dtype_of(weight)
     with graph.inserting_before(first):
         b = Builder(graph, first)
@@ -41,12 +40,6 @@ def _merge(graph: Graph, layers: list[Node]) -> None:
         merged = b.add(compute.linear, x, weight, bias, epilogue, [], shape=shape, dtype=dtype_of(first))
         parts = [b.narrow(merged, len(shape) - 1, sum(widths[:i]), width) for i, width in enumerate(widths)]
     merged.meta["operators"] = (*joined_operators(layers), f"{len(layers)} merged")
+    merged.meta["choice"] = choice_of(first)
     for layer, part in zip(layers, parts):
         replace(layer, part)
-
-
-def _move_before(constant: Node, anchor: Node) -> None:
-    if constant > anchor:
-        for source in constant.all_input_nodes:
-            _move_before(source, anchor)
-        anchor.prepend(constant)

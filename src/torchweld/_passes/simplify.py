@@ -6,12 +6,21 @@ from collections.abc import Hashable
 
 from torch.fx import Graph, Node
 
-from .._fused.graph import erase_unused, frozen, is_kept
+from .._fused.graph import erase_unused, frozen, is_constant, is_kept
 
 
 def drop_unused(graph: Graph) -> None:
     for node in reversed(list(graph.nodes)):
         erase_unused(node)
+
+
+def hoist_constants(graph: Graph) -> None:
+    """Puts the constants first, so that a rewrite may use any of them anywhere."""
+    nodes = list(graph.nodes)
+    constants = [node for node in nodes if node.op != "output" and is_constant(node)]
+    first_other = next(node for node in nodes if node.op == "output" or not is_constant(node))
+    for node in constants:
+        first_other.prepend(node)
 
 
 def share_repeats(graph: Graph) -> None:

@@ -82,27 +82,24 @@ class Watched(NamedTuple):
     observer: MinMax
     weight_shape: tuple[int, ...]
     is_linear: bool
-    is_worth_int8: bool
 
 
 class Observations:
     """Each layer's observer, in the order in which the layers first ran."""
 
     def __init__(self, observer: str) -> None:
-        if observer not in OBSERVERS:
-            raise ValueError(f"observer={observer!r} is not one of {', '.join(OBSERVERS)}")
         self._kind = OBSERVERS[observer]
         self.layers: dict[str, Watched] = {}
 
-    def observe(
-        self, x: Tensor, path: str, weight_shape: tuple[int, ...], is_linear: bool, is_worth_int8: bool
-    ) -> None:
+    def observe(self, x: Tensor, path: str, weight_shape: tuple[int, ...], is_linear: bool) -> None:
         if not x.numel():
             return
         x = x if is_linear else x.movedim(1, -1)
         rows = x.reshape(-1, x.shape[-1]).float()
         if path not in self.layers:
-            self.layers[path] = Watched(self._kind(), weight_shape, is_linear, is_worth_int8)
+            self.layers[path] = Watched(self._kind(), weight_shape, is_linear)
+        if self.layers[path].weight_shape != weight_shape:
+            return  # another graph has a different layer under this path, which stays in fp32
         observer = self.layers[path].observer
         observer.observe(rows)
         if not observer.mean().isfinite().all():

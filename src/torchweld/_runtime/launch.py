@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
+from .._codegen.function import current
 from .._codegen.memory import Pointer
 from .._codegen.values import Value
 from .views import Buffer, View
@@ -21,8 +22,9 @@ Memory: TypeAlias = Any
 
 # A pointer's word holds a slot above these bits and a byte offset in them. Each call supplies the slots' addresses.
 OFFSET_BITS = 48
+ABSOLUTE_SLOT, ARENA_SLOT, FAULT_SLOT = range(3)
 
-# A kernel that meets an index out of range writes a one here, and reads nothing through that index.
+# A kernel writes a one here when it meets an index out of range, or a number that its format cannot hold.
 FAULT = View(Buffer(8, external=True), torch.int64, (), ())
 
 
@@ -81,5 +83,6 @@ class Entry:
         def pointer(word: Value, dtype: torch.dtype) -> Pointer:
             return Pointer.at(slots[word >> OFFSET_BITS] + (word & ((1 << OFFSET_BITS) - 1)), dtype)
 
+        current().fault_flag = Pointer.at(slots[FAULT_SLOT], torch.int64).ref
         loads = (words[position] for position in range(1 << 20))
         self.kernel.emit(_unflatten(self.layout, loads, pointer), task, scratch)

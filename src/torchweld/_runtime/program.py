@@ -13,16 +13,14 @@ import torch
 
 from .._codegen.isa import Isa
 from .._codegen.jit import address_of
-from .launch import FAULT, OFFSET_BITS, Entry, Launch, flatten
+from .launch import ABSOLUTE_SLOT, ARENA_SLOT, FAULT, FAULT_SLOT, OFFSET_BITS, Entry, Launch, flatten
 from .memory import CACHE_LINE, map_pages, plan_arena, round_up
 from .threads import ENTRY, NANOSECONDS, STEP_WORDS, TASKS, WORDS, counter_bytes, runner
 from .views import Buffer, View
 
-_ABSOLUTE, _ARENA, _FAULT = range(3)
-
 
 class IndexFault(Exception):
-    """A kernel met an index out of range. The program's results are void."""
+    """A kernel raised the fault flag. The program's results are void."""
 
 
 class TorchCall(NamedTuple):
@@ -80,7 +78,7 @@ class Program:
     ) -> None:
         """`exported` lists the external tensors that launches write, which each call allocates."""
         self._run_native = runner(isa)
-        self._slots: dict[Buffer, int] = {FAULT.buffer: _FAULT}
+        self._slots: dict[Buffer, int] = {FAULT.buffer: FAULT_SLOT}
         self._inputs = [self._slot(buffer) for buffer in inputs]
         self._outputs = [self._slot(buffer) for buffer in outputs]
         self._table = np.zeros((len(steps), STEP_WORDS), np.int64)
@@ -91,11 +89,11 @@ class Program:
         self._arena_at = counter_bytes(len(steps), threads) + threads * self._scratch_bytes
         self._scratch_at = counter_bytes(len(steps), threads)
         self._workspace_bytes = self._arena_at + arena_bytes
-        self._addresses = ctypes.c_int64 * (_FAULT + len(self._slots) + 1)
+        self._addresses = ctypes.c_int64 * (FAULT_SLOT + len(self._slots) + 1)
         self._table_address = self._table.ctypes.data
 
     def _slot(self, buffer: Buffer) -> int:
-        return self._slots.setdefault(buffer, _FAULT + len(self._slots))
+        return self._slots.setdefault(buffer, FAULT_SLOT + len(self._slots))
 
     def _encode(self, steps: Sequence[Launch | TorchCall], isa: Isa) -> tuple[list[list[Buffer]], int]:
         """Fills the table and the words. Gives the buffers that each step touches, and the arena's size."""
@@ -117,9 +115,11 @@ class Program:
 
         def pointer_word(view: View) -> int:
             if view.buffer.constant is not None:
-                slot, start = _ABSOLUTE, view.buffer.constant.data_ptr()
+                slot, start = ABSOLUTE_SLOT, view.buffer.constant.data_ptr()
             else:
-                slot, start = (self._slot(view.buffer), 0) if view.buffer.external else (_ARENA, offsets[view.buffer])
+                slot, start = (
+                    (self._slot(view.buffer), 0) if view.buffer.external else (ARENA_SLOT, offsets[view.buffer])
+                )
             return (slot << OFFSET_BITS) + start + view.offset * view.dtype.itemsize
 
         self._words = np.array([pointer_word(word) if type(word) is View else word for word in words], np.int64)
@@ -159,8 +159,8 @@ class Program:
         tensors: dict[int, Any] = dict(zip(self._inputs, inputs))
         workspace = _take_workspace(self._workspace_bytes)
         addresses = self._addresses()
-        addresses[_ARENA] = workspace.address + self._arena_at
-        addresses[_FAULT] = ctypes.addressof(addresses) + 8 * (len(addresses) - 1)
+        addresses[ARENA_SLOT] = workspace.address + self._arena_at
+        addresses[FAULT_SLOT] = ctypes.addressof(addresses) + 8 * (len(addresses) - 1)
         try:
             for stage in self._stages:
                 if stage.call:

@@ -1,0 +1,96 @@
+"""The multiply-and-add of each number format: total += a . b within each 32-bit lane."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from .function import current
+from .isa import Isa
+from .values import Value, call_named, constant, fma, larger, smaller
+
+
+@dataclass(frozen=True)
+class Dot:
+    name: str
+    source: torch.dtype
+    sums: torch.dtype
+    instruction: Callable[[Value, Value, Value], Value] = field(compare=False)
+    definition: Callable[[Value, Value, Value], Value] = field(compare=False)  # in plain vector arithmetic
+    spare_registers: int = 0
+    largest_weight: int = 0  # of an integer format: with none larger, nothing saturates
+
+    @property
+    def group(self) -> int:
+        """How many numbers share a lane."""
+        return 4 // self.source.itemsize
+
+    @property
+    def lane(self) -> torch.dtype:
+        return torch.float32 if self.group == 1 else torch.int32
+
+    def __call__(self, total: Value, a: Value, b: Value) -> Value:
+        return (self.definition if current().portable else self.instruction)(total, a, b)
+
+
+def _fp32(total: Value, a: Value, b: Value) -> Value:
+    return fma(a, b, total)
+
+
+def _bf16(total: Value, a: Value, b: Value) -> Value:
+    pairs = f"<{2 * a.lanes} x bfloat>"
+    operands = (f"{pairs} {current().assign(f'bitcast {value} to {pairs}')}" for value in (a, b))
+    return Value(
+        call_named("llvm.x86.avx512bf16.dpbf16ps.512", total.type, str(total), *operands), total.dtype, a.lanes
+    )
+
+
+def _bf16_definition(total: Value, a: Value, b: Value) -> Value:
+    total = fma((a & -0x10000).bits_as(torch.float32), (b & -0x10000).bits_as(torch.float32), total)
+    return fma((a << 16).bits_as(torch.float32), (b << 16).bits_as(torch.float32), total)
+
+
+def _byte_products(a: Value, b: Value) -> list[Value]:
+    """Unsigned bytes of `a` times signed bytes of `b`."""
+    return [((a >> shift) & 0xFF) * ((b << (24 - shift)) >> 24) for shift in (0, 8, 16, 24)]
+
+
+def _vnni(total: Value, a: Value, b: Value) -> Value:
+    quads = (str(value.bits_as(torch.int8)) for value in (a, b))
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * a.lanes}"
+    return Value(call_named(name, total.type, str(total), *quads), total.dtype, a.lanes)
+
+
+def _vnni_definition(total: Value, a: Value, b: Value) -> Value:
+    return sum(_byte_products(a, b), total)
+
+
+def _pairs(total: Value, a: Value, b: Value) -> Value:
+    names = {8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"), 16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")}[a.lanes]
+    ones = constant(1, torch.int16, 2 * a.lanes)
+    halves = call_named(f"llvm.x86.{names[0]}", ones.type, *(str(value.bits_as(torch.int8)) for value in (a, b)))
+    return total + Value(
+        call_named(f"llvm.x86.{names[1]}", a.type, f"{ones.type} {halves}", str(ones)), a.dtype, a.lanes
+    )
+
+
+def _pairs_definition(total: Value, a: Value, b: Value) -> Value:
+    """Each pair of products is summed in 16 bits, with saturation."""
+    products = _byte_products(a, b)
+    return sum((smaller(larger(products[at] + products[at + 1], -0x8000), 0x7FFF) for at in (0, 2)), total)
+
+
+FP32 = Dot("fp32", torch.float32, torch.float32, _fp32, _fp32)
+BF16 = Dot("bf16", torch.bfloat16, torch.float32, _bf16, _bf16_definition)
+_VNNI = Dot("vnni", torch.uint8, torch.int32, _vnni, _vnni_definition, largest_weight=127)
+_PAIRS = Dot("pairs", torch.uint8, torch.int32, _pairs, _pairs_definition, spare_registers=2, largest_weight=64)
+
+
+def int8_dot(isa: Isa) -> Dot:
+    return _VNNI if isa.has("avx512vnni") else _PAIRS
+
+
+def has_bf16_dot(isa: Isa) -> bool:
+    return isa.has("avx512bf16")

@@ -1,0 +1,121 @@
+"""A layer's weights as its kernel reads them, in the arithmetic that suits their dtype and the CPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from .._codegen.dots import BF16, FP32, Dot, has_bf16_dot, int8_dot
+from .._codegen.formula import HALF_DTYPES
+from .._fused.graph import dtype_of, is_constant
+from .._kernels.contraction import Filters
+from .._kernels.packing import launch_pack, pack_weights
+from .._kernels.tile import best_tile
+from .._runtime.memory import round_up
+from .._runtime.views import View, dense_strides
+from .constants import PAGES
+from .planner import Planner, axis_last
+
+_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.int8: "int8"}
+
+
+class Layer(NamedTuple):
+    """The weight's axes are (out channel, in channel, *taps)."""
+
+    weight: Node
+    bias: Node | None  # a constant one, from which the sums start
+    groups: int = 1
+    zero_point: int = 0
+
+
+def choose_dot(planner: Planner, layer: Layer, source: torch.dtype, depth: int) -> Dot:
+    """Also tells the report. `depth` is the length of each contiguous run of inputs."""
+    stored, isa = dtype_of(layer.weight) if is_constant(layer.weight) else torch.float32, planner.machine.isa
+    if stored == torch.int8:
+        dot = int8_dot(isa)
+    else:
+        # An odd depth would pair the last input with its neighbour, which may be NaN.
+        dot = BF16 if source == stored == torch.bfloat16 and has_bf16_dot(isa) and depth % 2 == 0 else FP32
+    planner.precision = _NAMES[stored] + (" widened" if dot is FP32 and stored in HALF_DTYPES else "")
+    return dot
+
+
+def _chosen(weight: torch.Tensor, taps: Sequence[range]) -> torch.Tensor:
+    slices = [slice(each.start, each.stop, each.step) for each in taps]
+    return weight[(slice(None), slice(None), *slices)]
+
+
+def _paged(values: torch.Tensor, dtype: torch.dtype) -> View:
+    return View.of_constant(PAGES.zeros(values.shape, dtype).copy_(values))
+
+
+def _starts(planner: Planner, layer: Layer, taps: Sequence[range], padded_columns: int, dtype: torch.dtype) -> View:
+    """Where each group's sums start: at the bias, or at what cancels the inputs' zero point."""
+    columns = planner.shape(layer.weight)[0]
+
+    def by_group(values: torch.Tensor) -> View:
+        return _paged(F.pad(values.reshape(layer.groups, -1), (0, padded_columns - columns // layer.groups)), dtype)
+
+    def cancelling(weight: torch.Tensor) -> View:
+        return by_group(_chosen(weight, taps).flatten(1).sum(1, dtype=torch.int32) * -layer.zero_point)
+
+    form = "starts", layer.groups, padded_columns, dtype
+    if layer.bias is not None:
+        return planner.constants.get(layer.bias, form, by_group)
+    if layer.zero_point:
+        return planner.constants.get(layer.weight, (form, tuple(taps), layer.zero_point), cancelling)
+    return planner.filled(0, dtype, padded_columns).restride((layer.groups, padded_columns), (0, 1))
+
+
+def packed_now(planner: Planner, matrices: View, taps: int = 1) -> Filters:
+    """Packs (batch, tap and row, column) at each call."""
+    batches, rows, columns = matrices.shape
+    width = best_tile(planner.machine.isa, columns).width
+    launch, packed = launch_pack(planner.machine, matrices, width)
+    planner.steps.append(launch)
+    shape = (batches, packed.shape[1], taps, rows // taps, width)
+    starts = planner.filled(0, torch.float32, shape[1] * width).restride((batches, shape[1] * width), (0, 1))
+    return Filters(packed.restride(shape, dense_strides(shape)), starts, FP32)
+
+
+def packed(planner: Planner, layer: Layer, dot: Dot, taps: Sequence[range] = (), run: int = 1) -> Filters:
+    """Packs the chosen taps. Each `run` of neighbouring taps becomes one, with that many times the channels."""
+    outputs, channels, *_ = planner.shape(layer.weight)
+    groups, columns, count = layer.groups, outputs // layer.groups, math.prod(map(len, taps)) // run
+    width = best_tile(planner.machine.isa, columns, dot).width
+
+    def pack(weight: torch.Tensor) -> View:
+        filters = _chosen(weight, taps).movedim(1, -1).reshape(groups, columns, count, run * channels)
+        if dot.group > 1:
+            filters = F.pad(filters, (0, -filters.shape[3] % dot.group))
+            filters = filters.flatten().clone().view(dot.lane).view(groups, columns, count, -1)
+        return View.of_constant(pack_weights(filters, width, PAGES))
+
+    if is_constant(layer.weight):
+        panels = planner.constants.get(layer.weight, ("panels", groups, width, dot, tuple(taps), run), pack)
+    else:
+        view = planner.view(layer.weight)
+        for axis, each in enumerate(taps, 2):
+            view = view.narrow(axis, each.start, len(each), each.step)
+        view, shape = view.permute(axis_last(len(view.shape), 1)), (groups, columns, count * run * channels)
+        dense = view.reshape(shape) or planner.laid_out(view, dense_strides(view.shape)).restride(
+            shape, dense_strides(shape)
+        )
+        panels = packed_now(planner, dense.permute((0, 2, 1)), count).panels
+    return Filters(panels, _starts(planner, layer, taps, round_up(columns, width), dot.sums), dot)
+
+
+def by_tap(planner: Planner, layer: Layer, taps: Sequence[range]) -> Filters:
+    """For the depthwise kernel: float32 as (tap, channel). Sums of a few bytes' products are exact in that."""
+    planner.precision = _NAMES[dtype_of(layer.weight)]
+
+    def transposed(weight: torch.Tensor) -> View:
+        return _paged(_chosen(weight, taps).flatten(1).T, torch.float32)
+
+    weights = planner.constants.get(layer.weight, ("by tap", tuple(taps)), transposed)
+    return Filters(weights, _starts(planner, layer, taps, weights.shape[1], torch.float32), FP32)

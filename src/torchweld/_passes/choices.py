@@ -1,0 +1,67 @@
+"""Names each layer by its module path, and finds the precision that the settings give it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from .._fused import compute
+from .._fused.graph import Level, add_node, arguments, is_constant, level_of, nodes_of, shape_of
+from .._quant.recipe import Layer
+from .._settings import Settings
+
+
+class Choice(NamedTuple):
+    precision: str = "fp32"
+    scaling: str = ""
+    seen: Layer | None = None  # by calibration
+
+
+def choice_of(node: Node) -> Choice:
+    return node.meta.get("choice", Choice())
+
+
+def groups_of(layer: Node) -> int:
+    return arguments(layer)[5].groups if layer.target is compute.conv else 1
+
+
+def _named_layers(graph: Graph, settings: Settings) -> dict[str, Node]:
+    """A module's second product or convolution is "path#2", and so on."""
+    layers, counts = {}, Counter[str]()
+    for layer in nodes_of(graph, compute.linear, compute.conv):
+        x, weight, bias, *_ = arguments(layer)
+        if is_constant(weight) and is_constant(bias) and level_of(x) is Level.RUNTIME:
+            path = ".".join(filter(None, (settings.module_path, layer.meta["module"])))
+            counts[path] += 1
+            layers[path if counts[path] == 1 else f"{path}#{counts[path]}"] = layer
+    return layers
+
+
+def _choose(path: str, layer: Node, settings: Settings) -> Choice:
+    shape, is_linear = shape_of(arguments(layer)[1]), layer.target is compute.linear
+    if settings.recipe is not None:
+        seen = settings.recipe._layers.get(path)
+        if seen is None or seen.weight_shape != shape or len(seen.low) != shape[1] * groups_of(layer):
+            return Choice()
+        return Choice(
+            seen.precision, (seen.scaling if is_linear else "static") if seen.precision == "int8" else "", seen
+        )
+    if settings.dtype == torch.int8 and is_linear:
+        return Choice("int8", "per_token")
+    return Choice("bf16") if settings.dtype == torch.bfloat16 else Choice()
+
+
+def choose_precisions(graph: Graph, settings: Settings) -> None:
+    """While calibrating, every layer's input goes to an observer instead."""
+    for path, layer in _named_layers(graph, settings).items():
+        if settings.observations is None:
+            layer.meta["choice"] = _choose(path, layer, settings)
+            continue
+        x, weight, *_ = arguments(layer)
+        with graph.inserting_before(layer):
+            args = (x, path, shape_of(weight), layer.target is compute.linear)
+            observer = add_node(graph, settings.observations.observe, args, None, layer.meta)
+        observer.meta.update(has_effect=True, reason="calibration")

@@ -1,0 +1,223 @@
+"""Rewrites layers in the precision that was chosen for them. Later fusion moves the conversions into epilogues."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from .._codegen.dots import has_bf16_dot, int8_dot
+from .._codegen.formula import Formula, apply, operand
+from .._fused import compute, movement
+from .._fused.compute import SUM
+from .._fused.graph import add_node, arguments, dtype_of, erase_unused, is_constant, nodes_of, shape_of, sole_user
+from .._quant import scales
+from .._settings import Settings
+from .choices import choice_of, groups_of
+from .lowering.builder import Builder
+
+_F32 = torch.float32
+_MIDDLE = 128  # the byte that stands for zero in a signed tensor
+_MOST_TERMS = 2**31 // (255 * 127)  # that an int32 sum can hold
+# On finite numbers of a network's size, these give finite numbers.
+_TAME = {"operand", "constant", "cast", "add", "sub", "mul", "fma", "at_least", "at_most", "where", "lt", "le"}
+
+Decode = Callable[[Formula, Callable[[Node], Formula]], Formula]
+
+
+def lower_precisions(graph: Graph, settings: Settings) -> None:
+    readers: dict[tuple[Node, str, str, bool], list[Node]] = defaultdict(list)
+    for layer in nodes_of(graph, compute.linear, compute.conv):
+        precision, scaling, _ = choice_of(layer)
+        x, weight, *_ = arguments(layer)
+        if precision == "bf16" or (precision == "int8" and math.prod(shape_of(weight)[1:]) <= _MOST_TERMS):
+            readers[x, precision, scaling, layer.target is compute.conv].append(layer)
+    for (_, precision, scaling, _), layers in readers.items():
+        rewrite = _to_bf16 if precision == "bf16" else _to_static_int8 if scaling == "static" else _to_per_token_int8
+        b = _builder(layers[0], f"to {precision}")
+        with graph.inserting_before(layers[0]):
+            rewrite(b, layers, settings)
+
+
+def _builder(layer: Node, name: str) -> Builder:
+    origin: Any = SimpleNamespace(meta={**layer.meta, "operators": (name,)})
+    return Builder(layer.graph, origin)
+
+
+def _to_bf16(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
+    x = arguments(layers[0])[0]
+    for layer in layers:
+        layer.update_arg(1, b.cast(arguments(layer)[1], torch.bfloat16))
+    # Without the dot instruction the arithmetic is fp32's, and narrow inputs would only lose digits.
+    has_dot = settings.uses_onednn or (settings.isa is not None and has_bf16_dot(settings.isa))
+    channels = shape_of(x)[1 if layers[0].target is compute.conv else -1]
+    if has_dot and dtype_of(x) != torch.bfloat16 and channels % 2 == 0:
+        _encode(b, x, layers, lambda source: b.cast(source, torch.bfloat16), lambda stored, _: stored)
+
+
+def _to_static_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
+    """Each channel of the input has one scale, from calibration."""
+    x, (low, high, mean) = arguments(layers[0])[0], _statistics(layers)
+    zero = 0 if low.min() >= 0 else _MIDDLE
+    steps = _input_steps(b, layers, torch.maximum(-low, high), 255 - zero)
+    by_channel = _along_channels(b, layers[0], steps)
+
+    def encode(source: Node) -> Node:
+        # A byte cannot be NaN, so such a call goes to eager.
+        check = (lambda value: value) if _is_surely_finite(source) else (lambda value: apply("finite", value))
+        inverse = b.map(lambda step: 1 / step, by_channel, dtype=_F32)
+        return _bytes(b, lambda value, scale: apply("fma", check(value), scale, zero), source, inverse)
+
+    def decode(stored: Formula, constant: Callable[[Node], Formula]) -> Formula:
+        return (stored.to(_F32) - zero if zero else stored.to(_F32)) * constant(by_channel)
+
+    _encode(b, x, layers, encode, decode if layers[0].target is compute.conv else None)
+    for layer in layers:
+        weight, groups = arguments(layer)[1], groups_of(layer)
+        rounded, units = _rounded(b, layer, steps, settings)
+        # Each output of a transposed convolution meets only some of the taps, so it has no one average.
+        transposed = layer.target is compute.conv and arguments(layer)[5].transposed
+        correction = (weight, rounded, steps, units, _literal(b, mean), groups)
+        _finish_int8(
+            b,
+            layer,
+            rounded,
+            units,
+            None if transposed else _vector(b, units, scales.rounding_offset, *correction),
+            zero,
+        )
+
+
+def _to_per_token_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
+    """Each row of the input is scaled as it comes. Calibration, if there was any, centres and balances the channels."""
+    x, steps, inputs = arguments(layers[0])[0], None, []
+    if choice_of(layers[0]).seen:
+        low, high, mean = _statistics(layers)
+        steps, centre = _input_steps(b, layers, torch.maximum(mean - low, high - mean), 1), _literal(b, mean)
+        inputs = [b.map(lambda s: 1 / s, steps, dtype=_F32), b.map(lambda c, s: -c / s, centre, steps, dtype=_F32)]
+
+    def balanced(value: Formula, *affine: Formula) -> Formula:
+        return apply("fma", value, *affine) if affine else value
+
+    def token_step(*terms: Formula) -> Formula:
+        return apply("amax", apply("abs", balanced(*terms))) * (1 / 127)
+
+    token = b.map(token_step, x, *inputs, dtype=_F32, axes=(len(shape_of(x)) - 1,), collapse=True)
+    stored = _bytes(b, lambda step, *terms: apply("fma", balanced(*terms), 1 / step, _MIDDLE), token, x, *inputs)
+    for layer in layers:
+        rounded, units = _rounded(b, layer, steps, settings)
+        offset = steps and _vector(b, units, scales.response, arguments(layer)[1], centre, 1)
+        layer.update_arg(0, stored)
+        _finish_int8(b, layer, rounded, units, offset, _MIDDLE, token)
+
+
+def _statistics(layers: Sequence[Node]) -> list[torch.Tensor]:
+    seen = [choice.seen for choice in map(choice_of, layers) if choice.seen]
+    low, high, mean = (
+        torch.tensor([getattr(layer, name) for layer in seen], dtype=_F32, device="cpu")
+        for name in ("low", "high", "mean")
+    )
+    return [low.amin(0), high.amax(0), mean.mean(0)]
+
+
+def _literal(b: Builder, tensor: torch.Tensor) -> Node:
+    return b.add(movement.literal, tensor, shape=tensor.shape, dtype=tensor.dtype)
+
+
+def _vector(b: Builder, like: Node, function: Callable[..., torch.Tensor], *args: Any) -> Node:
+    return b.add(function, *args, shape=shape_of(like)[:1], dtype=_F32)
+
+
+def _along_channels(b: Builder, layer: Node, vector: Node) -> Node:
+    trailing = len(shape_of(layer)) - 2 if layer.target is compute.conv else 0
+    return b.reshape(vector, (*shape_of(vector), *[1] * trailing))
+
+
+def _input_steps(b: Builder, layers: Sequence[Node], reach: torch.Tensor, levels: int) -> Node:
+    literal, weights = _literal(b, reach), [arguments(layer)[1] for layer in layers]
+    return _vector(b, literal, scales.input_steps, literal, levels, weights, [groups_of(layer) for layer in layers])
+
+
+def _bytes(b: Builder, function: Callable[..., Formula], *inputs: Node) -> Node:
+    return b.map(
+        lambda *terms: Formula("byte", torch.uint8, (function(*terms),)), *inputs, dtype=torch.uint8, working=_F32
+    )
+
+
+def _rounded(b: Builder, layer: Node, steps: Node | None, settings: Settings) -> tuple[Node, Node]:
+    """The weight in int8, and what a unit of each output's sum stands for."""
+    assert settings.isa
+    weight, groups = arguments(layer)[1], groups_of(layer)
+    largest = 127 if shape_of(weight)[1] == 1 else int8_dot(settings.isa).largest_weight  # one product cannot saturate
+    units = _vector(b, weight, scales.filter_steps, weight, steps, groups, largest)
+    return b.add(
+        scales.rounded_weight, weight, steps, groups, largest, units, shape=shape_of(weight), dtype=torch.int8
+    ), units
+
+
+def _finish_int8(
+    b: Builder, layer: Node, rounded: Node, units: Node, offset: Node | None, zero: int, token: Node | None = None
+) -> None:
+    """The epilogue first turns the integer sum into the real one."""
+    x, _, bias, epilogue, operands, *rest = arguments(layer)
+    parts = [part for part in (bias, offset) if part]
+    shift = b.map(lambda *terms: sum(terms[1:], terms[0]), *parts, dtype=_F32) if parts else b.scalar(0, _F32)
+    extra = [_along_channels(b, layer, units), _along_channels(b, layer, b.expand(shift, shape_of(units)))]
+    first = len(operands) + 1
+    total = SUM * operand(first + 2, _F32) if token else SUM
+    real = apply("fma", total, operand(first, _F32), operand(first + 1, _F32))
+    layer.args = (x, rounded, None, epilogue.substitute({0: real}), [*operands, *extra, *filter(None, [token])], *rest)
+    layer.kwargs = {"zero_point": zero}
+
+
+def _is_surely_finite(x: Node) -> bool:
+    if x.target not in compute.CONTRACTIONS or dtype_of(arguments(x)[0]) != torch.uint8:
+        return False
+    epilogue, operands = arguments(x)[3:5]
+    bounded = all(
+        source.meta["operators"] == ("to int8",) and (is_constant(source) or dtype_of(source) == torch.uint8)
+        for source in operands
+    )
+    return bounded and all(term.op in _TAME for term in epilogue.terms)
+
+
+def _encode(b: Builder, x: Node, layers: Sequence[Node], encode: Callable[[Node], Node], decode: Decode | None) -> None:
+    """Gives the layers an encoded input. If only residual sums read `x` besides, they decode that, and `x` is gone."""
+    others = [user for user in x.users if user not in layers or x in arguments(user)[4]]
+    residual = decode is not None and all(
+        user.target in compute.CONTRACTIONS and x not in user.args[:3] and user >= layers[0]
+        and choice_of(user).precision == choice_of(layers[0]).precision
+        for user in others
+    )  # fmt: skip
+    is_max_pool = x.target is compute.pool and arguments(x)[1] == "max" and sole_user(arguments(x)[0]) is x
+    if is_max_pool and (residual or not others):
+        # Rounding keeps the order of values, so the pool can run on the narrow ones.
+        source = encode(arguments(x)[0])
+        stored = add_node(
+            b.graph, compute.pool, (source, *x.args[1:]), x.meta["spec"]._replace(dtype=dtype_of(source)), x.meta
+        )
+    else:
+        stored = encode(x)
+    for layer in layers:
+        layer.update_arg(0, stored)
+    for user in others if residual and decode else ():
+        _read_decoded(user, x, stored, decode)  # type: ignore[arg-type]
+    erase_unused(x)
+
+
+def _read_decoded(layer: Node, x: Node, stored: Node, decode: Decode) -> None:
+    epilogue, operands = arguments(layer)[3], list(arguments(layer)[4])
+
+    def constant(node: Node) -> Formula:
+        operands.append(node)
+        return operand(len(operands), dtype_of(node))
+
+    position = operands.index(x) + 1
+    operands[position - 1] = stored
+    decoded = decode(operand(position, dtype_of(stored)), constant).to(dtype_of(x))
+    layer.args = (*layer.args[:3], epilogue.substitute({position: decoded}), operands, *layer.args[5:])

@@ -1,0 +1,63 @@
+"""The arithmetic of int8: how inputs are scaled and weights rounded. Weights have the axes (out, in, *taps)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# 1 spends all precision on the input's channels, and 0 on the weights'.
+_BALANCE = 0.5
+# A channel that was quiet during calibration may not stay so.
+_LEAST_SHARE = 0.02
+
+
+def _by_group(weight: Tensor, groups: int) -> Tensor:
+    """As (group, out, in, tap)."""
+    return weight.float().reshape(groups, len(weight) // groups, weight.shape[1], -1)
+
+
+def _floored(sizes: Tensor) -> Tensor:
+    largest = sizes.max()
+    return sizes.clamp(min=largest * _LEAST_SHARE) if largest > 1e-30 else torch.ones_like(sizes)
+
+
+def input_steps(reach: Tensor, levels: int, weights: Sequence[Tensor], groups: Sequence[int]) -> Tensor:
+    """What one unit stands for in each input channel, such that every channel's `reach` fits in `levels` units.
+
+    The steps end up in the weights, so a channel's precision is weighed against theirs.
+    """
+    reach, sizes = _floored(reach), []
+    for weight, count in zip(weights, groups):
+        filters = _by_group(weight, count).abs().amax(3)
+        sizes.append((filters / filters.amax(2, keepdim=True).clamp(min=1e-30)).amax(1).flatten())
+    if all(weight.shape[1] == 1 for weight in weights):
+        return reach / levels  # each filter has its own scale, so there is nothing to weigh
+    steps = reach**_BALANCE / _floored(torch.stack(sizes).amax(0)) ** (1 - _BALANCE)
+    return steps * (reach / steps).max() / levels
+
+
+def _absorbed(weight: Tensor, steps: Tensor | None, groups: int) -> Tensor:
+    grouped = _by_group(weight, groups)
+    return grouped if steps is None else grouped * steps.view(groups, 1, -1, 1)
+
+
+def filter_steps(weight: Tensor, steps: Tensor | None, groups: int, largest: int) -> Tensor:
+    """What one unit of a sum stands for in each output channel. NaN or infinity among the weights shows here."""
+    return _absorbed(weight, steps, groups).abs().amax((2, 3)).flatten() / largest
+
+
+def rounded_weight(weight: Tensor, steps: Tensor | None, groups: int, largest: int, units: Tensor) -> Tensor:
+    exact = _absorbed(weight, steps, groups) / units.view(groups, -1, 1, 1)
+    return exact.nan_to_num_(0, 0, 0).round_().clamp_(-largest, largest).to(torch.int8).reshape(weight.shape)
+
+
+def response(weight: Tensor, level: Tensor, groups: int) -> Tensor:
+    """Each output channel's sum when every input channel stays at its `level`."""
+    return _absorbed(weight, level, groups).sum((2, 3)).flatten()
+
+
+def rounding_offset(weight: Tensor, rounded: Tensor, steps: Tensor, units: Tensor, mean: Tensor, groups: int) -> Tensor:
+    """What rounding the weights takes from each output channel, on average. It is added to the bias."""
+    return response(weight, mean, groups) - response(rounded, mean / steps, groups) * units

@@ -1,0 +1,64 @@
+"""Measures a recipe's error, and keeps the most sensitive layers in fp32 until a bound holds."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import math
+import statistics
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from .._quant.error import AccuracyWarning, relative_error
+from .._quant.recipe import Recipe
+from .._settings import Settings
+from .calibration import Sample, retarget, with_progress
+
+Metric = Callable[[Any, Any], float]
+_RANKING_BATCHES = 2
+
+
+class Trials:
+    """Runs one model under recipe after recipe. Its traces are kept, so a trial costs no more than fusing and packing."""
+
+    def __init__(self, fast: nn.Module, settings: Settings, samples: Sequence[Sample], metric: Metric | None) -> None:
+        self._fast, self._settings, self._samples, self._metric = fast, settings, samples, metric
+
+    def _pairs(self, recipe: Recipe, samples: Sequence[Sample]) -> Any:
+        retarget(self._fast, replace(self._settings, recipe=Recipe(recipe._layers, recipe._fingerprint, error=0.0)))
+        return ((sample.reference, sample.run(self._fast)) for sample in samples)
+
+    def relative_error(self, recipe: Recipe, batches: int | None = None) -> float:
+        return relative_error(self._pairs(recipe, self._samples[:batches]))
+
+    def score(self, recipe: Recipe) -> float:
+        """By the user's metric, if there is one."""
+        if self._metric is None:
+            return self.relative_error(recipe)
+        score = statistics.fmean(float(self._metric(*pair)) for pair in self._pairs(recipe, self._samples))
+        return math.inf if math.isnan(score) else score
+
+    def bounded(self, recipe: Recipe, bound: float) -> Recipe:
+        if self.score(recipe) <= bound:
+            return recipe
+        lowered, exact = recipe.precisions, recipe.with_precisions(dict.fromkeys(recipe.precisions, "fp32"))
+        alone = {
+            path: self.relative_error(exact.with_precisions({path: precision}), _RANKING_BATCHES)
+            for path, precision in with_progress(lowered.items(), "Finding the sensitive layers")
+        }
+        ranked = sorted(alone, key=lambda path: -alone[path])
+
+        def sparing(count: int) -> Recipe:
+            return recipe.with_precisions(dict.fromkeys(ranked[:count], "fp32"))
+
+        score = functools.cache(lambda count: self.score(sparing(count)))
+        # Bisection ends on a count that it has tried and found good, or on all the layers.
+        count = bisect.bisect_left(range(len(ranked)), True, lo=min(1, len(ranked)), key=lambda n: score(n) <= bound)
+        if count == len(ranked):
+            outcome = "holds only" if score(count) <= bound else f"cannot be met: the error is {score(count):.3g} even"
+            warnings.warn(f"max_error={bound:g} {outcome} with every layer in fp32", AccuracyWarning, stacklevel=4)
+        return sparing(count)

@@ -1,0 +1,143 @@
+"""Runs a model on the user's data, and makes a recipe of what the observers saw."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from .._frontend.forward import forwards_of
+from .._quant.observers import Observations, Watched
+from .._quant.recipe import Layer, Recipe, RecipeError
+from .._settings import Settings
+
+_T = TypeVar("_T")
+
+
+class Sample(NamedTuple):
+    """One batch, with the model's fp32 answer."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    reference: Any = None
+
+    def run(self, model: nn.Module) -> Any:
+        # On copies, since the model may write to its arguments and a loader may reuse its memory.
+        args, kwargs = _copied((self.args, self.kwargs))
+        buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+        with torch.no_grad():
+            output = model(*args, **kwargs)
+            # The original shares these, and every trial must start from the same values.
+            for buffer, before in buffers:
+                if not torch.equal(buffer, before):
+                    buffer.copy_(before)
+        return output
+
+
+def _copied(tree: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), tree)
+
+
+def with_progress(items: Iterable[_T], description: str) -> Iterable[_T]:
+    console = Console(stderr=True)
+    return track(
+        items, description, console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter)
+    )
+
+
+def retarget(fast: nn.Module, settings: Settings) -> None:
+    for forward in forwards_of(fast).values():
+        forward.retarget(settings)
+
+
+def _samples(batches: Iterable[Any]) -> Iterator[Sample]:
+    if isinstance(batches, (torch.Tensor, Mapping, str)) or not (
+        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    ):
+        raise TypeError(f"calibration takes an iterable of batches, not one {type(batches).__name__}: try [batch]")
+    for index, batch in enumerate(with_progress(batches, "Calibrating")):
+        if isinstance(batch, Mapping):
+            sample = Sample((), dict(batch))
+        elif isinstance(batch, (torch.Tensor, tuple, list)):
+            sample = Sample((batch,) if isinstance(batch, torch.Tensor) else tuple(batch), {})
+        else:
+            raise TypeError(
+                f"calibration batch {index} is a {type(batch).__name__}, "
+                "not a tensor, a tuple of arguments or a dict of keywords"
+            )
+        if any(isinstance(leaf, torch.Tensor) and leaf.isnan().any() for leaf in pytree.tree_leaves(sample)):
+            raise ValueError(f"calibration batch {index} holds NaN")
+        yield sample
+
+
+def _rounded(values: torch.Tensor) -> tuple[float, ...]:
+    """To the digits that a person would read. The recipe in memory and the one in a file are then the same."""
+    return tuple(float(f"{value:.5g}") for value in values.tolist())
+
+
+def _layer(watched: Watched, precision: str) -> Layer:
+    low, high = watched.observer.range()
+    scaling = "per_token" if watched.is_linear else "static"
+    return Layer(precision, scaling, watched.weight_shape, *map(_rounded, (low, high, watched.observer.mean())))
+
+
+def _fingerprint(model: nn.Module) -> dict[str, Any]:
+    return {"class": type(model).__name__, "parameters": sum(parameter.numel() for parameter in model.parameters())}
+
+
+def calibrate(
+    fast: nn.Module, settings: Settings, batches: Iterable[Any], observer: str, keep: int | None
+) -> tuple[Recipe, list[Sample]]:
+    """Also gives the first `keep` batches, or all, for measuring the error."""
+    observations, kept = Observations(observer), []
+    retarget(fast, replace(settings, observations=observations, engine="auto"))
+    for index, sample in enumerate(_samples(batches)):
+        try:
+            reference = sample.run(fast)
+        except Exception as error:
+            error.add_note(f"This was calibration batch {index}. A tuple or a list is passed as arguments, labels too.")
+            raise
+        if keep is None or index < keep:
+            kept.append(Sample(*_copied(sample[:2]), reference))
+    if not kept:
+        raise ValueError("the calibration set is empty")
+    if not observations.layers and settings.isa:
+        cause = "it is in train mode: call .eval() first" if fast.training else "see explain(optimize(model))"
+        raise ValueError(f"calibration met no linear or convolution layer that could be compiled ({cause})")
+    precision = "int8" if settings.dtype == torch.int8 else "bf16"
+    return Recipe(
+        {path: _layer(seen, precision) for path, seen in observations.layers.items()}, _fingerprint(fast)
+    ), kept
+
+
+def check_recipe(recipe: Recipe, model: nn.Module) -> None:
+    made_for, mine = recipe._fingerprint, _fingerprint(model)
+    prefix = f"{recipe._origin} is for another model ({made_for['class']}):"
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name, layer in recipe._layers.items():
+        module = modules.get(name, modules.get(name.rpartition("#")[0]) if "#" in name else None)
+        if module is None:
+            raise RecipeError(f"{prefix} this {mine['class']} has no module {name!r}")
+        shape, channels = _layer_sizes(module) or (layer.weight_shape, len(layer.low))
+        if (shape, channels) != (layer.weight_shape, len(layer.low)):
+            raise RecipeError(
+                f"{prefix} layer {name!r} has a weight of {shape} and {channels} input channels here, "
+                f"not {layer.weight_shape} and {len(layer.low)}"
+            )
+    if made_for["parameters"] != mine["parameters"]:
+        raise RecipeError(f"{prefix} it had {made_for['parameters']} parameters, and this one has {mine['parameters']}")
+
+
+def _layer_sizes(module: nn.Module) -> tuple[tuple[int, ...], int] | None:
+    """The weight's shape as a recipe has it, and the input's channels, for torch's own layers."""
+    if type(module) is nn.Linear:
+        return (module.out_features, module.in_features), module.in_features
+    if isinstance(module, nn.modules.conv._ConvNd) and type(module).__module__.startswith("torch."):
+        return (module.out_channels, module.in_channels // module.groups, *module.kernel_size), module.in_channels
+    return None
