@@ -59,6 +59,8 @@ class _Args(NamedTuple):
 def _reduction(term: Formula) -> tuple[Callable[[Value, Value], Value], Value]:
     """How two values combine, and the value that changes nothing."""
     dtype = term.dtype
+    if term.op == "sum" and dtype == torch.bool:
+        return operator.or_, constant(False, dtype)
     if term.op in ("sum", "mean"):
         # Long float32 sums would drift past the contract's bound.
         return operator.add, constant(0, torch.float64 if dtype.is_floating_point else dtype)

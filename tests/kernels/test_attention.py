@@ -1,0 +1,66 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.harness import check
+from tests.support.tensors import around, broadcasting_to, tensors, values
+from torchweld._fused import compute
+
+QUERIES, KEYS, FEATURES = around(1, 6, 10, 30, 60), around(1, 8, 16, 32, 64), around(1, 16, 32, 64)
+
+
+def _inputs(queries=35, keys=37, dtype=torch.float32):
+    return [values(2, 2, size, 16, dtype=dtype, seed=seed) for seed, size in enumerate((queries, keys, keys))]
+
+
+@given(st.data(), QUERIES, KEYS, FEATURES, FEATURES, st.sampled_from([(1, 1), (3, 3), (4, 2), (3, 1)]), st.booleans())
+def test_attention(isa, data, queries, keys, features, value_features, heads, causal):
+    query, key = data.draw(tensors(2, heads[0], queries, features)), data.draw(tensors(2, heads[1], keys, features))
+    value, scale = data.draw(tensors(2, heads[1], keys, value_features)), data.draw(st.sampled_from([None, 0.3, -0.2]))
+    expected = compute.attention(query.double(), key.double(), value.double(), None, scale, False)
+    if causal:
+        hidden = torch.full((queries, keys), -math.inf, dtype=torch.float64).triu(1)
+        expected = compute.attention(query.double(), key.double(), value.double(), hidden, scale, False)
+    check(compute.attention, query, key, value, None, scale, causal, isa=isa, expected=expected.float())
+
+
+@given(data=st.data(), queries=QUERIES, keys=KEYS, hidden=st.sampled_from([-math.inf, -3e38, -1e4]))
+def test_masks_in_any_layout(isa, data, queries, keys, hidden):
+    mask = data.draw(broadcasting_to(2, 2, queries, keys))
+    mask[..., 1:].masked_fill_(mask[..., 1:] < 0, hidden)
+    check(compute.attention, *_inputs(queries, keys), mask, None, False, isa=isa)
+
+
+def test_a_fully_masked_row_is_zero(isa):
+    mask = torch.zeros(35, 37)
+    mask[3] = -math.inf
+    result = check(compute.attention, *_inputs(), mask, None, False, isa=isa).result
+    assert not result[:, :, 3].any()
+
+
+@pytest.mark.parametrize("position", range(4), ids=["query", "key", "value", "mask"])
+@pytest.mark.parametrize("special", [math.nan, math.inf])
+def test_nan_and_infinity_are_never_hidden(isa, position, special):
+    inputs = [*_inputs(), torch.zeros(2, 2, 35, 37)]
+    inputs[position][1, 0, 33, 5] = special
+    query, key, value, mask = inputs
+    expected = (query @ key.mT / 4 + mask).softmax(-1) @ value
+    assert not expected.isfinite().all()
+    check(compute.attention, *inputs, None, False, isa=isa, expected=expected)
+
+
+def test_large_scores_do_not_overflow(isa):
+    check(compute.attention, *_inputs(), None, 20.0, False, isa=isa, tolerance=1e-3)
+
+
+def test_one_long_head_is_shared_among_threads(isa):
+    query, key, value = (values(1, 1, 301, 16, seed=seed) for seed in range(3))
+    check(compute.attention, query, key, value, None, None, True, isa=isa, threads=(1, 2, 9))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_inputs(isa, dtype):
+    check(compute.attention, *_inputs(dtype=dtype), values(35, 37, dtype=dtype), None, False, isa=isa)
