@@ -52,7 +52,7 @@ def as_on_cpu(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any)
             return result  # zeros are no input for this operator
         orders = iter(
             [
-                memory_order(true) if torch.is_tensor(fake) and _differs(true, _real_zeros(fake, "meta")) else None
+                memory_order(true) if torch.is_tensor(true) and _differs(true, _real_zeros(fake, "meta")) else None
                 for true, fake in zip(real, leaves(result))
             ]
         )

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -98,6 +97,8 @@ class Symbols:
         if place not in self._varying or value < 1:
             self._fixed[place] = value
             return value
+        from torch._dynamo.source import ConstantSource  # late, since importing Dynamo patches torch
+
         source = ConstantSource(f"input{place[0]}_{place[1]}")
         symbol = self._environment.create_symbol(value, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
         self._environment.constrain_symbol_range(symbol, 1, 1 << 62)  # type: ignore[arg-type]

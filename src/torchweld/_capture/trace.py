@@ -3,30 +3,22 @@
 from __future__ import annotations
 
 import enum
-import logging
-import random
-import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
-from unittest import mock
 
-import numpy as np
 import torch
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
 from .._fused.graph import Level
-from .errors import TraceFailed, Uncapturable
-from .symbols import NEEDS_VALUES, SYMBOLIC, FakeTensor, Place, ShapeGuard, Symbols, as_expressions, memory_order
+from .ambient import tracing
+from .errors import NeedsPython, TraceFailed, Uncapturable
+from .lineage import Lineage, lineage_of
+from .symbols import SYMBOLIC, FakeTensor, Place, ShapeGuard, Symbols, as_expressions, memory_order
 from .tracer import Geometry, Tracer
 
 PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
-
-# Tracing switches settings of torch that hold for the whole process.
-_lock = threading.RLock()
-_thread = threading.local()
 
 
 class Function(Protocol):
@@ -52,39 +44,20 @@ class Trace:
     found: list[torch.Tensor]
     written: list[int]  # the positions whose new values are the graph's first results
     writes_need_gradients: bool
-    outputs: list[Any]  # Outputs, sizes and plain values
+    outputs: list[Any]  # Outputs, Shapes, sizes and plain values
     structure: pytree.TreeSpec
     is_random: bool
+    lineage: list[Lineage]
 
 
-def is_tracing() -> bool:
-    return getattr(_thread, "tracing", False)
+def flatten(tree: Any) -> tuple[list[Any], pytree.TreeSpec]:
+    return pytree.tree_flatten(tree, is_leaf=lambda value: type(value) is torch.Size)
 
 
-@contextmanager
-def _tracing() -> Iterator[None]:
-    autocast_cached, grad = torch.is_autocast_cache_enabled(), torch.is_grad_enabled()
-    # Fake tensors log an error before they raise it. Libraries skip their checks on values while "compiling".
-    quiet = mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True)
-    with _lock, quiet, mock.patch.object(torch.compiler, "_is_compiling_flag", True):
-        _thread.tracing = True
-        torch.set_autocast_cache_enabled(False)
-        try:
-            with torch.inference_mode(False), torch.set_grad_enabled(grad):
-                yield
-        finally:
-            _thread.tracing = False
-            torch.set_autocast_cache_enabled(autocast_cached)
+class Shape(NamedTuple):
+    """A `torch.Size` that the function returns."""
 
-
-@contextmanager
-def _no_python_randomness() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    yield
-    if random.getstate() != python or not all(map(np.array_equal, np.random.get_state(), numpy)):
-        random.setstate(python)
-        np.random.set_state(numpy)
-        raise Uncapturable("the model draws random numbers outside torch")
+    sizes: tuple[Any, ...]
 
 
 class _Call:
@@ -122,7 +95,18 @@ class _Call:
             raise Uncapturable("the model reaches a tensor that needs a gradient by way of a global or a closure")
         return known[0] if known else self.add_state(tensor)
 
+    def check_identities(self) -> None:
+        """Python can change a tensor in ways that involve no operator."""
+        for position in self.placeholders:
+            real, fake = self.real[position], self.fake[position]
+            if self.tracer.storage_of(fake).owner != position:
+                raise NeedsPython("the model assigns to the .data of a weight or an argument")
+            if fake.is_leaf and (fake.grad is not None or fake.requires_grad != real.requires_grad):
+                raise NeedsPython("the model sets the .grad or requires_grad of a weight or an argument")
+
     def output(self, value: Any, results: dict[Any, Node]) -> Any:
+        if isinstance(value, torch.Size):
+            return Shape(tuple(value))
         if isinstance(value, (*PLAIN_TYPES, *SYMBOLIC)):
             return value
         if not isinstance(value, torch.Tensor):
@@ -149,7 +133,7 @@ def trace(
     orders = [memory_order(value) if isinstance(value, torch.Tensor) else None for value in inputs]
     call = _Call(varying)
     symbols, tracer = call.symbols, call.tracer
-    with _tracing(), _no_python_randomness(), symbols.active():
+    with tracing(), symbols.active():
         for position, (value, order) in enumerate(zip(inputs, orders)):
             call.add(
                 value,
@@ -161,7 +145,9 @@ def trace(
         returned = _run(
             lambda: function(call.fake[: len(inputs)], call.fake[len(inputs) :], tracer.module_path), tracer
         )
-        values, structure = pytree.tree_flatten(returned)
+        call.check_identities()
+        values, structure = flatten(returned)
+        lineage = lineage_of(values)
         written = [position for position in call.placeholders if tracer.storage_of(call.fake[position]).writes]
         results: dict[Any, Any] = {("written", at): (tracer.read(call.fake[at]), None) for at in written}
         outputs = [call.output(value, results) for value in values]
@@ -173,9 +159,8 @@ def trace(
         node.args, node.kwargs = symbols.settled(node.args), symbols.settled(node.kwargs)
         node.meta["spec"] = symbols.settled(node.meta.get("spec"))
     found, tracked = call.real[given:], any(call.fake[at].requires_grad for at in written)
-    return Trace(
-        tracer.graph, symbols.guard(), found, written, tracked, symbols.settled(outputs), structure, tracer.is_random
-    )
+    outputs = symbols.settled(outputs)
+    return Trace(tracer.graph, symbols.guard(), found, written, tracked, outputs, structure, tracer.is_random, lineage)
 
 
 def _run(function: Callable[[], Any], tracer: Tracer) -> Any:
@@ -184,7 +169,8 @@ def _run(function: Callable[[], Any], tracer: Tracer) -> Any:
             return function()
     except Uncapturable:
         raise
-    except NEEDS_VALUES as error:
-        raise Uncapturable(f"the model's path or shapes depend on its tensors' values ({error.func})") from error
     except Exception as error:
         raise TraceFailed(f"tracing raised {type(error).__name__}: {str(error).partition(chr(10))[0]}") from error
+    finally:
+        if tracer.obstacle:  # even if the function caught it, and went on along a path that eager never takes
+            raise Uncapturable(tracer.obstacle)

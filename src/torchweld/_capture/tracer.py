@@ -19,9 +19,9 @@ from .._codegen.formula import DTYPES
 from .._fused import movement
 from .._fused.graph import Level, Spec, add_node, leaves
 from . import operators
-from .errors import Uncapturable
+from .errors import TraceFailed, Uncapturable
 from .layouts import as_on_cpu
-from .symbols import FakeTensor, as_expressions, expression_of
+from .symbols import NEEDS_VALUES, FakeTensor, as_expressions, expression_of
 
 aten = torch.ops.aten
 
@@ -71,9 +71,10 @@ class Tracer(TorchDispatchMode):
         self.graph = Graph()
         self.module_path = [""]
         self.is_random = False
+        self.obstacle = ""
         self._adopt = adopt
         self._storages: dict[torch.UntypedStorage, Storage] = {}
-        self._values: dict[int, tuple[torch.Tensor, Node, int]] = {}
+        self._values: dict[int, tuple[torch.Tensor, Node, tuple[Storage, int]]] = {}
         self._names: tuple[str, ...] = ()
 
     def add_placeholder(self, tensor: torch.Tensor, position: int) -> Node:
@@ -89,8 +90,8 @@ class Tracer(TorchDispatchMode):
     def read(self, tensor: torch.Tensor) -> Node:
         """The node that has the tensor's present value."""
         storage = self.storage_of(tensor)
-        _, node, writes = self._values.get(id(tensor), (None, None, None))
-        if node is None or writes != storage.writes:
+        _, node, version = self._values.get(id(tensor), (None, None, None))
+        if node is None or version != (storage, storage.writes):  # assigning to .data swaps the storage
             geometry, node = Geometry.of(tensor), storage.value
             if geometry.known() != storage.whole.known():
                 node = self._add(movement.restride, (node, storage.whole.strides, *geometry), tensor)
@@ -99,7 +100,7 @@ class Tracer(TorchDispatchMode):
 
     def _bind(self, tensor: torch.Tensor, node: Node) -> None:
         storage = self._storages.setdefault(tensor.untyped_storage(), Storage(node, Geometry.of(tensor)))
-        self._values[id(tensor)] = tensor, node, storage.writes
+        self._values[id(tensor)] = tensor, node, (storage, storage.writes)
 
     def _add(self, target: Any, args: Sequence[Any], result: Any, kwargs: Any = None) -> Node:
         spec = [_spec(item) for item in result] if isinstance(result, (tuple, list)) else _spec(result)
@@ -107,6 +108,18 @@ class Tracer(TorchDispatchMode):
         return add_node(self.graph, target, as_expressions(args), spec, origin, as_expressions(kwargs))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self._dispatch(func, args, kwargs)
+        except NEEDS_VALUES as error:
+            self.obstacle = f"the model's path or shapes depend on its tensors' values ({error.func})"
+            raise
+        except TraceFailed:
+            raise
+        except Uncapturable as error:
+            self.obstacle = str(error)
+            raise
+
+    def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs or {})
         if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
@@ -133,9 +146,9 @@ class Tracer(TorchDispatchMode):
             raise Uncapturable("BatchNorm updates its running statistics")
         if operators.is_mutable(func):
             return self._trace_write(func, args, kwargs)
-        if func.overloadpacket is aten.squeeze:
-            _guard_squeezed_sizes(*args)
         result, random = func(*args, **kwargs), operators.is_random(func, arguments)
+        if func.overloadpacket is aten.squeeze and result.dim() != _squeezed_rank(*args):
+            raise TraceFailed("squeeze keeps an axis of one, since its size is symbolic")
         result = result if random or result is None else as_on_cpu(func, args, kwargs, result)
         tensors = [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
         if any(tensor.device.type != "cpu" or tensor.layout != torch.strided for tensor in tensors):
@@ -204,7 +217,7 @@ class Tracer(TorchDispatchMode):
         return result
 
 
-def _guard_squeezed_sizes(tensor: torch.Tensor, axes: int | Sequence[int] | None = None) -> None:
+def _squeezed_rank(tensor: torch.Tensor, axes: int | Sequence[int] | None = None) -> int:
     """Size-oblivious tracing would keep an axis that may be one. Asking records the answer as a guard."""
-    for axis in range(tensor.dim()) if axes is None else leaves(axes)[: tensor.dim()]:
-        bool(tensor.shape[axis] == 1)
+    chosen = range(tensor.dim()) if axes is None else leaves(axes)[: tensor.dim()]
+    return tensor.dim() - sum(bool(tensor.shape[axis] == 1) for axis in chosen)

@@ -16,11 +16,19 @@ from torch import nn
 from . import hooks
 from .snapshot import Snapshot
 
+# A second reference to the stand-in, by which it is found after the user has wrapped `forward`.
+STAND_IN = "_torchweld_forward"
+
 
 class StandsForForward:
     """A callable that takes the place of a module's forward. Copies get the module's own again."""
 
     replaced: Any  # the instance's own forward, if it had one
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether the user has put a function of their own around the stand-in."""
+    return "forward" in vars(module) and not isinstance(vars(module)["forward"], StandsForForward)
 
 
 def _clone(modules: Sequence[nn.Module], memo: dict[int, Any], copy_value: Callable[[Any], Any]) -> nn.Module:
@@ -30,7 +38,9 @@ def _clone(modules: Sequence[nn.Module], memo: dict[int, Any], copy_value: Calla
         {id(module): module for module in modules} | {id(module): object.__new__(type(module)) for module in own}
     )
     for module in own:
-        attributes = {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
+        attributes = {
+            name: value for name, value in vars(module).items() if name not in ("_compiled_call_impl", STAND_IN)
+        }
         if isinstance(attributes.get("forward"), StandsForForward):
             replaced = attributes.pop("forward").replaced
             attributes.update({} if replaced is None else {"forward": replaced})

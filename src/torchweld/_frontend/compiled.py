@@ -15,14 +15,14 @@ from torch.utils import _pytree as pytree
 from .. import _pipeline
 from .._capture.errors import TraceFailed
 from .._capture.symbols import Place, memory_order, sizes_of
-from .._capture.trace import Function, Output, Trace, trace
+from .._capture.trace import Function, Output, Shape, Trace, trace
 from .._engines.constants import Constants, Refusal
 from .._engines.plan import Plan
 from .._engines.planner import is_dense
 from .._fused.sizes import SizeValues
 from .._quant.error import relative_error, warn_if_large
 from .._settings import Settings
-from .gradients import Recipe, with_gradients
+from .gradients import with_gradients
 from .writes import WriteWatch
 
 MAX_TRACES = 32
@@ -63,7 +63,7 @@ class Variant:
         ]
         self.weights: _Weights | None = None
         self.is_retargeted = False  # so the weights' constants belong to an earlier graph
-        self.differentiable = [isinstance(leaf, Output) and leaf.requires_grad for leaf in traced.outputs]
+        self.differentiable = any(isinstance(leaf, Output) and leaf.requires_grad for leaf in traced.outputs)
         # Eager's views of an input, and its writes to one, depend on strides that the trace did not see.
         self.shares_inputs = {at for at in traced.written if at < inputs} | {
             leaf.position for leaf in traced.outputs if isinstance(leaf, Output) and not leaf.is_result and leaf.view
@@ -104,8 +104,8 @@ class Compiled:
         variant, _, plan = found
         if variant.trace.written:
             _check_writes(variant.trace.written, values)
-        reference = self._reference(variant, inputs, state) if self._awaits_measure() else None
-        if grad and any(variant.differentiable):
+        reference = self._reference(variant.trace, inputs, state) if self._awaits_measure() else None
+        if variant.trace.lineage or (grad and variant.differentiable):
             leaves = self._run_with_gradients(variant, plan, values, len(inputs), len(state))
         else:
             leaves = _run(variant.trace, plan, values)
@@ -118,14 +118,15 @@ class Compiled:
         recipe = self.settings.recipe
         return self.error is None and self.settings.lowers_precision and (recipe is None or recipe._error is None)
 
-    def _reference(self, variant: Variant, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Any:
+    def _reference(self, traced: Trace, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Any:
         """Eager's answer, with nothing changed by asking. None if that cannot be had."""
-        values, written = [*inputs, *state], variant.trace.written
+        values, written = [*inputs, *state], traced.written
         if any(at >= len(values) for at in written):
             return None
-        with torch.no_grad(), torch.random.fork_rng([]):
+        with torch.random.fork_rng([], traced.is_random):
             values = [value.clone() if at in written else value for at, value in enumerate(values)]
-            return [self._function(values[: len(inputs)], values[len(inputs) :], None)]
+            answer = self._function(values[: len(inputs)], values[len(inputs) :], None)
+        return [pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, answer)]
 
     def retarget(self, settings: Settings) -> None:
         """Fuses the traces again under other settings."""
@@ -146,6 +147,8 @@ class Compiled:
         aliases = any(isinstance(leaf, Output) and leaf.requires_grad and not leaf.is_result for leaf in traced.outputs)
         if aliases or traced.writes_need_gradients:
             raise Refusal("an argument or a weight that needs a gradient is returned or changed in place")
+        if not torch.is_grad_enabled():
+            raise Refusal("the model turns gradients on, and returns a tensor that needs one")
         if any(at >= inputs + state for at in traced.written):
             raise Refusal("a global tensor is changed in place while gradients are on")
 
@@ -153,10 +156,7 @@ class Compiled:
             self._is_trained = True
             return self._function(tensors[:inputs], tensors[inputs:], None)
 
-        recipe = Recipe(
-            lambda: _run(traced, plan, values), rerun, variant.differentiable, traced.written, traced.is_random
-        )
-        return with_gradients(recipe, values[: inputs + state])
+        return with_gradients(traced, lambda: _run(traced, plan, values), rerun, values[: inputs + state])
 
     def _prepare(
         self, key: Hashable, modes: Hashable, inputs: Sequence[Any], state: Sequence[torch.Tensor]
@@ -203,6 +203,10 @@ class Compiled:
             traced = trace(self._function, inputs, state, ())
         if not traced.guard.admit(inputs):
             traced = trace(self._function, inputs, state, ())
+        try:  # fake tensors accept dtypes and shapes that real ones refuse
+            self._reference(traced, inputs, state)
+        except Exception as error:
+            raise Refusal(f"eager raised {type(error).__name__}") from None
         variant = Variant(traced, kind, len(inputs), state, self.settings)
         self._variants = [*self._variants[1 - MAX_TRACES :], variant]
         return variant, traced.guard.admit(inputs) or SizeValues({})
@@ -239,7 +243,7 @@ def _run(traced: Trace, plan: Plan, values: Sequence[Any]) -> list[Any]:
     leaves = []
     for leaf in traced.outputs:
         if not isinstance(leaf, Output):
-            leaves.append(plan.sizes(leaf))
+            leaves.append(torch.Size(plan.sizes.shape(leaf.sizes)) if type(leaf) is Shape else plan.sizes(leaf))
             continue
         tensor = (results if leaf.is_result else values)[leaf.position]
         if leaf.view:

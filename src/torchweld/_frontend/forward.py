@@ -12,13 +12,13 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from .._capture.errors import TraceFailed, Uncapturable
-from .._capture.trace import is_tracing
+from .._capture.ambient import is_tracing
+from .._capture.errors import NeedsPython, TraceFailed, Uncapturable
 from .._engines.constants import Refusal
 from .._settings import Settings
 from . import arguments, hooks
 from .backend import DynamoGraph
-from .clone import StandsForForward
+from .clone import STAND_IN, StandsForForward, is_wrapped
 from .compiled import Compiled
 from .module_function import ModuleFunction
 from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, booked, is_transformed, isa_or_warn, thread
@@ -32,23 +32,32 @@ _KEPT_STATES = 3
 class _State:
     """How the module runs while its Python state stays as it is."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, replaced: Any) -> None:
         self.snapshot = Snapshot(module)
-        self.in_python = _why_in_python(self.snapshot.modules)
-        self.calls: dict[Hashable, Compiled | str] = {}  # a string says why the call is Dynamo's
+        self.in_python = _why_in_python(self.snapshot, replaced)
+        self.calls: dict[Hashable, Compiled | Uncapturable] = {}
 
 
-def _why_in_python(modules: Sequence[nn.Module]) -> str:
+def _why_in_python(snapshot: Snapshot, replaced: Any) -> str:
     """If the module itself must run in Python, while its submodules may still be compiled."""
-    if any(module.training for module in modules):
+    modules = snapshot.modules
+    if any(module.training for module in modules[0].modules()):  # eval() reaches no others
         return "train mode runs in eager: call .eval() first"
-    if any(map(hooks.has_effects, modules[1:])):
+    if any(map(hooks.has_effects, modules[1:] + snapshot.outside_modules)):
         return "a submodule has hooks, which run in Python"
     if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
         return "a submodule is TorchScript"
+    if any(isinstance(module, nn.RNNBase) for module in modules):
+        return "a recurrent layer runs in ATen, since its trace would be unrolled for each length"
+    if replaced is not None and is_wrapped(modules[0]):
+        return "forward was replaced both before and after optimize"
     if any(map(nn.parameter.is_lazy, modules[0].parameters())):
         return "a lazy module has no weights yet"
     return ""
+
+
+def _parameters(state: _State) -> list[int]:
+    return [id(tensor) for tensor in state.snapshot.tensors if isinstance(tensor, nn.Parameter)]
 
 
 class Forward(StandsForForward):
@@ -81,7 +90,7 @@ class Forward(StandsForForward):
             return self.replaced(*args, **kwargs)
         return self._route(args, kwargs)
 
-    @torch.compiler.disable
+    @torch._disable_dynamo  # unlike torch.compiler.disable, it does not import Dynamo until it is called
     def _route(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.settings.isa is None or is_transformed():
             return self.python.run(
@@ -96,16 +105,19 @@ class Forward(StandsForForward):
             call = state.calls.get(key) or self._new_call(state, key, template)
             if isinstance(call, Compiled):
                 return booked(call, tensors, state.snapshot.tensors)
-            obstacle: Exception = Uncapturable(call)
+            obstacle: Uncapturable | Refusal = call
         except (Refusal, Uncapturable) as error:
-            obstacle = error.with_traceback(None)
+            obstacle = type(error)(str(error))  # without the frames, which hold the call's tensors
         # Outside the handler, so that an error of eager's comes alone.
         if isinstance(obstacle, (Refusal, TraceFailed)):
             result = self.python.run(str(obstacle), self.__wrapped__, args, kwargs, all_eager=True)
             if isinstance(obstacle, TraceFailed):  # so the input was good
-                state.calls[key] = str(obstacle)
+                state.calls[key] = Uncapturable(str(obstacle))
             return result
-        state.calls[key] = str(obstacle)
+        if key in state.calls:
+            state.calls[key] = obstacle
+        if isinstance(obstacle, NeedsPython):
+            return self.python.run(str(obstacle), self.__wrapped__, args, kwargs)
         return self.python.run(f"between Dynamo's graphs, since {obstacle}", self._dynamo(), args, kwargs)
 
     def _state(self) -> _State:
@@ -113,19 +125,21 @@ class Forward(StandsForForward):
             if state.snapshot.holds():
                 return state
         with self._lock:
-            state = _State(self.module)
+            state = _State(self.module, self.replaced)
             tensors = set(map(id, state.snapshot.tensors))
             # One that holds a replaced tensor would only keep it alive.
             earlier = [old for old in self._states if tensors.issuperset(map(id, old.snapshot.tensors))]
+            if self._states and _parameters(state) != _parameters(self._states[0]):
+                self._kinds_of_call = 0  # another checkpoint, not a value that keeps changing
             self._states = [state, *earlier][:_KEPT_STATES]
         return state
 
-    def _new_call(self, state: _State, key: Hashable, template: arguments.Template) -> Compiled | str:
+    def _new_call(self, state: _State, key: Hashable, template: arguments.Template) -> Compiled | Uncapturable:
         with self._lock:
             if key not in state.calls:
                 self._kinds_of_call += 1
                 if self._kinds_of_call > _MAX_KINDS_OF_CALL:
-                    return "attributes or arguments keep changing"
+                    return Uncapturable("attributes or arguments keep changing")
                 function = ModuleFunction(self.module, state.snapshot.tensors, template)
                 state.calls[key] = Compiled(function, type(self.module).__name__, self.settings)
             return state.calls[key]
@@ -181,9 +195,10 @@ def install(root: nn.Module, settings: Settings) -> None:
     """Submodules get a Forward too. It serves when they are called directly, or by a parent that runs in Python."""
     for path, module in root.named_modules():
         if module is root or _is_worth_compiling(module):
-            vars(module)["forward"] = Forward(module, vars(module).get("forward"), replace(settings, module_path=path))
+            forward = Forward(module, vars(module).get("forward"), replace(settings, module_path=path))
+            vars(module).update({"forward": forward, STAND_IN: forward})
 
 
 def forwards_of(model: nn.Module) -> dict[str, Forward]:
-    found = {path: vars(module).get("forward") for path, module in model.named_modules()}
+    found = {path: vars(module).get(STAND_IN) for path, module in model.named_modules()}
     return {path: forward for path, forward in found.items() if isinstance(forward, Forward)}

@@ -9,17 +9,22 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from .._capture.errors import Uncapturable
+from .._capture.ambient import sizes_are_ints
+from .._capture.errors import NeedsPython, Uncapturable
 from . import hooks
 from .arguments import Template
-from .clone import with_tensors
+from .clone import is_wrapped, with_tensors
 from .snapshot import Snapshot
+from .torch_layers import keep_eager_behaviour
 
 
 class ModuleFunction:
     def __init__(self, module: nn.Module, tensors: Sequence[torch.Tensor], template: Template) -> None:
         # A copy, so that a backward pass runs the module as it was, whatever was switched since.
-        self._frozen = Snapshot(with_tensors(Snapshot(module), tensors))
+        frozen = with_tensors(Snapshot(module), tensors)
+        if is_wrapped(module):  # the wrapper has run already
+            del vars(frozen)["forward"]
+        self._frozen = Snapshot(frozen)
         self._template = template
 
     def __call__(self, inputs: Sequence[Any], state: Sequence[torch.Tensor], module_path: list[str] | None) -> Any:
@@ -27,10 +32,14 @@ class ModuleFunction:
         args, kwargs = self._template.fill(inputs)
         if module_path is None:
             return _forward(module, args, kwargs)
+        keep_eager_behaviour(module)
         _follow_modules(module, module_path)
         snapshot, (given, structure) = Snapshot(module), pytree.tree_flatten((args, kwargs))
+        if kind := snapshot.unwatchable():
+            raise NeedsPython(f"forward uses an object of type {kind}, which changes unseen")
         try:
-            result = _forward(module, args, kwargs)
+            with sizes_are_ints(snapshot.functions):
+                result = _forward(module, args, kwargs)
         finally:
             changed = snapshot.was_changed_by_forward()
             snapshot.restore()

@@ -28,14 +28,15 @@ class PythonRuns:
 
     def run(self, reason: str, function: Callable[..., Any], args: Any, kwargs: Any, all_eager: bool = False) -> Any:
         """Books the call's time under the reason, less what compiled graphs and other runs inside it book."""
-        outer, thread.inner_seconds, thread.all_eager = thread.inner_seconds, 0.0, all_eager
+        outer, was_eager = thread.inner_seconds, thread.all_eager
+        thread.inner_seconds, thread.all_eager = 0.0, all_eager or was_eager
         started = time.perf_counter()
         try:
             result = function(*args, **kwargs)
             self.seconds[reason] += time.perf_counter() - started - thread.inner_seconds  # type: ignore[assignment]
             return result
         finally:
-            thread.inner_seconds, thread.all_eager = outer + time.perf_counter() - started, False
+            thread.inner_seconds, thread.all_eager = outer + time.perf_counter() - started, was_eager
 
 
 def booked(function: Callable[..., Any], *args: Any) -> Any:

@@ -5,10 +5,11 @@ A trace has all this baked in, so it holds only while the snapshot does.
 
 from __future__ import annotations
 
-import inspect
 import operator
+import random
 import types
-from collections.abc import Iterator, MutableMapping
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,40 +18,20 @@ from torch import nn
 
 from .._capture.trace import PLAIN_TYPES
 from . import hooks
+from .surroundings import Attributes, Surroundings
 
 _MAX_DEPTH = 4
 _MAX_ITEMS = 256  # of a longer container, such as a vocabulary, only the length is watched
 _OWN_TO_MODULES = frozenset(vars(nn.Module())) - {"training"}
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
-_LIBRARIES = ("torch", "transformers", "logging")  # their globals are not the user's settings
-_MISSING = object()
-
-
-class _Cell(MutableMapping[None, Any]):
-    """A closure's variable, as a container of one item."""
-
-    def __init__(self, cell: types.CellType) -> None:
-        self._cell = cell
-
-    def __getitem__(self, _: None) -> Any:
-        return self._cell.cell_contents
-
-    def __setitem__(self, _: None, value: Any) -> None:
-        self._cell.cell_contents = value
-
-    def __delitem__(self, _: None) -> None:
-        del self._cell.cell_contents
-
-    def __iter__(self) -> Iterator[None]:
-        return iter([None])
-
-    def __len__(self) -> int:
-        return 1
+_UNWATCHED_PACKAGES = ("logging", "torchweld")
+_CHANGE_UNSEEN = (Iterator, deque, random.Random, np.random.Generator, np.random.RandomState)
 
 
 class Snapshot:
     def __init__(self, root: nn.Module) -> None:
         self.modules: list[nn.Module] = []
+        self.outside_modules: list[nn.Module] = []  # reached through a global or a closure
         self._tensors: dict[int, torch.Tensor] = {}
         self._containers: list[Any] = []
         self._keys: list[Any] = []
@@ -58,18 +39,20 @@ class Snapshot:
         self._of_modules: list[Any] = []  # sized too, but libraries add to these when they set themselves up
         self._arrays: list[np.ndarray] = []
         self._seen: set[int] = set()
-        self._shared = False
+        self._surroundings, self._shared = Surroundings(), False
         self._visit(root, 0)
         self._shared = True
-        for kind in {type(module) for module in self.modules}:
-            self._visit_surroundings(inspect.unwrap(kind.forward))
+        while places := self._surroundings.take():
+            for container, keys in places:
+                self._watch(container, keys, _MAX_DEPTH - 1)
+        self.functions = self._surroundings.functions
         self.tensors = list(self._tensors.values())
         self._values = list(map(operator.getitem, self._containers, self._keys))
         self._copies = [container.copy() for container in self._sized]
         self._names = [set(vars(module)) for module in self.modules]
         self._all_sized = self._sized + self._of_modules
         self._lengths = list(map(len, self._all_sized))
-        self._array_bytes = [array.tobytes() for array in self._arrays]
+        self._array_copies = [array.copy() for array in self._arrays]
 
     def _watch(self, container: Any, keys: Any, depth: int) -> None:
         for key in keys:
@@ -78,63 +61,69 @@ class Snapshot:
             self._visit(container[key], depth)
 
     def _visit(self, value: Any, depth: int) -> None:
-        if isinstance(value, (*PLAIN_TYPES, *_OPAQUE)) or id(value) in self._seen:
+        if isinstance(value, PLAIN_TYPES) or id(value) in self._seen:
             return
         self._seen.add(id(value))
+        self._surroundings.add(value)
         if isinstance(value, torch.Tensor):
             if not self._shared:  # a global tensor is not the module's: tracing finds it, if it is used
                 self._tensors[id(value)] = value
         elif isinstance(value, nn.Module):
-            if not self._shared:
-                self._visit_module(value)
+            self._visit_module(value)
         elif isinstance(value, np.ndarray):
-            self._arrays += [value] * (value.size <= _MAX_ITEMS)
-        elif depth <= _MAX_DEPTH:
+            self._arrays += [value] * (value.size <= _MAX_ITEMS and not value.dtype.hasobject)
+        elif depth <= _MAX_DEPTH and not isinstance(value, _OPAQUE):
             self._visit_container(value, depth + 1)
 
     def _visit_module(self, module: nn.Module) -> None:
-        self.modules.append(module)
+        (self.outside_modules if self._shared else self.modules).append(module)
         attributes = vars(module)
         self._of_modules += [attributes, *hooks.hook_tables(module)]
         for table in hooks.hook_tables(module):
-            self._watch(table, list(table), _MAX_DEPTH + 1)
+            self._containers += [table] * len(table)
+            self._keys += table
         if isinstance(module, torch.jit.ScriptModule):
             return
         for members in (module._parameters, module._buffers, module._modules):
             self._sized.append(members)
             self._watch(members, list(members), 0)
-        ignored = _OWN_TO_MODULES | hooks.recomputed_attributes(module) | {"forward"}
+        ignored = _OWN_TO_MODULES | hooks.recomputed_attributes(module)
         self._watch(attributes, [name for name in attributes if name not in ignored], 0)
-        self._watch(attributes, {"forward"} & set(attributes), _MAX_DEPTH + 1)
 
     def _visit_container(self, value: Any, depth: int) -> None:
         if isinstance(value, (tuple, frozenset)):
             for item in value if len(value) <= _MAX_ITEMS else ():
                 self._visit(item, depth)
             return
+        if type(value).__module__.partition(".")[0] in _UNWATCHED_PACKAGES:
+            return
+        slots = [name for name, member in vars(type(value)).items() if isinstance(member, types.MemberDescriptorType)]
+        if hasattr(type(value), "__slots__"):
+            self._watch(Attributes(value), [name for name in slots if hasattr(value, name)], depth)
         items = value if isinstance(value, (dict, list, set)) else getattr(value, "__dict__", None)
-        if isinstance(items, (dict, list, set)) and type(value).__module__.partition(".")[0] != "logging":
+        if isinstance(items, (dict, list, set)):
             self._sized.append(items)
             if len(items) <= _MAX_ITEMS and not isinstance(items, set):
                 self._watch(items, list(items) if isinstance(items, dict) else range(len(items)), depth)
 
-    def _visit_surroundings(self, function: Any) -> None:
-        if not isinstance(function, types.FunctionType) or (function.__module__ or "").partition(".")[0] in _LIBRARIES:
-            return
-        names = function.__globals__
-        self._watch(names, [name for name in function.__code__.co_names if name in names], _MAX_DEPTH - 1)
-        for cell in function.__closure__ or ():
-            self._watch(_Cell(cell), [None] if _is_filled(cell) else [], _MAX_DEPTH - 1)
+    def unwatchable(self) -> str | None:
+        """The type of an object that the code names, and whose changes cannot be seen."""
+        named = self._surroundings.names | {"cell_contents"}
+        found = (value for key, value in zip(self._keys, self._values) if key in named)
+        return next((type(value).__name__ for value in found if isinstance(value, _CHANGE_UNSEEN)), None)
 
     def _items_hold(self) -> bool:
         try:
             now = list(map(operator.getitem, self._containers, self._keys))
-        except (LookupError, ValueError):
+        except (AttributeError, LookupError, ValueError):
             return False
         return all(map(operator.is_, now, self._values)) or all(map(_is_same, now, self._values))
 
+    def _changed_arrays(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [pair for pair in zip(self._arrays, self._array_copies) if pair[0].tobytes() != pair[1].tobytes()]
+
     def holds(self) -> bool:
-        arrays_hold = not self._arrays or [array.tobytes() for array in self._arrays] == self._array_bytes
+        arrays_hold = not self._arrays or not self._changed_arrays()
         return list(map(len, self._all_sized)) == self._lengths and self._items_hold() and arrays_hold
 
     def was_changed_by_forward(self) -> bool:
@@ -146,7 +135,7 @@ class Snapshot:
             if name not in names
         )
         grown = any(len(now) != len(before) for now, before in zip(self._sized, self._copies))
-        return any(added) or grown or not self._items_hold()
+        return any(added) or grown or not self._items_hold() or bool(self._changed_arrays())
 
     def restore(self) -> None:
         """Undoes a traced call's writes, which would leave fake tensors in the user's objects."""
@@ -155,12 +144,10 @@ class Snapshot:
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(before)
         for container, key, value in zip(self._containers, self._keys, self._values):
-            if (container[key] if isinstance(container, list) else container.get(key, _MISSING)) is not value:
+            if (isinstance(container, dict) and key not in container) or container[key] is not value:
                 container[key] = value
-
-
-def _is_filled(cell: types.CellType) -> bool:
-    return cell != types.CellType()
+        for array, values in self._changed_arrays():
+            array[...] = values
 
 
 def _is_same(now: Any, before: Any) -> bool:

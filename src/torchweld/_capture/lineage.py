@@ -1,0 +1,39 @@
+"""Which of a call's results were computed from which, as autograd sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Lineage(NamedTuple):
+    """A result that needs a gradient. Results are named by their index among the output's leaves."""
+
+    indices: list[int]  # one tensor may be returned more than once
+    parents: list[int]  # the results that it was computed from, with no other result in between
+
+
+def lineage_of(leaves: Sequence[Any]) -> list[Lineage]:
+    """Parents come before their children."""
+    edges: dict[tuple[Any, int], list[int]] = {}
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
+            edges.setdefault((leaf.grad_fn, leaf.output_nr), []).append(index)
+    found = []
+    for edge, indices in edges.items():
+        parents, seen, waiting = [], set(), list(edge[0].next_functions)
+        while waiting:
+            source = waiting.pop()
+            if source[0] is not None and source not in seen:
+                seen.add(source)
+                if source in edges:
+                    parents.append(edges[source][0])
+                else:
+                    waiting += source[0].next_functions
+        found.append(Lineage(indices, parents))
+    ordered: dict[int, Lineage] = {}
+    while len(ordered) < len(found):
+        ordered |= {each.indices[0]: each for each in found if all(parent in ordered for parent in each.parents)}
+    return list(ordered.values())
