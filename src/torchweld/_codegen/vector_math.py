@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -62,7 +62,7 @@ def _bounded_expm1(x: Value) -> Value:
 
 
 def expm1(x: Value) -> Value:
-    return where(x > 20.0, exp(x), _bounded_expm1(smaller(20.0, larger(-20.0, x))))
+    return intrinsic("copysign", where(x > 20.0, exp(x), _bounded_expm1(smaller(20.0, larger(-20.0, x)))), x)
 
 
 def tanh(x: Value) -> Value:
@@ -88,7 +88,8 @@ def erf(x: Value) -> Value:
     return intrinsic("copysign", _bounded_expm1(size * _polynomial(size, _erf_exponent())), x)
 
 
-def log(x: Value) -> Value:
+def _logarithm(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """`combine` takes n and log(m), where x = 2**n * m."""
     subnormal = x < 2.0**-126
     bits = where(subnormal, x * 2.0**23, x).bits_as(torch.int32)
     exponent = (bits - 0x3F3504F3) >> 23  # leaves a mantissa between sqrt(1/2) and sqrt(2)
@@ -96,9 +97,27 @@ def log(x: Value) -> Value:
     s = (mantissa - 1.0) / (mantissa + 1.0)
     series = s * _polynomial(s * s, [2 / k for k in range(1, 11, 2)])
     power = exponent.to(torch.float32)
-    regular = fma(where(subnormal, power - 23.0, power), math.log(2), series)
+    regular = combine(where(subnormal, power - 23.0, power), series)
     special = where(x.eq(0.0), -math.inf, where(x < 0.0, math.nan, x))
     return where((x > 0.0) & (x < math.inf), regular, special)
+
+
+def log(x: Value) -> Value:
+    return _logarithm(x, lambda power, rest: fma(power, math.log(2), rest))
+
+
+def log2(x: Value) -> Value:
+    """Exact at powers of two, since models take its floor."""
+    return _logarithm(x, lambda power, rest: fma(rest, 1 / math.log(2), power))
+
+
+def log10(x: Value) -> Value:
+    """Exact at powers of ten, which takes a wider sum."""
+
+    def combine(power: Value, rest: Value) -> Value:
+        return fma(power.to(torch.float64), math.log10(2), rest.to(torch.float64) * math.log10(math.e)).to(x.dtype)
+
+    return _logarithm(x, combine)
 
 
 def log1p(x: Value) -> Value:

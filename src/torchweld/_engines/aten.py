@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,8 +29,11 @@ def plan(planner: Planner, node: Node) -> Any:
     reads = [_as_eager_has_it(planner, source, layout) for source, layout in zip(sources, layouts)]
     spec = node.meta["spec"]
     single = spec is None or isinstance(spec, Spec)
-    results = [each and result_view(planner, each) for each in ([spec] if single else spec)]
-    target: Any = node.target
+    # Workspaces differ from what tracing foresaw, and nothing reads them.
+    read = {0 if single else user.args[1] for user in node.users}
+    specs = enumerate([spec] if single else spec)
+    results = [result_view(planner, each) if each and position in read else None for position, each in specs]
+    target: Any = node.target if "reason" in node.meta else _refusing(node.target)
 
     def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
         remaining = iter(tensors)
@@ -39,6 +43,18 @@ def plan(planner: Planner, node: Node) -> Any:
 
     planner.call(function, reads, [view.buffer for view in results if view])
     return results[0] if single else results
+
+
+def _refusing(definition: Any) -> Callable[..., Any]:
+    """On empty tensors, a fused operator's definition may raise where eager does not, or raise something else."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return definition(*args, **kwargs)
+        except (IndexError, RuntimeError) as error:
+            raise Refusal(f"{definition.__name__} raised: {error}") from error
+
+    return call
 
 
 def _as_eager_has_it(planner: Planner, source: Node, layout: Any) -> View:
@@ -58,15 +74,5 @@ def result_view(planner: Planner, spec: Spec) -> View:
 def conform(tensor: torch.Tensor | None, view: View) -> torch.Tensor:
     """Later kernels trust the planned view, so a result is held to it."""
     if tensor is None or tensor.shape != view.shape or tensor.dtype != view.dtype:
-        return _Unreadable(view)  # type: ignore[return-value]
+        raise Refusal(f"an operator's result is not the {view.dtype} of the shape {view.shape} that tracing foresaw")
     return with_strides(tensor.resolve_neg(), view.strides)
-
-
-class _Unreadable:
-    """Stands for a result that differs from what tracing foresaw. Workspaces do that, and nothing reads them."""
-
-    def __init__(self, view: View) -> None:
-        self._foreseen = view.dtype, view.shape
-
-    def __getattr__(self, name: str) -> Any:
-        raise Refusal(f"an operator's result is not the {self._foreseen} that tracing foresaw")

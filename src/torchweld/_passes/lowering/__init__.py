@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 
 from ..._codegen.formula import DTYPES
 from ..._fused.graph import Level, Spec, add_node, dtype_of, leaves, level_of, shape_of, spec_of
-from . import elementwise, indexing, layers, norms, reductions, views  # noqa: F401  (they register the rules)
+from . import elementwise, indexing, layers, norms, reductions, resampling, views  # noqa: F401  (they register the rules)
 from .builder import FREE_RULES, RULES, Builder, Declined
 
 

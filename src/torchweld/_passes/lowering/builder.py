@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from ..._codegen.formula import DTYPES, HALF_DTYPES, Formula, operand
 from ..._fused import compute, movement
-from ..._fused.graph import Level, Size, Spec, add_node, arguments, dtype_of, level_of, plain, shape_of
+from ..._fused.graph import Level, Size, Spec, add_node, arguments, dtype_of, level_of, plain, shape_of, spec_of
 
 Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)
@@ -57,9 +57,20 @@ class Builder:
     """Adds the nodes that stand for one captured node. `result` describes what that node gives."""
 
     def __init__(self, graph: Graph, captured: Node) -> None:
-        self.graph, self._origin = graph, captured.meta
+        self.graph, self._captured, self._origin = graph, captured, captured.meta
         self.results: Any = captured.meta["spec"]
         self.result: Spec = self.results if isinstance(self.results, Spec) or not self.results else self.results[0]
+
+    @property
+    def operator(self) -> Any:
+        return self._captured.target
+
+    def eager_strides(self, argument: int) -> Any:
+        return spec_of(arguments(self._captured)[argument]).strides
+
+    def is_read(self, result: int) -> bool:
+        """Whether anything reads this one of the captured node's several results."""
+        return any(item.args[1] == result and item.users for item in self._captured.users)
 
     def add(self, target: Callable[..., Any], *args: Any, shape: Sequence[Size], dtype: torch.dtype) -> Node:
         return add_node(self.graph, target, args, Spec(tuple(map(plain, shape)), dtype), self._origin)

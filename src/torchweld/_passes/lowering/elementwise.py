@@ -5,19 +5,21 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import Node
 
-from ..._codegen.formula import Formula, Term, apply, select
-from ..._fused.graph import dtype_of, shape_of
+from ..._codegen.formula import HALF_DTYPES, Formula, Term, apply, select
+from ..._fused.graph import dtype_of
 from .builder import Builder, Declined, lowers, working_dtype
+from .division import as_formulas, divide, fmod, remainder
+from .rehearsal import rehearse, stand_in
 
 aten = torch.ops.aten
+_ROUND_THEIR_NUMBERS = (aten.add, aten.sub, aten.rsub)  # to half, beside a half tensor
 
 
 def _scaled(x: Term, factor: Term) -> Term:
@@ -35,30 +37,18 @@ def _is_float(*terms: Term) -> bool:
     return any(isinstance(term, Formula) and term.dtype.is_floating_point for term in terms)
 
 
-def _safe_divisor(x: Term, divisor: Term) -> Term:
-    if not _is_float(x, divisor) and (isinstance(divisor, Formula) or not 0 < divisor <= torch.iinfo(x.dtype).max):  # type: ignore[union-attr, operator]
-        raise Declined("an integer divisor that is not a positive number might trap")
-    return divisor
+def _whole_power(x: Formula, exponent: int) -> Formula:
+    if exponent < 2:
+        return x if exponent else x * 0 + 1
+    half = _whole_power(x * x, exponent // 2)
+    return half * x if exponent % 2 else half
 
 
-def _remainder(x: Term, y: Term) -> Formula:
-    rest = apply("fmod", x, _safe_divisor(x, y))
-    negative = (rest < 0) ^ (y < 0) if isinstance(y, Formula) else rest > 0 if y < 0 else rest < 0
-    return select(rest.ne(0) & negative, rest + y, rest)
-
-
-def _divide(x: Term, y: Term, rounding_mode: str | None = None) -> Formula:
-    if rounding_mode is None:
-        return apply("div", x, y)
-    if not _is_float(x, y):
-        quotient = apply("quotient", x, _safe_divisor(x, y))
-        return quotient if rounding_mode == "trunc" else select(apply("fmod", x, y) < 0, quotient - 1, quotient)
-    if rounding_mode == "trunc":
-        return apply("trunc", apply("div", x, y))
-    # As Python does: from the remainder, which is exact where the quotient is not.
-    rest = apply("fmod", x, y)
-    exact = apply("round", (x - rest) / y) - _remainder(x, y).ne(rest).to(rest.dtype)
-    return select(apply("eq", y, 0) if isinstance(y, Formula) else apply("eq", rest, rest) & (y == 0), x / y, exact)
+def _shift(name: str, value: Term, amount: Term) -> Formula:
+    """An amount that is negative or too large shifts every bit out."""
+    x, bits = as_formulas(value, amount)
+    emptied = x * 0 if name == "shift_left" else -(x < 0).to(x.dtype)
+    return select((bits >= 0) & (bits < 8 * x.dtype.itemsize), apply(name, x, bits), emptied)
 
 
 def _power(x: Term, exponent: Term) -> Formula:
@@ -68,6 +58,8 @@ def _power(x: Term, exponent: Term) -> Formula:
         if exponent in (1, 2, 3, 4, -1, -2):
             product = functools.reduce(operator.mul, [x] * int(abs(exponent)))
             return product if exponent > 0 else 1 / product
+        if not _is_float(x) and exponent >= 0:
+            return _whole_power(x, int(exponent))
     if not _is_float(x, exponent):
         raise Declined("no kernel for this integer power")
     return apply("pow", x, exponent)
@@ -96,8 +88,8 @@ def _sign(x: Formula) -> Formula:
     return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-_SAME_NAME = """exp expm1 log log1p tanh sigmoid erf erfc sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh
-    sqrt neg abs maximum minimum mul copysign hypot"""
+_SAME_NAME = """exp expm1 log log2 log10 log1p tanh sigmoid erf erfc sin cos tan asin acos atan atan2 sinh cosh asinh
+    acosh atanh sqrt neg abs maximum minimum mul copysign hypot"""
 
 # These compute in their result's dtype.
 _ARITHMETIC: dict[Any, Callable[..., Any]] = {
@@ -106,22 +98,22 @@ _ARITHMETIC: dict[Any, Callable[..., Any]] = {
     aten.add: lambda x, y, alpha=1: x + _scaled(y, alpha),
     aten.sub: lambda x, y, alpha=1: x - _scaled(y, alpha),
     aten.rsub: lambda x, y, alpha=1: y - _scaled(x, alpha),
-    aten.div: _divide,
-    aten.floor_divide: partial(_divide, rounding_mode="floor"),
-    aten.remainder: _remainder,
-    aten.fmod: lambda x, y: apply("fmod", x, _safe_divisor(x, y)),
+    aten.div: divide,
+    aten.floor_divide: partial(divide, rounding_mode="floor"),
+    aten.remainder: remainder,
+    aten.fmod: fmod,
     aten.pow: _power,
     aten.reciprocal: lambda x: 1 / x,
     aten.rsqrt: lambda x: 1 / apply("sqrt", x),
     aten.exp2: lambda x: apply("pow", 2, x),
-    aten.log2: lambda x: apply("log", x) / math.log(2),
-    aten.log10: lambda x: apply("log", x) / math.log(10),
     aten.sign: _sign,
     aten.sgn: _sign,
     aten.bitwise_and: operator.and_,
     aten.bitwise_or: operator.or_,
     aten.bitwise_xor: operator.xor,
     aten.bitwise_not: operator.invert,
+    **dict.fromkeys((aten.bitwise_left_shift, aten.__lshift__), partial(_shift, "shift_left")),
+    **dict.fromkeys((aten.bitwise_right_shift, aten.__rshift__), partial(_shift, "shift_right")),
     aten.clamp: _clamp,
     aten.clamp_min: _clamp,
     aten.clamp_max: lambda x, high: _clamp(x, None, high),
@@ -154,26 +146,34 @@ _PREDICATES: dict[Any, Callable[..., Any]] = {
 }
 
 
+def _rounded(values: Sequence[Any], dtype: torch.dtype) -> tuple[Any, ...]:
+    return tuple(
+        torch.tensor(v, dtype=dtype, device="cpu").item() if isinstance(v, (int, float)) else v for v in values
+    )
+
+
 def _arithmetic(function: Callable[..., Formula], b: Builder, *args: Any, **kwargs: Any) -> Node:
     def with_keywords(*terms: Any) -> Formula:
         return function(*terms[: len(args)], **dict(zip(kwargs, terms[len(args) :])))
 
+    rehearse(b, *args, **kwargs)
+    if b.result.dtype in HALF_DTYPES:
+        packet = b.operator.overloadpacket
+        if packet in (aten.remainder, aten.fmod, aten.floor_divide) or kwargs.get("rounding_mode"):
+            raise Declined("in a half dtype, torch's own rounding decides the whole part")
+        if packet in _ROUND_THEIR_NUMBERS:
+            args = (*_rounded(args[:2], b.result.dtype), *args[2:])
     return b.map(with_keywords, *args, *kwargs.values())
 
 
-def _example(value: Any) -> Any:
-    if isinstance(value, Node):
-        return torch.empty([1] * len(shape_of(value)), dtype=dtype_of(value), device="meta")
-    return (1 if value.is_integer else 1.0) if isinstance(value, sympy.Basic) else value
-
-
 def _predicate(function: Callable[..., Formula], b: Builder, x: Node, *other: Any) -> Node:
-    common = torch.result_type(_example(x), _example(other[0])) if other else dtype_of(x)
+    rehearse(b, x, *other)
+    common = torch.result_type(stand_in(x), stand_in(other[0])) if other else dtype_of(x)
     if common == torch.float64:
         raise Declined(f"no kernel for {common}")
     working = working_dtype(common)
     if working != common:
-        other = tuple(torch.tensor(y, dtype=common).item() if isinstance(y, (int, float)) else y for y in other)
+        other = _rounded(other, common)
 
     def rounded(*terms: Any) -> Formula:
         return function(*(term.to(working) if isinstance(term, Formula) else term for term in terms))
@@ -194,7 +194,7 @@ def where(b: Builder, condition: Node, if_true: Any, if_false: Any) -> Node:
 
 @lowers(aten.masked_fill)
 def masked_fill(b: Builder, x: Node, mask: Node, value: Any) -> Node:
-    # As a tensor, a value that does not fit the dtype raises eager's error.
+    rehearse(b, x, mask, value)
     return where(b, mask, value if isinstance(value, Node) else b.scalar(value, b.result.dtype), x)
 
 

@@ -11,7 +11,8 @@ from torch.fx import Node
 from ..._codegen.formula import Formula, operand
 from ..._fused import movement
 from ..._fused.graph import Size, dtype_of, shape_of
-from .builder import Builder, Declined, broadcast_shape, lowers
+from .builder import Builder, Declined, broadcast_shape, lowers, positive_axes
+from .rehearsal import rehearse
 
 aten = torch.ops.aten
 
@@ -25,7 +26,8 @@ def _take(
     order = [*axes, *(axis for axis in range(len(shape_of(source))) if axis not in axes)]
     table = b.reshape(b.permute(source, order), [*(shape_of(source)[axis] for axis in axes), *rest])
     terms = tuple(operand(position, dtype_of(index)) for position, index in enumerate(indices, 1))
-    return b.rows(Formula("take", dtype_of(source), terms, (0, wraps)), [table, *indices], b.result.shape)
+    shape = broadcast_shape([rest, *map(shape_of, indices)])
+    return b.rows(Formula("take", dtype_of(source), terms, (0, wraps)), [table, *indices], shape)
 
 
 def _index(b: Builder, x: Node, indices: Sequence[Node | None], wraps: bool) -> Node:
@@ -66,6 +68,17 @@ def gather(b: Builder, x: Node, axis: int, indices: Node, **_: Any) -> Node:
     return _take(b, x, [axis], [1 if other == axis else size for other, size in enumerate(shape)], [indices], False)
 
 
+@lowers(aten.flip, torch.ops.prims.rev)
+def flip(b: Builder, x: Node, axes: Sequence[int]) -> Node:
+    shape = shape_of(x)
+    if not axes or not shape:
+        return x
+    axes = positive_axes(axes, x)
+    places = [b.counting(shape[axis], trailing=len(shape) - 1 - axis) for axis in axes]
+    backwards = [b.map(lambda place: -1 - place, each, dtype=torch.int64) for each in places]
+    return _take(b, x, axes, [1 if axis in axes else size for axis, size in enumerate(shape)], backwards, wraps=True)
+
+
 @lowers(aten.cat)
 def cat(b: Builder, pieces: Sequence[Node], axis: int = 0) -> Node:
     filled = [b.cast(piece, b.result.dtype) for piece in pieces if 0 not in shape_of(piece)]
@@ -79,4 +92,6 @@ def pad(b: Builder, x: Node, amounts: Sequence[Size], value: float = 0) -> Node:
     amounts = [*amounts, *[0] * (2 * len(shape_of(x)) - len(amounts))]
     if all(amount == 0 for amount in amounts):
         return x
+    rehearse(b, x, (1, 0), value)
+    value = bool(value) if b.result.dtype == torch.bool and isinstance(value, float) else value
     return b.add_result(movement.pad, x, tuple(amounts[-2::-2]), tuple(amounts[::-2]), value)

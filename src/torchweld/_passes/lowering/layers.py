@@ -112,7 +112,8 @@ def attention(
     _require_float(b, query, key, value)
     if attn_mask and not dtype_of(attn_mask).is_floating_point:
         raise Declined("the mask is not additive")
-    # The second result serves only the backward pass.
+    if b.is_read(1):
+        raise Declined("no kernel gives the log-sum-exp, which serves the backward pass")
     return [b.add_result(compute.attention, query, key, value, attn_mask, scale, causal), None]
 
 

@@ -11,12 +11,19 @@ import torch
 from torch.fx import Node
 
 from ..._codegen.formula import Formula, apply
-from ..._fused.graph import Size, shape_of
-from .builder import Builder, lowers
+from ..._fused.graph import Size, dtype_of, shape_of
+from .builder import Builder, Declined, lowers
 from .reductions import variance_of
 
 aten = torch.ops.aten
 _mean = partial(apply, "mean")
+
+
+def _require_dtypes(x: Node, *parameters: Node | None) -> None:
+    """Fake tensors let other mixtures pass. ATen then raises eager's error."""
+    dtypes = {dtype_of(parameter) for parameter in parameters if parameter}
+    if not dtype_of(x).is_floating_point or not (dtypes <= {dtype_of(x)} or dtypes == {torch.float32}):
+        raise Declined("needs a floating-point input, and parameters in its dtype or in float32")
 
 
 def _inverse_root(variance: Formula, eps: Any) -> Formula:
@@ -33,6 +40,7 @@ def _normalized(x: Formula, weight: Formula | None, bias: Formula | None, eps: A
 
 
 def _with_statistics(b: Builder, x: Node, weight: Any, bias: Any, eps: Any, axes: Sequence[int]) -> list[Node]:
+    _require_dtypes(x, weight, bias)
     statistics = (lambda value, _: _mean(value), lambda value, eps: _inverse_root(variance_of(value), eps))
     return [
         b.map(_normalized, x, weight, bias, eps, axes=axes),
@@ -65,6 +73,7 @@ def batch_norm_of_batch(
 def batch_norm_of_running(
     b: Builder, x: Node, weight: Any, bias: Any, mean: Node, variance: Node, _: float, eps: float
 ) -> list[Node]:
+    _require_dtypes(x, weight, bias, mean, variance)
     wide = partial(b.map, dtype=torch.float32)
     scale = wide(lambda variance, weight: _affine(_inverse_root(variance, eps), weight, None), variance, weight)
     shift = wide(lambda mean, scale, bias: _affine(-mean, scale, bias), mean, scale, bias)
@@ -86,6 +95,7 @@ def group_norm(
     b: Builder, x: Node, weight: Any, bias: Any, batch: Size, channels: Size, _: Size, groups: Size, eps: float
 ) -> list[Node]:
     """Averages over space first and over each group second, so that vectors are full in either layout."""
+    _require_dtypes(x, weight, bias)
     shape = shape_of(x)
     space, grouped = range(2, len(shape)), (batch, groups, channels // groups)
     wide = partial(b.map, dtype=torch.float32)

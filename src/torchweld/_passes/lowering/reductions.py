@@ -13,6 +13,7 @@ from torch.fx import Node
 from ..._codegen.formula import Formula, apply, operand, select
 from ..._fused.graph import dtype_of, shape_of
 from .builder import Builder, Declined, lowers, positive_axes, working_dtype
+from .rehearsal import rehearse
 
 aten = torch.ops.aten
 
@@ -39,6 +40,7 @@ def _logical(kind: str, b: Builder, x: Node, axes: Any = None, keepdim: bool = F
 
 def _place_of(kind: str, b: Builder, x: Node, axis: int | None = None, keepdim: bool = False) -> Node:
     """The first place of the extreme, or of a NaN."""
+    rehearse(b, x, axis)
     if axis is None:
         x, axis = b.reshape(x, (math.prod(shape_of(x)),)), 0
     (axis,), shape = _axes(axis, x), shape_of(x)
@@ -108,11 +110,13 @@ def _softmax(x: Formula) -> Formula:
 
 @lowers(aten._softmax)
 def softmax(b: Builder, x: Node, axis: int, half_to_float: bool) -> Node:
+    rehearse(b, x, axis, half_to_float)
     return b.map(_softmax, x, axes=_axes(axis, x))
 
 
 @lowers(aten._safe_softmax)
 def safe_softmax(b: Builder, x: Node, axis: int, dtype: Any = None) -> Node:
+    rehearse(b, x, axis, dtype)
     return b.map(lambda v: select(apply("amax", v).eq(-math.inf), 0, _softmax(v)), x, axes=_axes(axis, x))
 
 
@@ -122,4 +126,5 @@ def log_softmax(b: Builder, x: Node, axis: int, half_to_float: bool) -> Node:
         shifted = value - apply("amax", value)
         return shifted - apply("log", apply("sum", apply("exp", shifted)))
 
+    rehearse(b, x, axis, half_to_float)
     return b.map(formula, x, axes=_axes(axis, x))
