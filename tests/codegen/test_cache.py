@@ -1,0 +1,59 @@
+import os
+import tempfile
+
+import pytest
+
+from torchweld._codegen import cache
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHWELD_CACHE", str(tmp_path))
+    cache.write("key", b"code")
+    return tmp_path / "kernels"
+
+
+def test_an_entry_is_read_back():
+    assert (cache.read("key"), cache.read("other")) == (b"code", None)
+
+
+@pytest.mark.parametrize("damage", [lambda entry: entry[:-1], lambda entry: b"", lambda entry: entry[:-1] + b"!"])
+def test_a_damaged_entry_is_a_miss_and_can_be_replaced(folder, damage):
+    (folder / "key.o").write_bytes(damage((folder / "key.o").read_bytes()))
+    assert cache.read("key") is None
+    cache.write("key", b"again")
+    assert cache.read("key") == b"again"
+
+
+def test_an_entry_under_another_name_is_a_miss(folder):
+    (folder / "key.o").rename(folder / "other.o")
+    assert cache.read("other") is None
+
+
+def test_a_folder_that_others_can_write_is_not_used(folder):
+    folder.chmod(0o777)
+    cache.write("other", b"code")
+    assert cache.read("key") is None and os.listdir(folder) == ["key.o"]
+
+
+def test_a_read_only_folder_still_serves(monkeypatch):
+    def refuse(**_):
+        raise PermissionError  # a mode would not stop root
+
+    monkeypatch.setattr(tempfile, "NamedTemporaryFile", refuse)
+    cache.write("other", b"code")
+    assert (cache.read("key"), cache.read("other")) == (b"code", None)
+
+
+def test_a_path_that_is_no_folder_disables_the_cache(folder, monkeypatch):
+    monkeypatch.setenv("TORCHWELD_CACHE", str(folder / "key.o"))
+    cache.write("key", b"code")
+    assert cache.read("key") is None
+
+
+def test_the_oldest_entry_makes_room(folder, monkeypatch):
+    os.utime(folder / "key.o", (0, 0))
+    monkeypatch.setattr(cache, "MAX_BYTES", 2 * (folder / "key.o").stat().st_size)
+    cache.write("second", b"code")
+    cache.write("third", b"code")
+    assert sorted(os.listdir(folder)) == ["second.o", "third.o"]

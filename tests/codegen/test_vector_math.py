@@ -1,0 +1,31 @@
+import math
+
+import pytest
+import torch
+
+from tests.support.harness import run
+from torchweld._codegen.formula import apply, operand
+from torchweld._fused import compute
+from torchweld._fused.graph import Spec
+
+RELATIVE_ERRORS = dict.fromkeys(("exp", "log", "log2", "log10", "log1p", "sigmoid", "sin", "cos"), 3e-7)
+RELATIVE_ERRORS |= dict.fromkeys(("expm1", "tanh", "erf"), 7e-7)
+_TINY = torch.finfo(torch.float32).tiny
+
+
+def _arguments():
+    """Floats of every exponent, a fine grid where the functions bend, and the special values."""
+    everywhere = torch.arange(-(1 << 31), 1 << 31, 40009).int().view(torch.float32)
+    edges = torch.tensor([0.0, math.inf, math.nan, 1, 88.72, 88.73, 87.3, 103.9, 104.1, 20, 1e6, _TINY, 1e-45])
+    return torch.cat([everywhere, torch.linspace(-12, 12, 50001), torch.arange(999) * (math.pi / 2), edges, -edges])
+
+
+@pytest.mark.parametrize("name", RELATIVE_ERRORS)
+def test_against_float64(isa, name):
+    x = _arguments()
+    args = (apply(name, operand(0, torch.float32)), [x], x.shape, (), False)
+    actual = run(compute.rows, *args, spec=Spec(tuple(x.shape), x.dtype), isa=isa).result
+    expected = getattr(torch, name)(x.double()).float()
+    floor = 1e-13 if name in ("sin", "cos") else 2 * _TINY  # pi has only float64's digits
+    torch.testing.assert_close(actual, expected, rtol=RELATIVE_ERRORS[name], atol=floor, equal_nan=True)
+    assert torch.equal(actual[x == 0].signbit(), expected[x == 0].signbit())
