@@ -123,6 +123,20 @@ def test_double_backward():
     assert_same_gradients(double_backward, torchweld.optimize)  # Dynamo cuts it at a custom Function, with any backend
 
 
+def test_a_hook_that_forward_puts_on_a_tensor():
+    def forward(self, x):
+        hidden = self.first(x)
+        hidden.register_hook(lambda gradient: setattr(self, "gradient", gradient))
+        return self.last(hidden)
+
+    model, x = net(forward, first=nn.Linear(4, 6), last=nn.Linear(6, 2)), torch.randn(5, 4)
+    fast = torchweld.optimize(model)
+    for each in (fast, model):
+        each(x).sum().backward()
+    assert_same(fast.gradient, model.gradient)
+    assert_kernels_ran(fast)
+
+
 def test_function_transforms():
     model, x = build(), torch.randn(5, 4)
     fast = torchweld.optimize(model)

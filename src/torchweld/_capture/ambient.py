@@ -62,6 +62,8 @@ def tracing() -> Iterator[None]:
             _no_python_randomness(),
         ):
             stack.enter_context(context)
+        # Dynamo would give up for good on any function that it met under the tracer, such as torch.cond.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(torch.set_autocast_cache_enabled, autocast_cached)
         torch.set_autocast_cache_enabled(False)
         with torch.inference_mode(False), torch.set_grad_enabled(grad):

@@ -95,8 +95,10 @@ class _Call:
             raise Uncapturable("the model reaches a tensor that needs a gradient by way of a global or a closure")
         return known[0] if known else self.add_state(tensor)
 
-    def check_identities(self) -> None:
+    def check_untraced_changes(self) -> None:
         """Python can change a tensor in ways that involve no operator."""
+        if any(tensor._backward_hooks or tensor.retains_grad for tensor in self.tracer.tensors()):
+            raise NeedsPython("the model watches the gradient of one of its tensors")
         for position in self.placeholders:
             real, fake = self.real[position], self.fake[position]
             if self.tracer.storage_of(fake).owner != position:
@@ -145,7 +147,7 @@ def trace(
         returned = _run(
             lambda: function(call.fake[: len(inputs)], call.fake[len(inputs) :], tracer.module_path), tracer
         )
-        call.check_identities()
+        call.check_untraced_changes()
         values, structure = flatten(returned)
         lineage = lineage_of(values)
         written = [position for position in call.placeholders if tracer.storage_of(call.fake[position]).writes]

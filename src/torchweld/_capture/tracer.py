@@ -87,6 +87,9 @@ class Tracer(TorchDispatchMode):
     def storage_of(self, tensor: torch.Tensor) -> Storage:
         return self._storages[tensor.untyped_storage()]
 
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for tensor, _, _ in self._values.values()]
+
     def read(self, tensor: torch.Tensor) -> Node:
         """The node that has the tensor's present value."""
         storage = self.storage_of(tensor)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 
-from .._capture.errors import Uncapturable
+from .._capture.errors import NeedsPython, Uncapturable
 from .._capture.trace import PLAIN_TYPES
 from .._engines.constants import Refusal
 
@@ -55,7 +55,9 @@ def split(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[torch.Tenso
                 tensors.append(leaf)
             leaves[index] = slots[id(leaf)]
         elif not isinstance(leaf, PLAIN_TYPES):
-            raise Uncapturable(f"an argument is an object of type {type(leaf).__name__}")
+            # A module that takes a tokenizer's output only unpacks it for a submodule, which is compiled whole.
+            obstacle = NeedsPython if isinstance(leaf, Mapping) else Uncapturable
+            raise obstacle(f"an argument is an object of type {type(leaf).__name__}")
     # repr tells 1 from 1.0 and True, and makes NaN equal to itself.
     key = structure if isinstance(structure, tuple) else repr(structure), repr(leaves)
     return tensors, Template(structure, leaves), key

@@ -62,6 +62,7 @@ class Variant:
             at for at in range(inputs, inputs + len(self.descriptions)) if at not in traced.written
         ]
         self.weights: _Weights | None = None
+        self.checked_gaps = {frozenset[int]()}  # the sets of inputs with gaps in their memory that eager has accepted
         self.is_retargeted = False  # so the weights' constants belong to an earlier graph
         self.differentiable = any(isinstance(leaf, Output) and leaf.requires_grad for leaf in traced.outputs)
         # Eager's views of an input, and its writes to one, depend on strides that the trace did not see.
@@ -128,6 +129,13 @@ class Compiled:
             answer = self._function(values[: len(inputs)], values[len(inputs) :], None)
         return [pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, answer)]
 
+    def _check_in_eager(self, traced: Trace, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> None:
+        """Stand-ins accept dtypes, shapes and strides that real tensors refuse."""
+        try:
+            self._reference(traced, inputs, state)
+        except Exception as error:
+            raise Refusal(f"eager raised {type(error).__name__}") from None
+
     def retarget(self, settings: Settings) -> None:
         """Fuses the traces again under other settings."""
         with self._lock:
@@ -163,8 +171,12 @@ class Compiled:
     ) -> tuple[Variant, _Weights, Plan]:
         variant, sizes = self._variant_for(modes, inputs, state)
         values = [*inputs, *state, *variant.trace.found]
-        if not all(is_dense(inputs[at].shape, inputs[at].stride()) for at in variant.shares_inputs):
+        gaps = frozenset(at for at, x in enumerate(inputs) if type(x) is not int and not is_dense(x.shape, x.stride()))
+        if gaps & variant.shares_inputs:
             raise Refusal("an argument with gaps in its memory is changed in place, or a view of it is returned")
+        if gaps not in variant.checked_gaps:
+            self._check_in_eager(variant.trace, inputs, state)
+            variant.checked_gaps.add(gaps)
         tensors, outdated = _constants_of(variant, values, len(inputs)), variant.weights
         with _plain_torch():
             if not variant.weights or variant.is_retargeted or not variant.weights.watch.holds(tensors):
@@ -203,10 +215,7 @@ class Compiled:
             traced = trace(self._function, inputs, state, ())
         if not traced.guard.admit(inputs):
             traced = trace(self._function, inputs, state, ())
-        try:  # fake tensors accept dtypes and shapes that real ones refuse
-            self._reference(traced, inputs, state)
-        except Exception as error:
-            raise Refusal(f"eager raised {type(error).__name__}") from None
+        self._check_in_eager(traced, inputs, state)
         variant = Variant(traced, kind, len(inputs), state, self.settings)
         self._variants = [*self._variants[1 - MAX_TRACES :], variant]
         return variant, traced.guard.admit(inputs) or SizeValues({})
@@ -237,7 +246,10 @@ def _run(traced: Trace, plan: Plan, values: Sequence[Any]) -> list[Any]:
     if torch.is_autocast_enabled("cpu") or torch.is_grad_enabled():
         with torch.no_grad(), torch.autocast("cpu", enabled=False):  # the graph has its casts already
             return _run(traced, plan, values)
-    results = plan.run(values)
+    try:
+        results = plan.run(values)
+    except torch.linalg.LinAlgError:
+        raise Refusal("a factorization failed, which the model may catch") from None
     for position, result in zip(traced.written, results):
         values[position].copy_(result)
     leaves = []

@@ -26,6 +26,7 @@ from .snapshot import Snapshot
 
 # Past this many traces for changed attributes or arguments, Dynamo takes over: it guards only what is read.
 _MAX_KINDS_OF_CALL = 16
+_FAILED_TRACE = 4  # counts as this many, so that a forward that counts its calls is soon left to Dynamo
 _KEPT_STATES = 3
 
 
@@ -114,8 +115,9 @@ class Forward(StandsForForward):
             if isinstance(obstacle, TraceFailed):  # so the input was good
                 state.calls[key] = Uncapturable(str(obstacle))
             return result
-        if key in state.calls:
+        if isinstance(state.calls.get(key), Compiled):
             state.calls[key] = obstacle
+            self._kinds_of_call += _FAILED_TRACE - 1
         if isinstance(obstacle, NeedsPython):
             return self.python.run(str(obstacle), self.__wrapped__, args, kwargs)
         return self.python.run(f"between Dynamo's graphs, since {obstacle}", self._dynamo(), args, kwargs)
@@ -129,7 +131,7 @@ class Forward(StandsForForward):
             tensors = set(map(id, state.snapshot.tensors))
             # One that holds a replaced tensor would only keep it alive.
             earlier = [old for old in self._states if tensors.issuperset(map(id, old.snapshot.tensors))]
-            if self._states and _parameters(state) != _parameters(self._states[0]):
+            if self.compiled() and _parameters(state) != _parameters(self._states[0]):
                 self._kinds_of_call = 0  # another checkpoint, not a value that keeps changing
             self._states = [state, *earlier][:_KEPT_STATES]
         return state
