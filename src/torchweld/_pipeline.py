@@ -17,9 +17,11 @@ from ._passes.results import mark_results
 from ._passes.simplify import drop_unused, hoist_constants, share_repeats
 from ._settings import Settings
 
+Pass = Callable[[Graph], None]
 
-def passes(settings: Settings) -> list[Callable[[Graph], None]]:
-    fusions = [fuse_elementwise, fuse_epilogues, fuse_reductions]
+
+def passes(settings: Settings) -> list[Pass]:
+    fusions: list[Pass] = [fuse_elementwise, fuse_epilogues, fuse_reductions]
     return [
         drop_unused,
         share_repeats,
@@ -29,7 +31,8 @@ def passes(settings: Settings) -> list[Callable[[Graph], None]]:
         hoist_constants,
         partial(choose_precisions, settings=settings),
         merge_linears,
-        *([partial(lower_precisions, settings=settings), *fusions] if settings.lowers_precision else []),
+        partial(lower_precisions, settings=settings),
+        *fusions,
         mark_results,
     ]
 

@@ -5,8 +5,6 @@ import pytest
 from torchweld._codegen.jit import assembly_of
 from torchweld._kernels.tile import Tile, tile_shape
 
-_POINTER_REGISTERS = 8  # a taller tile reloads its rows' addresses from the stack
-
 
 @pytest.mark.parametrize("vectors", [1, 2, 3, 4])
 def test_the_inner_loop_is_fused_multiplies_and_spills_no_vector(isa, vectors):
@@ -18,4 +16,4 @@ def test_the_inner_loop_is_fused_multiplies_and_spills_no_vector(isa, vectors):
     multiplies = len(re.findall(rf"vfmadd\d+ps\s.*%{register}", body))
     assert multiplies and multiplies % (rows * vectors) == 0
     assert not re.search(r"vmulps|vaddps|mm\d.*\(%rsp|\(%rsp.*mm\d", body), body
-    assert rows > _POINTER_REGISTERS or "(%rsp" not in body, body
+    assert "(%rsp" not in body, body

@@ -24,9 +24,7 @@ _DECOMPOSED = """
     addcdiv addcmul addmv aminmax celu channel_shuffle dot embedding_dense_backward flip frac glu hardshrink heaviside
     isneginf isposinf lerp log_sigmoid_forward logaddexp logit logsumexp mv nan_to_num nansum pixel_shuffle
     pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-    replication_pad3d roll sinc softshrink stack std std_mean threshold tril triu xlogy upsample_nearest1d
-    upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
-    upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d _prelu_kernel _fused_rms_norm
+    replication_pad3d roll sinc softshrink stack std std_mean threshold tril triu xlogy _prelu_kernel _fused_rms_norm
 """
 
 

@@ -17,6 +17,7 @@ from torch.fx.node import map_aggregate
 
 from .._fused.graph import Size, plain
 from .._fused.sizes import SizeValues
+from .upsampling import whole_upsampling
 
 FakeTensor = fake_tensor.FakeTensor
 NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
@@ -90,7 +91,7 @@ class Symbols:
     @contextmanager
     def active(self) -> Iterator[None]:
         # Size-oblivious reasoning lets one trace serve a size of one and all others.
-        with self._mode, enable_python_dispatcher(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        with self._mode, enable_python_dispatcher(), whole_upsampling(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             yield
 
     def number(self, value: int, place: Place) -> Any:

@@ -38,14 +38,15 @@ def _checked_finite(x: torch.Tensor) -> torch.Tensor:
 
 
 _FROM_LIBM = ("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "erfc", "pow", "hypot")
-_VECTORISED = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos")
+_VECTORISED = ("exp", "expm1", "log", "log2", "log10", "log1p", "tanh", "sigmoid", "erf", "sin", "cos")
 
 PRIMITIVES = {
     "add": Primitive(operator.add, _either(operator.or_, operator.add)),
     "sub": Primitive(operator.sub, operator.sub),
     "mul": Primitive(operator.mul, operator.mul),
     "div": Primitive(operator.truediv, operator.truediv, 4),
-    # Integer divisors are constants other than 0 and -1, since those can trap.
+    # An integer divisor is never 0 or -1, since those can trap.
+    "nonzero": Primitive(lambda x: x, lambda x: where(x.eq(0), 1, x), 2),  # `emit_term` reports a zero
     "quotient": Primitive(partial(torch.div, rounding_mode="trunc"), operator.floordiv, 8),
     "fmod": Primitive(torch.fmod, _fmod, 100),
     "fma": Primitive(lambda a, b, c: a * b + c, fma),
@@ -56,6 +57,8 @@ PRIMITIVES = {
     "and": Primitive(operator.and_, operator.and_),
     "or": Primitive(operator.or_, operator.or_),
     "xor": Primitive(operator.xor, operator.xor),
+    "shift_left": Primitive(operator.lshift, operator.lshift),
+    "shift_right": Primitive(operator.rshift, operator.rshift),
     "not": Primitive(operator.invert, operator.invert),
     "lt": Primitive(operator.lt, operator.lt),
     "le": Primitive(operator.le, operator.le),
@@ -86,6 +89,8 @@ def emit_term(term: Formula, args: list[Value], mask: Value | None) -> Value:
         return args[0].to(term.dtype)
     if term.op == "finite":
         fault_if(~(abs(args[0]) < math.inf), mask)
+    if term.op == "nonzero":
+        fault_if(args[0].eq(0), mask)
     return PRIMITIVES[term.op].emit(*args)
 
 

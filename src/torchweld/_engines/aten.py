@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from .._fused.graph import Level, Spec, leaves, level_of
+from .._fused.graph import Spec, leaves
 from .._fused.movement import with_strides
 from .._runtime.views import View, dense_strides
 from .constants import Refusal
@@ -59,7 +59,7 @@ def _refusing(definition: Any) -> Callable[..., Any]:
 
 def _as_eager_has_it(planner: Planner, source: Node, layout: Any) -> View:
     view = planner.view(source)
-    if layout is None or level_of(source) is not Level.RUNTIME:
+    if layout is None:
         return view
     strides = planner.sizes.shape(layout)
     return planner.laid_out(view, strides) if is_dense(view.shape, strides) else view

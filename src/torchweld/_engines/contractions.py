@@ -51,7 +51,10 @@ def _readable(planner: Planner, source: View, axis: int, dot: Dot) -> View:
     """The source as the tile reads it: channels contiguous, in whole lanes."""
     source = planner.innermost(source, axis, dot.source)
     if dot.source == torch.uint8:
-        source.buffer.nbytes += dot.group  # the last lane may reach past the end, where the weights are zero
+        # The last lane may reach past the end. Its weights are zero there, but the memory must be ours.
+        if not source.buffer.in_arena:
+            source = planner.copy(source, dense_strides(source.shape, axis_last(len(source.shape), axis)))
+        source.buffer.nbytes += dot.group
     return source
 
 

@@ -25,7 +25,7 @@ NAME = "native"
 
 
 def decline(planner: Planner, node: Node) -> str | None:
-    if node.target not in _PLANS:
+    if node.target not in _PLANS or "reason" in node.meta:
         return node.meta["reason"]
     if any(0 in planner.shape(each) for each in (node, *node.all_input_nodes)):
         return "a tensor is empty"
@@ -86,6 +86,8 @@ def _concat(planner: Planner, node: Node, pieces: Sequence[Node], axis: int) -> 
 
 def _pad(planner: Planner, node: Node, x: Node, before: Sequence[int], after: Sequence[int], value: float) -> View:
     source = planner.view(x)
+    if any(size + min(first, 0) + min(last, 0) < 0 for size, first, last in zip(source.shape, before, after)):
+        raise ShapeMismatch(f"padding crops more than {source.shape} holds")
     result = planner.new(node, _order_for(planner, node, [source]))
     planner.steps += launch_pad(planner.machine, source, result, before, value)
     return result

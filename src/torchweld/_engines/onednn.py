@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from .._fused import compute
 from .._fused.compute import SUM, ConvGeometry
 from .._fused.graph import arguments, dtype_of, is_constant
 from .._kernels.rows import launch_rows
-from .._passes.lowering.elementwise import _gelu as gelu
+from .._passes.lowering.elementwise import gelu
 from .._runtime.views import View, dense_strides
 from .aten import conform
 from .planner import Planner, axis_last
@@ -136,7 +136,11 @@ def _float_layer(
 def _int8_layer(
     planner: Planner, node: Node, epilogue: Formula, operands: Sequence[Node], geometry: ConvGeometry | None = None
 ) -> tuple[Callable[[Tensor], Tensor], Formula]:
-    weight, zero_point, columns = arguments(node)[1], node.kwargs["zero_point"], planner.shape(arguments(node)[1])[0]
+    weight, zero_point, columns = (
+        arguments(node)[1],
+        cast(int, node.kwargs["zero_point"]),
+        planner.shape(arguments(node)[1])[0],
+    )
     units, shift, post_op = torch.ones(columns), None, _PostOp()
     # With static scales, oneDNN can turn the sums into real numbers itself, and go on from there.
     real = next((term for term in epilogue.terms if term.op == "fma" and term.args[0] is SUM), None)
@@ -144,7 +148,7 @@ def _int8_layer(
         units, shift = (planner.known(operands[term.detail - 1]).flatten().contiguous() for term in real.args[1:])
         post_op, epilogue = _split_post_op(rest, ("swish",) if geometry else ("gelu",))
     zeros = torch.zeros(columns, dtype=torch.int64)
-    result = 1.0, 0, torch.float32, post_op.name, [], post_op.algorithm
+    result: tuple[Any, ...] = 1.0, 0, torch.float32, post_op.name, [], post_op.algorithm
     if geometry is None:
         packed = planner.constants.get(
             weight, "onednn", lambda value: quantized.qlinear_prepack(value.contiguous(), None)

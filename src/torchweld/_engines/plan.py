@@ -143,5 +143,5 @@ class Plan:
         try:
             results = self.program.run([tensors[position] for position in self.positions])
         except IndexFault:
-            raise Refusal("an index is out of range, or an int8 layer met NaN or infinity") from None
+            raise Refusal("an index is out of range, a divisor is 0, or an int8 layer met NaN or infinity") from None
         return [export(tensor) for export, tensor in zip(self._results, results)]

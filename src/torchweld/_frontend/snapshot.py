@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 import random
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,15 +17,43 @@ import torch
 from torch import nn
 
 from .._capture.trace import PLAIN_TYPES
-from . import hooks
+from . import hooks, tripwires
 from .surroundings import Attributes, Surroundings
 
 _MAX_DEPTH = 4
+_MAX_TRIPS = 8
 _MAX_ITEMS = 256  # of a longer container, such as a vocabulary, only the length is watched
 _OWN_TO_MODULES = frozenset(vars(nn.Module())) - {"training"}
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 _UNWATCHED_PACKAGES = ("logging", "torchweld")
 _CHANGE_UNSEEN = (Iterator, deque, random.Random, np.random.Generator, np.random.RandomState)
+
+
+class _QuickCheck:
+    """Passes only if nothing was touched at all. Dicts that are watched whole go on a tripwire."""
+
+    def __init__(self, sized: list[Any], containers: list[Any], keys: list[Any]) -> None:
+        dicts = [each for each in sized if type(each) in (dict, OrderedDict)]
+        self._tripwire = tripwires.on_dicts(dicts)
+        wired = set(map(id, dicts))
+        self._sized = [each for each in sized if id(each) not in wired]
+        self._lengths = list(map(len, self._sized))
+        self._containers = [each for each in containers if id(each) not in wired]
+        self._keys = [key for each, key in zip(containers, keys) if id(each) not in wired]
+        self._values = _items(self._containers, self._keys)
+
+    def holds(self) -> bool:
+        if not self._tripwire.is_intact() or list(map(len, self._sized)) != self._lengths:
+            return False
+        now = _items(self._containers, self._keys)
+        return now is not None and self._values is not None and all(map(operator.is_, now, self._values))
+
+
+def _items(containers: list[Any], keys: list[Any]) -> list[Any] | None:
+    try:
+        return list(map(operator.getitem, containers, keys))
+    except (AttributeError, LookupError, ValueError):
+        return None
 
 
 class Snapshot:
@@ -53,6 +81,8 @@ class Snapshot:
         self._all_sized = self._sized + self._of_modules
         self._lengths = list(map(len, self._all_sized))
         self._array_copies = [array.copy() for array in self._arrays]
+        self._quick: _QuickCheck | None = None
+        self._trips = 0  # in a row
 
     def _watch(self, container: Any, keys: Any, depth: int) -> None:
         for key in keys:
@@ -113,9 +143,8 @@ class Snapshot:
         return next((type(value).__name__ for value in found if isinstance(value, _CHANGE_UNSEEN)), None)
 
     def _items_hold(self) -> bool:
-        try:
-            now = list(map(operator.getitem, self._containers, self._keys))
-        except (AttributeError, LookupError, ValueError):
+        now = _items(self._containers, self._keys)
+        if now is None:
             return False
         return all(map(operator.is_, now, self._values)) or all(map(_is_same, now, self._values))
 
@@ -124,7 +153,20 @@ class Snapshot:
 
     def holds(self) -> bool:
         arrays_hold = not self._arrays or not self._changed_arrays()
-        return list(map(len, self._all_sized)) == self._lengths and self._items_hold() and arrays_hold
+        if arrays_hold and self._quick and self._quick.holds():
+            self._trips = 0
+            return True
+        if not (arrays_hold and self._all_hold()):
+            return False
+        # Setting the wire costs many checks, so a model that keeps tripping it does without.
+        self._trips += 1
+        if self._trips <= _MAX_TRIPS and tripwires.has_dict_versions():
+            quick = _QuickCheck(self._all_sized, self._containers, self._keys)
+            self._quick = quick if self._all_hold() else None  # another thread may have made a change meanwhile
+        return True
+
+    def _all_hold(self) -> bool:
+        return list(map(len, self._all_sized)) == self._lengths and self._items_hold()
 
     def was_changed_by_forward(self) -> bool:
         """Like `not holds()`, but a new private flag or hook is taken for a library setting itself up."""

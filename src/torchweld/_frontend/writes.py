@@ -12,6 +12,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from . import tripwires
+
 _version = operator.attrgetter("_version")
 _clock = itertools.count(1)
 _last_write = 0
@@ -53,6 +55,7 @@ class WriteWatch:
         self._seen_write = _last_write
         self.stamps = [stamp_of(tensor) for tensor in tensors]
         self._counted = [not tensor.is_inference() for tensor in tensors]
+        self._tripwire = tripwires.on_tensors(tensors)
         self._marks = self._quick_marks(tensors)
         # BatchNorm counts no write to its statistics, only to its number of batches. Without that, values are compared.
         buffers = [at for at, tensor in enumerate(tensors) if not isinstance(tensor, torch.nn.Parameter)]
@@ -62,9 +65,8 @@ class WriteWatch:
         self._values = self._compared_values(tensors)
 
     def _quick_marks(self, tensors: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
-        return list(map(torch.Tensor.data_ptr, tensors)), list(
-            map(_version, itertools.compress(tensors, self._counted))
-        )
+        versions = list(map(_version, itertools.compress(tensors, self._counted)))
+        return list(map(torch.Tensor.data_ptr, tensors)), versions
 
     def _compared_values(self, tensors: Sequence[torch.Tensor]) -> bytes:
         if not self._compared:
@@ -72,7 +74,9 @@ class WriteWatch:
         return torch.cat([tensors[at].detach() for at in self._compared]).view(torch.uint8).numpy().tobytes()
 
     def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
-        if self._quick_marks(tensors) != self._marks or self._compared_values(tensors) != self._values:
+        untouched = self._tripwire is not None and self._tripwire.is_intact()
+        marks_hold = untouched or self._quick_marks(tensors) == self._marks
+        if not marks_hold or self._compared_values(tensors) != self._values:
             note_writes(tensors[at] for at in self._buffers)
             return False
         last_write = _last_write

@@ -21,7 +21,7 @@ from .machine import Machine, ceil_div
 from .packing import Matrix, emit_panel
 from .tile import EvenTiles, TileShape, best_tile, call_tile, tile_shape, tile_table
 
-_BLOCK = 30  # queries: a whole number of tiles of 6 or of 10 rows
+_BLOCK = 48  # queries: a whole number of tiles of 6 or of 8 rows
 _SCORE_VECTORS = 2  # narrow panels waste little on any number of keys
 
 

@@ -16,7 +16,7 @@ from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.values import Number, Value, smaller
 from .._runtime.views import View
 
-_MOST_ROWS = 10  # each row's pointer takes one of x86's sixteen general registers
+_MOST_ROWS = 8  # each row's pointer takes one of x86's sixteen general registers
 _UNROLL = 2
 
 

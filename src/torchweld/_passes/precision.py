@@ -64,7 +64,7 @@ def _to_static_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> N
     """Each channel of the input has one scale, from calibration."""
     x, (low, high, mean) = arguments(layers[0])[0], _statistics(layers)
     zero = 0 if low.min() >= 0 else _MIDDLE
-    steps = _input_steps(b, layers, torch.maximum(-low, high), 255 - zero)
+    steps = _input_steps(b, layers, torch.maximum(-low, high), 255 - zero, scales.STATIC_BALANCE)
     by_channel = _along_channels(b, layers[0], steps)
 
     def encode(source: Node) -> Node:
@@ -98,7 +98,8 @@ def _to_per_token_int8(b: Builder, layers: Sequence[Node], settings: Settings) -
     x, steps, inputs = arguments(layers[0])[0], None, []
     if choice_of(layers[0]).seen:
         low, high, mean = _statistics(layers)
-        steps, centre = _input_steps(b, layers, torch.maximum(mean - low, high - mean), 1), _literal(b, mean)
+        steps = _input_steps(b, layers, torch.maximum(mean - low, high - mean), 1, scales.PER_TOKEN_BALANCE)
+        centre = _literal(b, mean)
         inputs = [b.map(lambda s: 1 / s, steps, dtype=_F32), b.map(lambda c, s: -c / s, centre, steps, dtype=_F32)]
 
     def balanced(value: Formula, *affine: Formula) -> Formula:
@@ -138,9 +139,11 @@ def _along_channels(b: Builder, layer: Node, vector: Node) -> Node:
     return b.reshape(vector, (*shape_of(vector), *[1] * trailing))
 
 
-def _input_steps(b: Builder, layers: Sequence[Node], reach: torch.Tensor, levels: int) -> Node:
+def _input_steps(b: Builder, layers: Sequence[Node], reach: torch.Tensor, levels: int, balance: float) -> Node:
     literal, weights = _literal(b, reach), [arguments(layer)[1] for layer in layers]
-    return _vector(b, literal, scales.input_steps, literal, levels, weights, [groups_of(layer) for layer in layers])
+    return _vector(
+        b, literal, scales.input_steps, literal, levels, balance, weights, [groups_of(layer) for layer in layers]
+    )
 
 
 def _bytes(b: Builder, function: Callable[..., Formula], *inputs: Node) -> Node:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-# 1 spends all precision on the input's channels, and 0 on the weights'.
-_BALANCE = 0.5
+# 1 spends all precision on the input's channels, and 0 on the weights'. Scaling each token helps the input already.
+STATIC_BALANCE, PER_TOKEN_BALANCE = 0.3, 0.45
 # A channel that was quiet during calibration may not stay so.
 _LEAST_SHARE = 0.02
 
@@ -23,7 +23,7 @@ def _floored(sizes: Tensor) -> Tensor:
     return sizes.clamp(min=largest * _LEAST_SHARE) if largest > 1e-30 else torch.ones_like(sizes)
 
 
-def input_steps(reach: Tensor, levels: int, weights: Sequence[Tensor], groups: Sequence[int]) -> Tensor:
+def input_steps(reach: Tensor, levels: int, balance: float, weights: Sequence[Tensor], groups: Sequence[int]) -> Tensor:
     """What one unit stands for in each input channel, such that every channel's `reach` fits in `levels` units.
 
     The steps end up in the weights, so a channel's precision is weighed against theirs.
@@ -34,7 +34,7 @@ def input_steps(reach: Tensor, levels: int, weights: Sequence[Tensor], groups: S
         sizes.append((filters / filters.amax(2, keepdim=True).clamp(min=1e-30)).amax(1).flatten())
     if all(weight.shape[1] == 1 for weight in weights):
         return reach / levels  # each filter has its own scale, so there is nothing to weigh
-    steps = reach**_BALANCE / _floored(torch.stack(sizes).amax(0)) ** (1 - _BALANCE)
+    steps = reach**balance / _floored(torch.stack(sizes).amax(0)) ** (1 - balance)
     return steps * (reach / steps).max() / levels
 
 

@@ -23,7 +23,7 @@ _RANKING_BATCHES = 2
 
 
 class Trials:
-    """Runs one model under recipe after recipe. Its traces are kept, so a trial costs no more than fusing and packing."""
+    """Runs one model under recipe after recipe. Its traces are kept, so a trial only fuses and packs."""
 
     def __init__(self, fast: nn.Module, settings: Settings, samples: Sequence[Sample], metric: Metric | None) -> None:
         self._fast, self._settings, self._samples, self._metric = fast, settings, samples, metric

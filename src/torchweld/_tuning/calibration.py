@@ -104,7 +104,7 @@ def calibrate(
             error.add_note(f"This was calibration batch {index}. A tuple or a list is passed as arguments, labels too.")
             raise
         if keep is None or index < keep:
-            kept.append(Sample(*_copied(sample[:2]), reference))
+            kept.append(Sample(_copied(sample.args), _copied(sample.kwargs), reference))
     if not kept:
         raise ValueError("the calibration set is empty")
     if not observations.layers and settings.isa:

@@ -65,7 +65,7 @@ def _power(x: Term, exponent: Term) -> Formula:
     return apply("pow", x, exponent)
 
 
-def _gelu(x: Formula, approximate: str = "none") -> Formula:
+def gelu(x: Formula, approximate: str = "none") -> Formula:
     if approximate == "tanh":
         return x * apply("sigmoid", x * (x * x * 0.044715 + 1) * (2 * math.sqrt(2 / math.pi)))
     return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1)
@@ -123,7 +123,7 @@ _ARITHMETIC: dict[Any, Callable[..., Any]] = {
     aten.hardswish: lambda x: x * _clamp(x + 3, 0, 6) / 6,
     aten.leaky_relu: lambda x, slope=0.01: select(x > 0, x, x * slope),
     aten.elu: _elu,
-    aten.gelu: _gelu,
+    aten.gelu: gelu,
     aten.silu: lambda x: x * apply("sigmoid", x),
     aten.softplus: _softplus,
     aten.mish: lambda x: x * apply("tanh", _softplus(x)),

@@ -1,0 +1,59 @@
+import sys
+
+import pytest
+import torch
+
+import torchweld
+from torchweld._frontend import tripwires
+
+TENSOR_CHANGES = {
+    "in place": lambda p: p.mul_(2),
+    "through a view": lambda p: p[1:].zero_(),
+    "new data": lambda p: setattr(p, "data", torch.ones(4)),
+    "a slice of its data": lambda p: setattr(p, "data", p.data[1:]),
+    "shared memory": lambda p: p.share_memory_(),
+    "swapped": lambda p: torch.utils.swap_tensors(p, torch.nn.Parameter(torch.ones(4))),
+}
+
+
+@pytest.mark.parametrize("change", TENSOR_CHANGES)
+def test_a_tensor_trips_the_wire_when_changed_but_not_when_read(change):
+    with torch.inference_mode():
+        uncounted = torch.ones(2)
+    parameters = [torch.nn.Parameter(torch.randn(4)) for _ in range(3)]
+    wire = tripwires.on_tensors([uncounted, *parameters])
+    with torch.no_grad():
+        parameters[2].sum()
+        assert wire.is_intact()
+        TENSOR_CHANGES[change](parameters[2])
+    assert not wire.is_intact()
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="dicts have no version")
+@pytest.mark.parametrize(
+    "change", [lambda m: m.eval(), lambda m: delattr(m, "training"), lambda m: m.register_forward_hook(print)]
+)
+def test_a_dict_trips_the_wire_when_changed_but_not_when_read(change):
+    module = torch.nn.ReLU()
+    wire = tripwires.on_dicts([vars(module), module._forward_hooks])
+    module(torch.ones(1))
+    assert wire.is_intact()
+    change(module)
+    assert not wire.is_intact()
+
+
+def test_without_tripwires_changes_are_still_seen(monkeypatch):
+    monkeypatch.setattr(tripwires, "_tensor_layout", lambda: None)
+    monkeypatch.setattr(tripwires, "_dict_version_offset", lambda: None)
+    fast, x = (
+        torchweld.optimize(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LeakyReLU()).eval()),
+        torch.randn(9, 4),
+    )
+    with torch.no_grad():
+        for slope in (0.1, 0.1, 0.5):
+            fast[1].negative_slope = slope
+            fast[0].weight.add_(1)
+            torch.testing.assert_close(
+                fast(x), torch.nn.functional.leaky_relu(x @ fast[0].weight.T + fast[0].bias, slope)
+            )
+    assert not torchweld.explain(fast).fallbacks

@@ -1,0 +1,178 @@
+"""The bf16 and int8 forms of each contraction, on each engine, against the fused operators' definitions."""
+
+import re
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.harness import check, constant
+from torchweld._codegen.dots import BF16, has_bf16_dot, int8_dot
+from torchweld._codegen.formula import Formula, apply, operand
+from torchweld._codegen.isa import ISAS
+from torchweld._codegen.jit import assembly_of
+from torchweld._fused import compute
+from torchweld._fused.compute import SUM, ConvGeometry
+from torchweld._kernels.tile import Tile, best_tile
+from torchweld._passes.lowering.elementwise import gelu
+
+F32 = torch.float32
+INT8_ROWS, BF16_ROWS = ["avx512_vnni", "avx512", "avx2"], ["avx512_bf16", "avx512", "avx2"]
+EDGES = st.sampled_from([1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 70])
+FEW = settings(max_examples=12)
+
+
+@pytest.fixture(autouse=True)
+def never_amx(use_isa):
+    pass
+
+
+def int8_operands(isa, x_shape, weight_shape):
+    largest = int8_dot(isa).largest_weight
+    x = torch.randint(0, 256, x_shape, dtype=torch.uint8)
+    return x, constant(torch.randint(-largest, largest + 1, weight_shape, dtype=torch.int8))
+
+
+def check_int8(operator, *args, zero_point, **options):
+    def set_zero_point(graph, _):
+        graph.find_nodes(op="call_function", target=operator)[0].kwargs = {"zero_point": zero_point}
+
+    outcome = check(operator, *args, expected=operator(*args, zero_point=zero_point), prepare=set_zero_point, **options)
+    assert outcome.plan.placements[0].precision == "int8" or options.get("engine") == "aten"
+    return outcome.result
+
+
+@st.composite
+def convolutions(draw):
+    """(input shape, weight shape, geometry)"""
+    rank, groups, transposed = draw(st.integers(1, 2)), draw(st.sampled_from([1, 1, 3])), draw(st.booleans())
+    depth, columns = draw(st.sampled_from([(1, 1), (3, 8), (4, 17), (18, 33), (21, 5)]))
+    stride, dilation, taps = (draw(st.tuples(*[st.integers(1, most)] * rank)) for most in (2, 2, 3))
+    before, after = (draw(st.tuples(*[st.integers(0, 2)] * rank)) for _ in range(2))
+    geometry = ConvGeometry(stride, dilation, before, after, groups, transposed)
+    return (2, depth * groups, *(7, 9)[:rank]), (columns * groups, depth, *taps), geometry
+
+
+@pytest.mark.parametrize("row", INT8_ROWS)
+@FEW
+@given(rows=EDGES, depth=EDGES, columns=EDGES, zero_point=st.sampled_from([0, 128]))
+def test_int8_linear_is_exact(row, rows, depth, columns, zero_point):
+    x, weight = int8_operands(ISAS[row], (rows, depth), (columns, depth))
+    check_int8(compute.linear, x, weight, None, SUM, [], zero_point=zero_point, isa=ISAS[row], tolerance=0)
+
+
+@pytest.mark.parametrize("row", INT8_ROWS)
+@FEW
+@given(case=convolutions(), zero_point=st.sampled_from([0, 128]))
+def test_int8_convolution_is_exact_at_the_padding_too(row, case, zero_point):
+    x, weight = int8_operands(ISAS[row], *case[:2])
+    check_int8(compute.conv, x, weight, None, SUM, [], case[2], zero_point=zero_point, isa=ISAS[row], tolerance=1e-6)
+
+
+@pytest.mark.parametrize("row", INT8_ROWS)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_worst_case_operands_do_not_saturate(row, sign):
+    largest, depth = int8_dot(ISAS[row]).largest_weight, 8192
+    x, weight = (
+        torch.full((7, depth), 255, dtype=torch.uint8),
+        torch.full((20, depth), sign * largest, dtype=torch.int8),
+    )
+    result = check_int8(compute.linear, x, constant(weight), None, SUM, [], zero_point=0, isa=ISAS[row], tolerance=1e-4)
+    assert (result == sign * largest * 255 * depth).all()
+
+
+def test_eight_bit_weights_would_saturate_without_vnni():
+    x, weight = torch.full((1, 4), 255, dtype=torch.uint8), torch.full((1, 4), 127, dtype=torch.int8)
+    saturated = torch.tensor([[2.0 * 32767]])
+    check(compute.linear, x, constant(weight), None, SUM, [], isa=ISAS["avx2"], expected=saturated, tolerance=0)
+
+
+@pytest.mark.parametrize("row", INT8_ROWS)
+def test_requantisation_rounds_to_even_and_saturates(row):
+    x, weight = torch.arange(256, dtype=torch.uint8).view(-1, 1), constant(torch.ones(19, 1, dtype=torch.int8))
+    scale = constant(torch.tensor([0.5, -1.0, 1e30, 3.0] + [0.25] * 15))
+    to_byte = Formula("byte", torch.uint8, (apply("fma", SUM, operand(1, F32), 0),))
+    result = check_int8(compute.linear, x, weight, None, to_byte, [scale], zero_point=0, isa=ISAS[row])
+    assert result[[1, 3, 5, 200], :4].tolist() == [[0, 0, 255, 3], [2, 0, 255, 9], [2, 0, 255, 15], [100, 0, 255, 255]]
+
+
+@pytest.mark.parametrize("row", BF16_ROWS)
+@FEW
+@given(rows=EDGES, depth=st.one_of(EDGES, st.just(2600)), columns=EDGES)
+def test_bf16_linear(row, rows, depth, columns):
+    x, weight = torch.randn(rows, depth).bfloat16(), constant(torch.randn(columns, depth).bfloat16())
+    outcome = check(compute.linear, x, weight, constant(torch.randn(columns)), SUM, [], isa=ISAS[row])
+    uses_dot = has_bf16_dot(ISAS[row]) and depth % 2 == 0
+    assert outcome.plan.placements[0].precision == ("bf16" if uses_dot else "bf16 widened")
+
+
+@pytest.mark.parametrize("row", BF16_ROWS)
+@FEW
+@given(case=convolutions())
+def test_bf16_convolution(row, case):
+    x, weight = torch.randn(case[0]).bfloat16(), constant(torch.randn(case[1]).bfloat16())
+    outcome = check(compute.conv, x, weight, None, SUM, [], case[2], isa=ISAS[row])
+    assert outcome.plan.placements[0].precision.startswith("bf16")
+
+
+@pytest.mark.parametrize(
+    ("row", "instruction"), [("avx512_bf16", "vdpbf16ps"), ("avx512_vnni", "vpdpbusd"), ("avx2", "vpmaddubsw")]
+)
+def test_the_real_instruction_is_chosen_and_no_sum_spills(row, instruction):
+    isa = ISAS[row]
+    shape = best_tile(isa, 512, BF16 if row == "avx512_bf16" else int8_dot(isa))
+    assembly = assembly_of(Tile(shape.rows, shape.vectors, shape.dot), isa)
+    assert assembly.count(instruction) >= shape.rows * shape.vectors
+    assert not re.search(r"[yz]mm\d+, -?\d*\(%r[sb]p\)", assembly)
+
+
+EPILOGUES = {
+    "none": lambda total, other: total,
+    "relu": lambda total, other: apply("at_least", total, 0),
+    "gelu": lambda total, other: gelu(total),
+    "silu": lambda total, other: total * apply("sigmoid", total),
+    "tanh": lambda total, other: apply("tanh", total),
+    "sum": lambda total, other: total + other,
+    "sum and relu": lambda total, other: apply("at_least", total + other, 0),
+}
+LAYERS = {
+    "linear": (compute.linear, (3, 5, 24), (20, 24), (3, 5, 20), ()),
+    "conv1d": (compute.conv, (2, 8, 9), (20, 8, 3), (2, 20, 9), (ConvGeometry((1,), (2,), (2,), (2,), 1, False),)),
+    "grouped conv2d": (
+        *(compute.conv, (2, 8, 6, 7), (20, 4, 3, 3), (2, 20, 3, 4)),
+        (ConvGeometry((2, 2), (1, 1), (1, 1), (1, 1), 2, False),),
+    ),
+}
+
+
+@pytest.mark.parametrize("engine", ["native", "onednn", "aten"])
+@pytest.mark.parametrize("dtype", [F32, torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_each_fused_layer_on_each_engine(engine, dtype, layer):
+    if (engine, dtype) == ("onednn", torch.bfloat16) and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN has no bf16 on this CPU")
+    operator, x_shape, weight_shape, result_shape, geometry = LAYERS[layer]
+    options = {"isa": ISAS["avx2"], "engine": engine, "threads": (2,)}
+    other, by_channel = torch.randn(result_shape), (20, *[1] * (len(weight_shape) - 2))
+    for epilogue in EPILOGUES.values():
+        if dtype == torch.int8:
+            formula = epilogue(apply("fma", SUM, operand(2, F32), operand(3, F32)), operand(1, F32))
+            operands = [other, constant(torch.rand(by_channel) * 1e-4), constant(torch.randn(by_channel))]
+            args = *int8_operands(ISAS["avx2"], x_shape, weight_shape), None, formula, operands, *geometry
+            check_int8(operator, *args, zero_point=128, **options)
+        else:
+            x, weight = torch.randn(x_shape).to(dtype), constant((torch.randn(weight_shape) / 5).to(dtype))
+            x.view(-1)[7] = torch.nan
+            formula, tolerance = epilogue(SUM, operand(1, F32)), 2e-5 if dtype == F32 else 2e-2
+            check(
+                operator,
+                x,
+                weight,
+                constant(torch.randn(20)),
+                formula,
+                [other],
+                *geometry,
+                tolerance=tolerance,
+                **options,
+            )
