@@ -21,8 +21,9 @@ class Runner(TorchRunner):
     def details(self) -> dict:
         with torch.inference_mode():
             report = torchweld.explain(self.model)
+        layers = [step for step in report.steps if {"addmm", "mm", "convolution"} & set(step.operators)]
         return {
-            "precision": " + ".join(sorted({step.precision for step in report.steps if step.precision})),
+            "precision": " + ".join(sorted({step.precision for step in layers})),
             "isa": report.isa,
             "fallbacks": len(report.fallbacks),
             "native_share": report.native_share,

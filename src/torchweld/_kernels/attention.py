@@ -146,7 +146,7 @@ def _multiply(
         row, height = cut[index]
         panel = packed + left * matrix.rows
         target = sums + (row * pitch + left)
-        call_tile(tiles, height, rows + row, 0, 1, 0, matrix.rows, panel, target, pitch, zeros, 0, panel, 0)
+        call_tile(tiles, height, rows + row, 0, 1, 0, matrix.rows, panel, target, pitch, zeros, 0, panel, 0, panel)
 
 
 def launch_attention(

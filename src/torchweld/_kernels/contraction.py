@@ -49,6 +49,7 @@ class _Args(NamedTuple):
     depth: Int
     columns: Int
     tiles: Memory
+    widening_tiles: Memory | None
     cut: _Cut
     sums_at: Int  # in the scratch, after the table
     widened_at: Int
@@ -74,6 +75,7 @@ class Contraction:
         panel_size = taps * args.depth * width
         blocked = (cut.tap_block < taps) | (cut.depth_block < args.depth)
         weights = args.weights + args.group_weights * group
+        widened = scratch + args.widened_at
         all_sums = (scratch + args.sums_at).view(self.shape.dot.sums)
 
         with blocks(0, taps, cut.tap_block) as (tap, tap_run), blocks(0, args.depth, cut.depth_block) as (k, depth):
@@ -84,19 +86,21 @@ class Contraction:
                 block = weights + (panel * panel_size + begun)
                 following = where(last, stop_panel * panel_size, first_panel * panel_size + ended)
                 ahead = weights + where(panel + 1 < stop_panel, (panel + 1) * panel_size + begun, following)
-                if block.dtype != self.shape.dot.lane:
-                    block = _widened(block, ended - begun, (scratch + args.widened_at).view(torch.float32))
                 opening = args.starts + (args.group_starts * group + panel * width)
                 with loop(0, tiles.count) as index:
                     row, height = tiles[index]
                     sums = all_sums + where(blocked, (panel - first_panel) * rows + row, 0) * width
-                    starts = where(begun.eq(0), opening.address, sums.address)
+                    tile_code, tile_weights = args.tiles, block
+                    if args.widening_tiles:
+                        # The first tile widens the block as it goes, which hides the work among its multiplications.
+                        tile_code = _either(index.eq(0), args.widening_tiles, args.tiles)
+                        tile_weights = _either(index.eq(0), block, widened)
                     call_tile(
-                        args.tiles,
+                        tile_code,
                         height,
                         *(table.inputs + (tap * args.pixels.pitch + row), args.pixels.pitch, tap_run, k, depth),
-                        *(block, sums, width, Pointer.at(starts, sums.dtype), where(begun.eq(0), 0, width)),
-                        *(ahead.view(torch.uint8) + index * tap_run * depth * pace, pace),
+                        *(tile_weights, sums, width, _either(begun.eq(0), opening, sums), where(begun.eq(0), 0, width)),
+                        *(ahead.view(torch.uint8) + index * tap_run * depth * pace, pace, widened),
                     )
                     with when(last):
                         self._finish(table, sums, row, height, panel * width, args.columns)
@@ -112,11 +116,8 @@ class Contraction:
             table.finish(table.rows(row + line), partial_span(column, count), total)
 
 
-def _widened(narrow: Pointer, count: Value, room: Pointer) -> Pointer:
-    """A block of weights is widened once, for all the tiles that pass over it."""
-    with loop(0, count, lanes()) as at:
-        room[Span(at, lanes())] = narrow[Span(at, lanes())]
-    return room
+def _either(condition: Value, first: Pointer, second: Pointer) -> Pointer:
+    return Pointer.at(where(condition, first.address, second.address), first.dtype)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -173,9 +174,9 @@ def launch_contraction(
     sums_bytes = 4 * width * (height * ceil_div(panels, cut.panel_tasks) if blocked else shape.rows)
     widened_at = table_bytes + sums_bytes
     widened_bytes = 0 if weights.dtype == dot.lane else 4 * width * cut.tap_block * cut.depth_block
+    tiles = tile_table(machine.isa, shape)
+    widening = tile_table(machine.isa, shape, weights.dtype) if widened_bytes else None
     operands_at = weights, weights.strides[0], starts, starts.strides[0]
-    args = _Args(
-        pixels, *operands_at, depth, result.shape[-1], tile_table(machine.isa, shape), cut, table_bytes, widened_at
-    )
+    args = _Args(pixels, *operands_at, depth, result.shape[-1], tiles, widening, cut, table_bytes, widened_at)
     tasks = groups * cut.row_tasks * cut.panel_tasks
     return Launch(Contraction(shape, epilogue), args, tasks, widened_at + widened_bytes)

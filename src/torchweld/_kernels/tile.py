@@ -54,10 +54,12 @@ class Tile:
     rows: int
     vectors: int
     dot: Dot = FP32
+    narrow: torch.dtype | None = None  # the weights' dtype, if the tile widens them and leaves a copy for the next
 
     @property
     def signature(self) -> tuple[torch.dtype | type[int], ...]:
-        return torch.int64, int, int, int, int, self.dot.lane, self.dot.sums, int, self.dot.sums, int, torch.uint8, int
+        lane, sums = self.dot.lane, self.dot.sums
+        return torch.int64, int, int, int, int, self.narrow or lane, sums, int, sums, int, torch.uint8, int, lane
 
     def emit(
         self,
@@ -73,22 +75,25 @@ class Tile:
         starts_pitch: Value,
         ahead: Pointer,
         pace: Value,
+        widened: Pointer,
     ) -> None:
         columns = [Span(vector * lanes(), lanes()) for vector in range(self.vectors)]
         totals = [[Variable((starts + starts_pitch * row)[column]) for column in columns] for row in range(self.rows)]
-        panel, fetched = Variable(weights.address), Variable(ahead.address)
+        panel, fetched = Variable(0), Variable(ahead.address)
 
         def multiply(rows: list[Pointer], k: Value, count: int) -> None:
-            here = Pointer.at(panel.value, self.dot.lane)
             for step in range(count):
                 Pointer.at(fetched.value, torch.uint8).prefetch()
                 fetched.value += pace
-                loaded = [(here + step * self.vectors * lanes())[column] for column in columns]
+                line = panel.value + step * self.vectors * lanes()
+                loaded = [(weights + line)[column].to(self.dot.lane) for column in columns]
+                for column, weight in zip(columns, loaded) if self.narrow else ():
+                    (widened + line)[column] = weight
                 for row, row_totals in zip(rows, totals):
                     x = row[k + step].spread(lanes())
                     for weight, total in zip(loaded, row_totals):
                         total.value = self.dot(total.value, x, weight)
-            panel.value = (here + count * self.vectors * lanes()).address
+            panel.value += count * self.vectors * lanes()
 
         stop = skip + depth
         tail = stop - (depth & (_UNROLL - 1))
@@ -104,9 +109,9 @@ class Tile:
 
 
 @functools.cache
-def tile_table(isa: Isa, shape: TileShape) -> View:
+def tile_table(isa: Isa, shape: TileShape, narrow: torch.dtype | None = None) -> View:
     """The addresses of the tiles of 1 to `shape.rows` rows. All are built at once, so a new size never compiles."""
-    addresses = [address_of(Tile(rows, shape.vectors, shape.dot), isa) for rows in range(1, shape.rows + 1)]
+    addresses = [address_of(Tile(rows, shape.vectors, shape.dot, narrow), isa) for rows in range(1, shape.rows + 1)]
     return View.of_constant(torch.tensor(addresses, device="cpu"))
 
 
