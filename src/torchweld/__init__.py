@@ -2,7 +2,8 @@
 
 from ._api import explain, optimize, recipe_of, refresh
 from ._quant.error import AccuracyWarning
-from ._quant.recipe import Recipe, RecipeError
+from ._quant.files import RecipeError
+from ._quant.recipe import Recipe
 from ._report import Report, Step
 
 __all__ = ["AccuracyWarning", "Recipe", "RecipeError", "Report", "Step", "explain", "optimize", "recipe_of", "refresh"]

@@ -21,16 +21,18 @@ Pass = Callable[[Graph], None]
 
 
 def passes(settings: Settings) -> list[Pass]:
-    fusions: list[Pass] = [fuse_elementwise, fuse_epilogues, fuse_reductions]
+    def if_fusing(*rewrites: Pass) -> tuple[Pass, ...]:
+        return rewrites if settings.fuses else ()
+
+    fusions = if_fusing(fuse_elementwise, fuse_epilogues, fuse_reductions)
     return [
         drop_unused,
         share_repeats,
-        fold_padding,
-        fold_batch_norm,
+        *if_fusing(fold_padding, fold_batch_norm),
         *fusions,
         hoist_constants,
-        partial(choose_precisions, settings=settings),
-        merge_linears,
+        partial(settings.chooser or choose_precisions, settings=settings),  # type: ignore[call-arg]
+        *if_fusing(merge_linears),
         partial(lower_precisions, settings=settings),
         *fusions,
         mark_results,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch.fx import Graph
 
 from ._codegen.isa import Isa, has_amx
 from ._quant.observers import Observations
@@ -20,6 +22,8 @@ class Settings:
     dtype: torch.dtype | None = None  # of the layers that the recipe does not name
     recipe: Recipe | None = None
     observations: Observations | None = None  # set while calibrating
+    chooser: Callable[[Graph, Settings], None] | None = None  # sets the layers' precisions, in place of all the above
+    fuses: bool = True
     module_path: str = ""  # of the module that the graph was traced from
 
     @property

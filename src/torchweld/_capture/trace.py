@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
 from .._fused.graph import Level
+from .adapters import is_in_host_memory
 from .ambient import tracing
 from .errors import NeedsPython, TraceFailed, Uncapturable
 from .lineage import Lineage, lineage_of
@@ -58,6 +59,7 @@ class Shape(NamedTuple):
     """A `torch.Size` that the function returns."""
 
     sizes: tuple[Any, ...]
+    devices: dict[int, str] = field(default_factory=dict)  # of the results that eager has elsewhere than on the CPU
 
 
 class _Call:
@@ -79,7 +81,7 @@ class _Call:
     def add_state(self, tensor: torch.Tensor) -> torch.Tensor:
         if (
             type(tensor) not in (torch.Tensor, torch.nn.Parameter)
-            or not tensor.is_cpu
+            or not is_in_host_memory(tensor)
             or tensor.layout != torch.strided
         ):
             raise Uncapturable("the model holds a tensor that is not a plain, dense CPU tensor")

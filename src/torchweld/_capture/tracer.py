@@ -19,6 +19,7 @@ from .._codegen.formula import DTYPES
 from .._fused import movement
 from .._fused.graph import Level, Spec, add_node, leaves
 from . import operators
+from .adapters import is_adapted
 from .errors import TraceFailed, Uncapturable
 from .layouts import as_on_cpu
 from .symbols import NEEDS_VALUES, FakeTensor, as_expressions, expression_of
@@ -141,6 +142,8 @@ class Tracer(TorchDispatchMode):
             self._names = outer
 
     def _stand_in(self, value: Any) -> Any:
+        if isinstance(value, torch.device) and is_adapted(value):
+            return torch.device("cpu")
         return self._adopt(value) if isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor) else value
 
     def _trace(self, func: Any, args: Any, kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.fx import Graph, Node
 
+from .._capture.adapters import to_host
 from .._fused.graph import Level, Spec, arguments, level_of
 from .._fused.sizes import SizeValues
 from .._kernels.machine import Machine
@@ -141,7 +142,7 @@ class Plan:
     def run(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
         """`tensors` is indexed by position."""
         try:
-            results = self.program.run([tensors[position] for position in self.positions])
+            results = self.program.run([to_host(tensors[position]) for position in self.positions])
         except IndexFault:
             raise Refusal("an index is out of range, a divisor is 0, or an int8 layer met NaN or infinity") from None
         return [export(tensor) for export, tensor in zip(self._results, results)]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
+from .._capture.adapters import is_in_host_memory
 from .._capture.errors import NeedsPython, Uncapturable
 from .._capture.trace import PLAIN_TYPES
 from .._engines.constants import Refusal
@@ -34,7 +35,11 @@ class Template(NamedTuple):
 
 
 def check_tensor(tensor: torch.Tensor) -> None:
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
+    plain = (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and is_in_host_memory(tensor)
+        and tensor.layout is torch.strided
+    )
     if not plain or tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj():
         raise Refusal("an argument is not a plain, dense CPU tensor")
 

@@ -13,6 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .. import _pipeline
+from .._capture.adapters import from_host, to_host
 from .._capture.errors import TraceFailed
 from .._capture.symbols import Place, memory_order, sizes_of
 from .._capture.trace import Function, Output, Shape, Trace, trace
@@ -42,12 +43,16 @@ def _description(tensor: torch.Tensor) -> Hashable:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
 
 
+def _kind_of(tensor: torch.Tensor, grad: bool) -> tuple[Hashable, ...]:
+    return tensor.dtype, tensor.is_cpu, grad and tensor.requires_grad
+
+
 class _Weights:
     """A trace's constants, for as long as the weights keep their values."""
 
     def __init__(self, positions: Sequence[int], tensors: Sequence[torch.Tensor]) -> None:
         self.watch = WriteWatch(tensors)
-        self.constants = Constants(dict(zip(positions, zip(tensors, self.watch.stamps))))
+        self.constants = Constants(dict(zip(positions, zip(map(to_host, tensors), self.watch.stamps))))
 
 
 class Variant:
@@ -92,8 +97,7 @@ class Compiled:
             torch.get_default_dtype(),
         )
         geometry = [
-            value if type(value) is int else (value.dtype, grad and value.requires_grad, value.shape, value.stride())
-            for value in inputs
+            value if type(value) is int else (*_kind_of(value, grad), value.shape, value.stride()) for value in inputs
         ]
         key = modes, torch.get_num_threads(), *geometry
         found = self.plans.get(key)
@@ -130,11 +134,18 @@ class Compiled:
         return [pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, answer)]
 
     def _check_in_eager(self, traced: Trace, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> None:
-        """Stand-ins accept dtypes, shapes and strides that real tensors refuse."""
+        """Stand-ins accept dtypes, shapes and strides that real tensors refuse. They are also all on the CPU."""
         try:
-            self._reference(traced, inputs, state)
+            answer = self._reference(traced, inputs, state)
         except Exception as error:
             raise Refusal(f"eager raised {type(error).__name__}") from None
+        tensors = [leaf for leaf in pytree.tree_leaves(answer) if isinstance(leaf, torch.Tensor)]
+        outputs = [leaf for leaf in traced.outputs if isinstance(leaf, Output)]
+        traced.devices = {
+            output.position: tensor.device.type
+            for output, tensor in zip(outputs, tensors)
+            if output.is_result and not tensor.is_cpu
+        }
 
     def retarget(self, settings: Settings) -> None:
         """Fuses the traces again under other settings."""
@@ -196,10 +207,7 @@ class Compiled:
         grad = torch.is_grad_enabled()
         kind = (
             modes,
-            *(
-                None if type(value) is int else (value.dtype, grad and value.requires_grad, memory_order(value))
-                for value in inputs
-            ),
+            *(None if type(value) is int else (*_kind_of(value, grad), memory_order(value)) for value in inputs),
         )
         self._variants = [
             v for v in self._variants if v.descriptions == list(map(_description, (*state, *v.trace.found)))
@@ -250,6 +258,8 @@ def _run(traced: Trace, plan: Plan, values: Sequence[Any]) -> list[Any]:
         results = plan.run(values)
     except torch.linalg.LinAlgError:
         raise Refusal("a factorization failed, which the model may catch") from None
+    for position, device in traced.devices.items():
+        results[position] = from_host(results[position], device)
     for position, result in zip(traced.written, results):
         values[position].copy_(result)
     leaves = []

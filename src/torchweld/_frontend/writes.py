@@ -12,6 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._capture.adapters import to_host
 from . import tripwires
 
 _version = operator.attrgetter("_version")
@@ -71,7 +72,7 @@ class WriteWatch:
     def _compared_values(self, tensors: Sequence[torch.Tensor]) -> bytes:
         if not self._compared:
             return b""
-        return torch.cat([tensors[at].detach() for at in self._compared]).view(torch.uint8).numpy().tobytes()
+        return torch.cat([to_host(tensors[at]).detach() for at in self._compared]).view(torch.uint8).numpy().tobytes()
 
     def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
         untouched = self._tripwire is not None and self._tripwire.is_intact()

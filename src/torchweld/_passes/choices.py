@@ -28,12 +28,16 @@ def groups_of(layer: Node) -> int:
     return arguments(layer)[5].groups if layer.target is compute.conv else 1
 
 
+def has_constant_weights(layer: Node) -> bool:
+    x, weight, bias, *_ = arguments(layer)
+    return is_constant(weight) and is_constant(bias) and level_of(x) is Level.RUNTIME
+
+
 def _named_layers(graph: Graph, settings: Settings) -> dict[str, Node]:
     """A module's second product or convolution is "path#2", and so on."""
     layers, counts = {}, Counter[str]()
     for layer in nodes_of(graph, compute.linear, compute.conv):
-        x, weight, bias, *_ = arguments(layer)
-        if is_constant(weight) and is_constant(bias) and level_of(x) is Level.RUNTIME:
+        if has_constant_weights(layer):
             path = ".".join(filter(None, (settings.module_path, layer.meta["module"])))
             counts[path] += 1
             layers[path if counts[path] == 1 else f"{path}#{counts[path]}"] = layer

@@ -7,22 +7,17 @@ import json
 import math
 import os
 import re
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
+
+from .files import RecipeError, read_json, write_text
 
 FORMAT, VERSION = "torchweld-recipe", 1
 PRECISIONS = ("fp32", "bf16", "int8")
 SCALINGS = ("static", "per_token")
-MAX_FILE_BYTES = 256 << 20
 _STATISTICS = ("low", "high", "mean")
 _FLOAT32_MAX = 3.4e38
-
-
-class RecipeError(ValueError):
-    """A recipe is broken, or belongs to another model."""
 
 
 @dataclass(frozen=True)
@@ -65,20 +60,12 @@ class Recipe:
         document = {"format": FORMAT, "version": VERSION, "model": self._fingerprint, "layers": layers}
         # Each list of numbers goes on one line, so that a person can find the settings between them.
         text = re.sub(r"\[\n[-+\d.e,\s]*\]", lambda found: "".join(found[0].split()), json.dumps(document, indent=2))
-        target = Path(path).resolve()
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            draft = Path(folder, target.name)
-            draft.write_text(text + "\n", encoding="utf-8")
-            draft.replace(target)
+        write_text(path, text)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Recipe:
         try:
-            if Path(path).stat().st_size > MAX_FILE_BYTES:
-                raise RecipeError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB")
-            recipe = _parse(json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats))
-        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise RecipeError(f"recipe {os.fspath(path)} is not valid JSON: {error}") from None
+            recipe = _parse(read_json(path))
         except RecipeError as error:
             raise RecipeError(f"recipe {os.fspath(path)}: {error}") from None
         recipe._origin = f"recipe {os.fspath(path)}"
@@ -90,15 +77,6 @@ class Recipe:
     def __repr__(self) -> str:
         used = list(self.precisions.values())
         return f"Recipe({', '.join(f'{used.count(name)} layers in {name}' for name in PRECISIONS if name in used)})"
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in table:
-            raise RecipeError(f"{key!r} stands twice in one object")
-        table[key] = value
-    return table
 
 
 def _fields(value: Any, names: tuple[str, ...], where: str) -> list[Any]:

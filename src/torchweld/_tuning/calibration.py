@@ -13,8 +13,9 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from .._frontend.forward import forwards_of
+from .._quant.files import RecipeError
 from .._quant.observers import Observations, Watched
-from .._quant.recipe import Layer, Recipe, RecipeError
+from .._quant.recipe import Layer, Recipe
 from .._settings import Settings
 
 _T = TypeVar("_T")

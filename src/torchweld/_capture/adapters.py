@@ -1,0 +1,38 @@
+"""Devices whose memory is the host's. Their tensors are traced and run as CPU tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class _Adapter(NamedTuple):
+    to_host: Callable[[Tensor], Tensor]
+    from_host: Callable[[Tensor], Tensor]
+
+
+_adapters: dict[str, _Adapter] = {}
+
+
+def register(device_type: str, to_host: Callable[[Tensor], Tensor], from_host: Callable[[Tensor], Tensor]) -> None:
+    """Both functions give a tensor over the same memory."""
+    _adapters[device_type] = _Adapter(to_host, from_host)
+
+
+def is_adapted(device: torch.device) -> bool:
+    return device.type in _adapters
+
+
+def is_in_host_memory(tensor: Tensor) -> bool:
+    return tensor.is_cpu or is_adapted(tensor.device)
+
+
+def to_host(value: Any) -> Any:
+    return _adapters[value.device.type].to_host(value) if isinstance(value, Tensor) and not value.is_cpu else value
+
+
+def from_host(tensor: Tensor, device_type: str) -> Tensor:
+    return tensor if device_type == "cpu" else _adapters[device_type].from_host(tensor)

@@ -1,0 +1,161 @@
+"""IPEX's int8 calibration file: one entry for each quantizable operator, in order of execution."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .._quant.files import RecipeError, read_json, write_text
+from .._quant.observers import MinMax, MovingAverage
+
+FULL_SCALE = 127.5
+NAMES = (
+    *("Convolution", "Convolution_Relu", "Convolution_Sum", "Convolution_Sum_Relu", "Linear", "LinearFuseEltwise"),
+    *("BatchNorm", "MaxPooling", "AvgPool2d", "AdaptiveAvgPool2d", "Relu", "Relu_"),
+)
+
+
+class _IpexAverage(MovingAverage):
+    def __init__(self) -> None:
+        super().__init__()
+        self._batches = 1 << 30  # so that every batch after the first weighs 0.01
+
+
+_OBSERVERS = {"min_max": MinMax, "moving_averager_min_max": _IpexAverage}
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: int
+    name: str
+    algorithm: str = "min_max"
+    weight_granularity: str = "per_channel"
+    inputs_scale: list[float] = field(default_factory=lambda: [1.0])
+    outputs_scale: list[float] = field(default_factory=lambda: [1.0])
+    inputs_uint8_used: list[bool] = field(default_factory=lambda: [False])
+    outputs_uint8_used: list[bool] = field(default_factory=lambda: [False])
+    quantized: bool = True
+
+
+def _is_list_of(value: Any, is_good: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(is_good, value))
+
+
+def _parse_entry(position: int, item: Any) -> Entry:
+    def is_scale(value: Any) -> bool:
+        return type(value) in (int, float) and 1e-30 < value < 1e30
+
+    scales = "a list of positive numbers", lambda value: _is_list_of(value, is_scale)
+    flags = "a list of true or false", lambda value: _is_list_of(value, lambda flag: type(flag) is bool)
+    rules: dict[str, tuple[str, Any]] = {
+        "id": (f"its place in the list, {position}", lambda value: value == position),
+        "name": (f"one of {', '.join(NAMES)}", lambda value: value in NAMES),
+        "algorithm": (" or ".join(_OBSERVERS), lambda value: value in tuple(_OBSERVERS)),
+        "weight_granularity": ("per_channel or per_tensor", lambda value: value in ("per_channel", "per_tensor")),
+        "inputs_scale": scales,
+        "outputs_scale": scales,
+        "inputs_uint8_used": flags,
+        "outputs_uint8_used": flags,
+        "quantized": ("true or false", lambda value: type(value) is bool),
+    }
+    if not isinstance(item, dict):
+        raise RecipeError(f"entry {position} must be an object")
+    for name in (*item, *rules):
+        if name not in item or name not in rules:
+            raise RecipeError(f"entry {position} {'lacks the' if name in rules else 'has an unknown'} field {name!r}")
+        if not rules[name][1](item[name]):
+            raise RecipeError(f"entry {position} has {name} {item[name]!r}, which must be {rules[name][0]}")
+    return Entry(**item)
+
+
+def _scale(observer: MinMax) -> list[float]:
+    low, high = observer.range()
+    largest = max(-low.item(), high.item())
+    return [FULL_SCALE / largest if largest > 1e-20 else 1.0]
+
+
+class Configuration:
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self.origin = "this calibration" if path is None else os.fspath(path)
+        self._loaded: list[Entry] = []
+        self._observed: list[tuple[Entry, MinMax, MinMax]] = []
+        if path is not None:
+            try:
+                items = read_json(path)
+                if not isinstance(items, list) or not items:
+                    raise RecipeError("it must be a list with an entry for each operator")
+                self._loaded = [_parse_entry(position, item) for position, item in enumerate(items)]
+            except RecipeError as error:
+                raise RecipeError(f"{self.origin}: {error}") from None
+
+    def entries(self) -> list[Entry]:
+        """From calibration if there was any, or else from the file."""
+        seen = [
+            dataclasses.replace(entry, inputs_scale=_scale(inputs), outputs_scale=_scale(outputs))
+            for entry, inputs, outputs in self._observed
+        ]
+        return seen or self._loaded
+
+    def mismatch(self, detail: str) -> RecipeError:
+        return RecipeError(f"{self.origin} is for another model, or for its eager or scripted form: {detail}")
+
+    def check_name(self, entry: Entry, name: str) -> None:
+        if entry.name != name:
+            raise self.mismatch(f"entry {entry.id} is a {entry.name}, and this operator is a {name}")
+
+    def observe(self, position: int, name: str, source: torch.Tensor, result: torch.Tensor) -> None:
+        if position == len(self._observed):
+            if self._loaded and position >= len(self._loaded):
+                raise self.mismatch(f"it has no entry {position}, for a {name}")
+            entry = self._loaded[position] if self._loaded else Entry(position, name)  # the user's edits carry over
+            self.check_name(entry, name)
+            self._observed.append((entry, _OBSERVERS[entry.algorithm](), _OBSERVERS[entry.algorithm]()))
+        entry, *observers = self._observed[position]
+        self.check_name(entry, name)
+        extremes = [torch.stack(tensor.detach().float().aminmax()).view(2, 1) for tensor in (source, result)]
+        if not all(pair.isfinite().all() for pair in extremes):
+            raise ValueError(f"calibration met NaN or infinity at entry {position} ({name})")
+        for observer, pair in zip(observers, extremes):
+            observer.observe(pair)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        if not self._observed:
+            raise ValueError(
+                f"calibration saw no operator, so {os.fspath(path)} is left as it is: "
+                'run the model on the device inside AutoMixPrecision(conf, "calibration") first'
+            )
+        write_text(path, json.dumps([dataclasses.asdict(entry) for entry in self.entries()], indent=2))
+
+
+class Cursor:
+    """Counts the quantizable operators of one AutoMixPrecision block."""
+
+    def __init__(self, configuration: Configuration, calibrates: bool) -> None:
+        self.configuration, self.calibrates, self.position = configuration, calibrates, 0
+        self.entries = [] if calibrates else configuration.entries()
+        if not calibrates and not self.entries:
+            raise ValueError("int8 needs scales: calibrate first, or pass AmpConf a configure_file")
+
+    def observe(self, name: str, source: torch.Tensor, result: torch.Tensor) -> None:
+        self.configuration.observe(self.position, name, source, result)
+        self.position += 1
+
+    def entry_at(self, position: int, name: str) -> Entry:
+        """The list starts again for the next batch of the same block."""
+        entry = self.entries[position % len(self.entries)]
+        self.configuration.check_name(entry, name)
+        return entry
+
+    def next_entry(self, name: str) -> Entry:
+        self.position += 1
+        return self.entry_at(self.position - 1, name)
+
+    def check_finished(self) -> None:
+        if self.entries and self.position % len(self.entries):
+            entry = self.entries[self.position % len(self.entries)]
+            raise self.configuration.mismatch(f"the model ended before entry {entry.id}, a {entry.name}")

@@ -1,0 +1,47 @@
+"""What the CPU would report for an operator's result, so that it can be computed in another layout."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime.views import extent
+
+
+class Geometry(NamedTuple):
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+
+def _described(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return Geometry(value.dtype, value.shape, value.stride())
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_described, value))
+    return 1.0 if type(value) is float else value  # a float's value decides no layout
+
+
+def _zeros(value: Any) -> Any:
+    if type(value) is Geometry:
+        memory = torch.zeros(extent(value.shape, value.strides), dtype=value.dtype, device="cpu")
+        return memory.as_strided(value.shape, value.strides)
+    return list(map(_zeros, value)) if type(value) is tuple else value
+
+
+@functools.lru_cache(maxsize=4096)
+def _rehearsed(op: Any, args: Any, names: tuple[str, ...], values: Any) -> list[Geometry] | None:
+    try:
+        result = op(*_zeros(args), **dict(zip(names, _zeros(values))))
+    except (IndexError, RuntimeError, ValueError):
+        return None
+    return [Geometry(t.dtype, t.shape, t.stride()) for t in (result if isinstance(result, tuple) else [result])]
+
+
+def foresee(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Geometry] | None:
+    """Runs the CPU's operator on zeros, once for each set of shapes. None if it refuses them."""
+    return _rehearsed(op, _described(args), tuple(kwargs), _described(list(kwargs.values())))

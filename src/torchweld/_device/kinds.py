@@ -1,0 +1,62 @@
+"""IPEX's names for the steps of a fused graph."""
+
+from __future__ import annotations
+
+from torch.fx import Node
+
+from .._engines.plan import Placement
+from .._fused import compute, movement
+from .._fused.graph import arguments, shape_of
+
+_PART_OF_A_LAYER = ("convolution", "addmm", "mm", "bmm", "batch_norm", "constant_pad_nd", "to int8", "to bf16")
+_SPELLINGS = {"add": "sum", "hardtanh": "clamp", "silu": "swish"}
+_ATEN_NAMES = {"to int8": "quantize", "to bf16": "to", "to_copy": "to", "copy": "contiguous"}
+
+
+def _short(name: str) -> str:
+    for known in ("batch_norm", "layer_norm", "group_norm", "scaled_dot_product"):
+        if known in name:
+            return "scaled_dot_product_attention" if known == "scaled_dot_product" else known
+    return _ATEN_NAMES.get(name, name.removesuffix("_with_indices"))
+
+
+def fused_onto(layer: Node) -> list[str]:
+    names = (name if name.startswith("to ") else _short(name) for name in layer.meta["operators"])
+    fused = "_".join(
+        _SPELLINGS.get(name, name) for name in names if name not in _PART_OF_A_LAYER and " merged" not in name
+    )
+    return fused.replace("sigmoid_mul", "swish").split("_") if fused else []
+
+
+def _is_channel_shuffle(node: Node) -> bool:
+    node = arguments(node)[0] if node.target is movement.reshape else node
+    if node.target is not movement.permute or node.args[1] != (0, 2, 1, 3, 4):
+        return False
+    split = arguments(node)[0]
+    return split.target is movement.reshape and shape_of(arguments(split)[0])[2:] == shape_of(split)[3:]
+
+
+def kind_of(step: Placement, fuses: bool) -> str:
+    node = step.node
+    if step.operators == ("copy",):
+        return "ipex::shuffle_2d" if fuses and _is_channel_shuffle(node) else "aten::contiguous"
+    if node.target is compute.conv:
+        names = [f"conv{'_transpose' * arguments(node)[5].transposed}{len(shape_of(node)) - 2}d", *fused_onto(node)]
+    elif node.target in compute.CONTRACTIONS:
+        names = [node.target.__name__, *fused_onto(node)]  # type: ignore[union-attr]
+    else:
+        names = [_short(name) for name in step.operators]
+    return f"{'ipex' if len(names) > 1 else 'aten'}::{'_'.join(names)}"
+
+
+def entry_name(node: Node) -> str | None:
+    """The node's name in a configure file, if it is quantizable."""
+    if node.target is compute.conv:
+        return "_".join(["Convolution", *(name.title() for name in ("sum", "relu") if name in fused_onto(node))])
+    if node.target is compute.linear:
+        return "LinearFuseEltwise" if fused_onto(node) else "Linear"
+    if node.target is compute.pool:
+        _, kind, _, geometry = arguments(node)
+        return {"max": "MaxPooling", "mean": "AvgPool2d" if geometry else "AdaptiveAvgPool2d"}.get(kind)
+    names = {("relu",): "Relu", ("batch_norm",): "BatchNorm"}
+    return names.get(tuple(map(_short, node.meta["operators"]))) if node.target is compute.rows else None  # type: ignore[arg-type]

@@ -1,0 +1,92 @@
+"""Convolution and linear layers on the engines, one at a time. Weights are packed once, until they are written to."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._codegen.dots import int8_dot
+from .._codegen.formula import Formula, apply, operand
+from .._codegen.isa import Isa, select_isa
+from .._engines.single import Single
+from .._fused import compute
+from .._fused.compute import SUM, ConvGeometry
+from .._fused.graph import Spec
+from .._quant import scales
+from .._settings import Settings
+from .configure import Entry
+from .memory import BYTE_ZERO, Held, memory_of, on_host, stored
+
+_F32 = torch.float32
+
+
+@functools.cache
+def host_isa() -> Isa | None:
+    return select_isa()
+
+
+class _Packed:
+    """One weight in one precision, with a plan for each input."""
+
+    def __init__(self, weight: Tensor, dtype: torch.dtype, geometry: ConvGeometry | None, per_tensor: bool) -> None:
+        isa, groups = host_isa(), geometry.groups if geometry else 1
+        assert isa
+        if geometry and geometry.transposed:
+            weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+        if dtype == torch.int8:
+            largest = int8_dot(isa).largest_weight
+            units = scales.filter_steps(weight, None, groups, largest)
+            self.units = units.max().expand_as(units) if per_tensor else units
+            weight = scales.rounded_weight(weight, None, groups, largest, self.units)
+        self.single = Single(compute.conv if geometry else compute.linear, weight.to(dtype), Settings(isa))
+
+
+def _packed(weight: Tensor, *form: Any) -> _Packed:
+    derived = {} if weight.is_cpu else memory_of(weight).derived
+    key = weight.storage_offset(), weight.shape, weight.stride(), *form
+    if key not in derived:
+        derived[key] = _Packed(on_host(weight), *form)
+    return derived[key]
+
+
+def run_layer(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: ConvGeometry | None,
+    shape: Sequence[int],
+    precision: torch.dtype | Entry,
+    relu: bool = False,
+) -> Held:
+    """With no geometry the layer is linear. An entry stands for int8, with its scales."""
+    trailing = [1] * (len(shape) - 2) if geometry else []
+    source, operands, total, options = stored(x), [], SUM, {}
+
+    def term(tensor: Tensor) -> Formula:
+        operands.append(tensor)
+        return operand(len(operands), _F32)
+
+    if isinstance(precision, Entry):
+        packed = _packed(weight, torch.int8, geometry, precision.weight_granularity == "per_tensor")
+        scale = source.scale or precision.inputs_scale[0]
+        source = source if source.scale else Held.quantized(source.real(), scale)
+        total, options = total * term((packed.units / scale).view(-1, *trailing)), {"zero_point": BYTE_ZERO}
+    else:
+        packed = _packed(weight, precision, geometry, False)
+        source = Held(source.real()) if source.scale else source
+    total = total if bias is None else total + term(stored(bias).real().view(-1, *trailing))
+    total = apply("at_least", total, 0) if relu else total
+    result_scale = precision.outputs_scale[0] if isinstance(precision, Entry) else None
+    if isinstance(precision, Entry):
+        total = Formula(
+            "byte", torch.uint8, (apply("fma", total, term(torch.tensor(result_scale, dtype=_F32)), BYTE_ZERO),)
+        )
+    else:
+        total = total.to(precision)
+    rest = (geometry,) if geometry else ()
+    result = packed.single(source.tensor, total, operands, rest, Spec(tuple(shape), total.dtype), options)
+    return Held(result, result_scale)

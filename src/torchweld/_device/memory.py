@@ -1,0 +1,162 @@
+"""What stands behind a device storage: plain host memory, and perhaps the same values as the kernels keep them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+NAME = "dpcpp"
+CPU = torch.device("cpu")
+BYTE_ZERO = 128
+
+_storage_at = torch._C._construct_storage_from_data_pointer
+_on_cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+def with_cpu_kernel(op: Any) -> Any:
+    """The CPU's kernel, to run on device tensors as they are. That suits operators that touch no values."""
+    return functools.partial(op._handle.redispatch_boxed, _on_cpu)
+
+
+set_geometry = with_cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+
+
+@functools.cache
+def device() -> torch.device:
+    return torch.device(NAME, 0)
+
+
+class Held(NamedTuple):
+    """Values in the kernels' layout and precision."""
+
+    tensor: Tensor
+    scale: float | None = None  # of int8, which is stored as real * scale + BYTE_ZERO
+
+    @staticmethod
+    def quantized(real: Tensor, scale: float) -> Held:
+        return Held((real * scale).add_(BYTE_ZERO).round_().clamp_(0, 255).to(torch.uint8), scale)
+
+    def real(self) -> Tensor:
+        return self.tensor.float() if self.scale is None else self.tensor.float().sub_(BYTE_ZERO).div_(self.scale)
+
+
+class Memory:
+    """All aliases of a device tensor have one Memory. A held tensor always reports float32."""
+
+    __slots__ = ("derived", "described", "held", "host", "is_plain", "reported_strides")
+    reorders = 0  # how often any held tensor has been turned plain
+
+    def __init__(self, host: UntypedStorage) -> None:
+        self.host = host
+        self.is_plain = True  # the host memory is up to date
+        self.held: Held | None = None
+        self.reported_strides: tuple[int, ...] = ()  # with which `held` belongs in the host memory
+        self.described: tuple[Sequence[int], Sequence[int]] | None = None  # the result that made it, under auto-dnnl
+        self.derived: dict[Hashable, Any] = {}  # packed weights, until the next write
+
+    def plain(self) -> UntypedStorage:
+        if not self.is_plain and self.held:
+            target = torch.empty(0, dtype=torch.float32, device=CPU)
+            target.set_(self.host, 0, self.held.tensor.shape, self.reported_strides)
+            target.copy_(self.held.tensor if self.held.scale is None else self.held.real())
+            self.is_plain = True
+            Memory.reorders += 1
+        return self.host
+
+    def before_write(self) -> UntypedStorage:
+        host = self.plain()
+        if self.held:
+            self.described = self.held.tensor.shape, self.reported_strides
+        self.held, self.derived = None, {}
+        return host
+
+    def hold(self, held: Held, reported_strides: tuple[int, ...]) -> None:
+        self.held, self.reported_strides, self.is_plain, self.derived = held, reported_strides, False, {}
+        self.described = held.tensor.shape, held.tensor.stride()
+
+
+def memory_of_storage(storage: UntypedStorage) -> Memory:
+    try:
+        return storage._memory  # type: ignore[attr-defined]
+    except AttributeError:  # made in C++, over memory that another tensor owns
+        return Memory(_storage_at(storage.data_ptr(), CPU, storage.nbytes()))
+
+
+def memory_of(tensor: Tensor) -> Memory:
+    return memory_of_storage(tensor.untyped_storage())
+
+
+def device_storage(host: UntypedStorage) -> UntypedStorage:
+    storage = _storage_at(host.data_ptr(), device(), host.nbytes())
+    storage._memory = Memory(host)  # type: ignore[attr-defined]
+    return storage
+
+
+def follow_host(storage: UntypedStorage, host: UntypedStorage) -> None:
+    """Points a device storage, and so all its tensors, at host memory that has moved or grown."""
+    storage._swap_data_ptr_(_storage_at(0, device(), 0))  # type: ignore[attr-defined]
+    storage._swap_data_ptr_(_storage_at(host.data_ptr(), device(), host.nbytes()))  # type: ignore[attr-defined]
+    storage._memory = memory = memory_of_storage(storage)  # type: ignore[attr-defined]
+    memory.host = host
+
+
+def on_host(tensor: Tensor, writes: bool = False) -> Tensor:
+    """A CPU tensor over the same plain memory. A CPU tensor is itself."""
+    if tensor.is_cpu:
+        return tensor
+    memory = memory_of(tensor)
+    alias = torch.empty(0, dtype=tensor.dtype, device=CPU)
+    alias.set_(
+        memory.before_write() if writes else memory.plain(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+    if tensor.is_conj():
+        torch._C._set_conj(alias, True)
+    if tensor.is_neg():
+        torch._C._set_neg(alias, True)
+    return alias
+
+
+def on_device(tensor: Tensor, is_dil: bool = False) -> Tensor:
+    """A device tensor that takes over a CPU tensor's memory."""
+    storage, shape, strides = device_storage(tensor.untyped_storage()), tensor.shape, tensor.stride()
+    result = torch._C._acc.create_empty_tensor((0,), tensor.dtype)  # type: ignore[attr-defined]
+    set_geometry(result, storage, tensor.storage_offset(), shape, strides)
+    if is_dil:
+        storage._memory.described = shape, strides  # type: ignore[attr-defined]
+    return result
+
+
+def _same_places(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
+    return all(size == 1 or a == b for size, a, b in zip(shape, first, second))
+
+
+def holding(held: Held, strides: tuple[int, ...]) -> Tensor:
+    """A device tensor that reports these strides. Its plain memory stays untouched until something needs it."""
+    tensor = held.tensor
+    if tensor.dtype == torch.float32 and _same_places(tensor.shape, tensor.stride(), strides):
+        return on_device(tensor.as_strided(tensor.shape, strides), is_dil=True)
+    result = on_device(torch.empty_strided(tensor.shape, strides, dtype=torch.float32, device=CPU))
+    memory_of(result).hold(held, strides)
+    return result
+
+
+def held_by(tensor: Tensor) -> Held | None:
+    """The tensor's own values in what its memory holds, if they can be had from there without a reorder."""
+    memory = None if tensor.is_cpu else memory_of(tensor)
+    if memory is None or memory.held is None or tensor.dtype != torch.float32 or tensor.is_neg():
+        return None
+    whole, strides, offset = memory.held.tensor, tensor.stride(), tensor.storage_offset()
+    if tensor.shape == whole.shape and offset == 0 and _same_places(whole.shape, strides, memory.reported_strides):
+        return memory.held
+    if _same_places(whole.shape, whole.stride(), memory.reported_strides):
+        return memory.held._replace(tensor=whole.as_strided(tensor.shape, strides, whole.storage_offset() + offset))
+    return None
+
+
+def stored(tensor: Tensor) -> Held:
+    """The tensor's values, in whatever form is at hand."""
+    return held_by(tensor) or Held(on_host(tensor))
