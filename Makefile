@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 .PHONY: test lint demo bench
 
 test: lint
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ from tests.support.tensors import around, broadcasting_to, tensors, values, with
 from torchweld._codegen.formula import apply, operand
 from torchweld._fused import compute
 from torchweld._fused.compute import SUM, ConvGeometry
+from torchweld._kernels.copy import Interleave
 
 GATED = apply("at_least", SUM, 0) * operand(1, torch.float32)
 more_examples = settings(max_examples=2 * settings().max_examples)
@@ -81,3 +82,13 @@ def test_nan_and_infinity_reach_only_their_windows(isa, groups, depth, dtype):
     weight, bias = constant(values(16, depth, 3, 3, dtype=dtype)), constant(values(16, dtype=dtype))
     result = check(compute.conv, x, weight, bias, SUM.to(dtype), [], _padded_by_one(groups), isa=isa).result
     assert result.isnan().any() and result.isfinite().any()
+
+
+@pytest.mark.parametrize("planes", [2, 3, 4])
+@pytest.mark.parametrize("width", [7, 16, 37])
+def test_an_image_of_a_few_planes_is_interleaved(isa, planes, width, monkeypatch):
+    interleaved = []
+    monkeypatch.setattr("torchweld._kernels.copy.Interleave", lambda n: interleaved.append(n) or Interleave(n))
+    x, weight = torch.randn(2, planes, 5, width), constant(torch.randn(8, planes, 3, 3))
+    check(compute.conv, x, weight, None, SUM, [], ConvGeometry((1, 1), (1, 1), (1, 1), (1, 1), 1, False), isa=isa)
+    assert set(interleaved) == {planes}

@@ -31,5 +31,7 @@ def test_field_case(name, dtype, row, use_isa):
 
     fast(*batch)  # finite and not empty, so that kernels run
     native = [step.precision for step in layers_of(fast) if step.engine == "native"]
-    assert native
-    assert all(precision.startswith("int8" if dtype == torch.int8 else "bf16") for precision in native)
+    lowered = [precision for precision in native if precision.startswith("int8" if dtype == torch.int8 else "bf16")]
+    assert lowered
+    # There, one product is shared, and the two steps that scale it also go by addmm's name.
+    assert len(native) - len(lowered) == (2 if name == "addmm_alpha_beta" else 0)

@@ -167,3 +167,13 @@ def test_bad_options_name_their_cause(options, kind, message):
 def test_calibration_in_train_mode_is_refused():
     with pytest.raises(ValueError, match="train mode"):
         int8(mlp().train(), rows())
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(1, 1), (8, 1), (8, 8), (8, 2)])
+def test_worst_case_layers_do_not_saturate_on_avx2(channels, groups, use_isa):
+    use_isa("avx2")
+    model, x = nn.Conv1d(channels, 8, 4, groups=groups, bias=False).eval(), torch.ones(1, channels, 9)
+    model.weight.fill_(1)
+    fast = int8(model, [torch.cat([x, -0.0 * x])])
+    torch.testing.assert_close(fast(x), model(x))
+    assert precisions_of(fast) == ["int8"]

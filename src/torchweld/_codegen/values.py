@@ -253,9 +253,10 @@ def any_lane(condition: Value) -> Value:
 
 def nearest_byte(x: Value) -> Value:
     """Rounds to even and saturates at 0 and 255. NaN gives any byte."""
-    x, result = smaller(larger(x, 0.0), 255.0), constant(0, torch.int32, x.lanes)
+    x, result = larger(x, 0.0), constant(0, torch.int32, x.lanes)
     rounded = call_named(f"llvm.lrint.{result.suffix}.{x.suffix}", result.type, str(x))
-    return Value(rounded, torch.int32, x.lanes).to(torch.uint8)
+    # Past int32, x86 gives 0x80000000, which as an unsigned number saturates too.
+    return intrinsic("umin", Value(rounded, torch.int32, x.lanes), 255).to(torch.uint8)
 
 
 def fold_lanes(combine: Callable[[Value, Value], Value], vector: Value) -> Value:

@@ -14,6 +14,7 @@ from .._codegen.dots import BF16, FP32, Dot, has_bf16_dot, int8_dot
 from .._codegen.formula import HALF_DTYPES
 from .._fused.graph import dtype_of, is_constant
 from .._kernels.contraction import Filters
+from .._kernels.depthwise import pack_bytes
 from .._kernels.packing import launch_pack, pack_weights
 from .._kernels.tile import best_tile
 from .._runtime.memory import round_up
@@ -54,6 +55,10 @@ def _paged(values: torch.Tensor, dtype: torch.dtype) -> View:
     return View.of_constant(PAGES.zeros(values.shape, dtype).copy_(values))
 
 
+def _cancelling(weight: torch.Tensor, layer: Layer, taps: Sequence[range]) -> torch.Tensor:
+    return _chosen(weight, taps).flatten(1).sum(1, dtype=torch.int32) * -layer.zero_point
+
+
 def _starts(planner: Planner, layer: Layer, taps: Sequence[range], padded_columns: int, dtype: torch.dtype) -> View:
     """Where each group's sums start: at the bias, or at what cancels the inputs' zero point."""
     columns = planner.shape(layer.weight)[0]
@@ -62,7 +67,7 @@ def _starts(planner: Planner, layer: Layer, taps: Sequence[range], padded_column
         return _paged(F.pad(values.reshape(layer.groups, -1), (0, padded_columns - columns // layer.groups)), dtype)
 
     def cancelling(weight: torch.Tensor) -> View:
-        return by_group(_chosen(weight, taps).flatten(1).sum(1, dtype=torch.int32) * -layer.zero_point)
+        return by_group(_cancelling(weight, layer, taps))
 
     form = "starts", layer.groups, padded_columns, dtype
     if layer.bias is not None:
@@ -111,11 +116,20 @@ def packed(planner: Planner, layer: Layer, dot: Dot, taps: Sequence[range] = (),
 
 
 def by_tap(planner: Planner, layer: Layer, taps: Sequence[range]) -> Filters:
-    """For the depthwise kernel: float32 as (tap, channel). Sums of a few bytes' products are exact in that."""
-    planner.precision = _NAMES[dtype_of(layer.weight)]
+    """For the depthwise kernel, as (tap, channel). Without VNNI bytes are summed in float32, which is exact too."""
+    isa, stored = planner.machine.isa, dtype_of(layer.weight)
+    dot = int8_dot(isa) if stored == torch.int8 and not int8_dot(isa).spare_registers else FP32
+    planner.precision = _NAMES[stored] + " widened" * (stored in HALF_DTYPES)
 
     def transposed(weight: torch.Tensor) -> View:
-        return _paged(_chosen(weight, taps).flatten(1).T, torch.float32)
+        values = _chosen(weight, taps).flatten(1).T
+        return _paged(values if dot is FP32 else pack_bytes(values, isa.lanes, shift=True), dot.lane)
 
-    weights = planner.constants.get(layer.weight, ("by tap", tuple(taps)), transposed)
-    return Filters(weights, _starts(planner, layer, taps, weights.shape[1], torch.float32), FP32)
+    def reordered(weight: torch.Tensor) -> View:
+        return _paged(pack_bytes(_cancelling(weight, layer, taps), isa.lanes, shift=False), dot.sums)
+
+    weights = planner.constants.get(layer.weight, ("by tap", tuple(taps), dot, isa.lanes), transposed)
+    if dot is FP32:
+        return Filters(weights, _starts(planner, layer, taps, weights.shape[1], torch.float32), dot)
+    form = "starts by tap", tuple(taps), layer.zero_point, isa.lanes
+    return Filters(weights, planner.constants.get(layer.weight, form, reordered), dot)

@@ -13,9 +13,10 @@ from .._fused import compute, movement
 from .._fused.compute import PoolGeometry
 from .._fused.graph import Level, level_of
 from .._kernels.attention import launch_attention
+from .._kernels.copy import launch_copy
 from .._kernels.pad import launch_pad
 from .._kernels.pool import Ranges, launch_pool
-from .._kernels.rows import Lookup, ScatteredReduction, launch_copy, launch_rows
+from .._kernels.rows import Lookup, ScatteredReduction, launch_rows
 from .._runtime.views import ShapeMismatch, View, dense_strides
 from . import contractions
 from .planner import Planner, axis_last

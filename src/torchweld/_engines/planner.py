@@ -12,8 +12,8 @@ from torch.fx import Node
 from .._codegen.formula import DTYPES
 from .._fused.graph import Level, dtype_of, level_of, shape_of
 from .._fused.sizes import SizeValues
+from .._kernels.copy import launch_copy
 from .._kernels.machine import Machine
-from .._kernels.rows import launch_copy
 from .._runtime.launch import Launch
 from .._runtime.program import TorchCall
 from .._runtime.views import Buffer, View, dense_strides, extent

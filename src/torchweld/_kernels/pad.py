@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from .._codegen.formula import number
 from .._runtime.launch import Launch
 from .._runtime.views import View
+from .copy import launch_copy
 from .machine import Machine
-from .rows import launch_copy, launch_rows
+from .rows import launch_rows
 
 
 def launch_pad(machine: Machine, source: View, result: View, before: Sequence[int], value: float) -> list[Launch]:

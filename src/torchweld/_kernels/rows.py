@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from .._codegen.control import lanes, loop, repeat_while, spans, when
-from .._codegen.formula import REDUCTIONS, Formula, operand
+from .._codegen.formula import REDUCTIONS, Formula
 from .._codegen.memory import SCALAR, Pointer, Span, Variable
 from .._codegen.primitives import cost_of, emit_term
 from .._codegen.values import Value, constant, fold_lanes, smaller, unify, where
@@ -241,8 +241,3 @@ def launch_rows(
     )
     kernel = Rows(formula, tuple(map(Access.of, lane_strides)), reduces_lanes, keeps_shape)
     return [Launch(kernel, args, row_tasks * column_tasks)]
-
-
-def launch_copy(machine: Machine, source: View, target: View) -> list[Launch]:
-    """Broadcasts, converts and moves into the target's layout."""
-    return launch_rows(machine, operand(0, source.dtype).to(target.dtype), [source], target) if target.numel else []

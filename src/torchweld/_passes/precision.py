@@ -156,7 +156,9 @@ def _rounded(b: Builder, layer: Node, steps: Node | None, settings: Settings) ->
     """The weight in int8, and what a unit of each output's sum stands for."""
     assert settings.isa
     weight, groups = arguments(layer)[1], groups_of(layer)
-    largest = 127 if shape_of(weight)[1] == 1 else int8_dot(settings.isa).largest_weight  # one product cannot saturate
+    # The depthwise kernel never adds two products in 16 bits.
+    is_depthwise = shape_of(weight)[:2] == (groups, 1) and groups > 1 and not settings.uses_onednn
+    largest = 127 if is_depthwise else int8_dot(settings.isa).largest_weight
     units = _vector(b, weight, scales.filter_steps, weight, steps, groups, largest)
     return b.add(
         scales.rounded_weight, weight, steps, groups, largest, units, shape=shape_of(weight), dtype=torch.int8
