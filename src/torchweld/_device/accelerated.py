@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +12,10 @@ from .._fused.compute import ConvGeometry
 from .configure import Entry
 from .foresight import foresee
 from .layers import host_isa, run_layer
-from .memory import Held, held_by, holding, memory_of, on_device, on_host, stored
+from .memory import Held, held_by, holding, memory_of, on_device, on_host
 from .plain import Kernel, plain_kernel
-from .switches import Mixing, mixing_now, switches
+from .precision import int8_name, is_observed, is_updating_weights, narrowed, observe, precision_of
+from .switches import mixing_now, switches
 
 aten = torch.ops.aten
 _F32, _BF16 = torch.float32, torch.bfloat16
@@ -32,16 +32,19 @@ _ANY_LAYOUT = [
 ]
 _ROW_MAJOR = [aten.native_layer_norm.default, aten._softmax.default, aten._log_softmax.default]
 _PRODUCTS = [aten.mm.default, aten.bmm.default, aten.addmm.default, aten.addbmm.default, aten.baddbmm.default]
-_IN_PLACE = [*(getattr(aten, f"{name}_").default for name in _ACTIVATIONS.split()), aten.add_.Tensor, aten.mul_.Tensor]
-_INT8_NAMES = {
-    aten.relu.default: "Relu",
-    aten.relu_.default: "Relu_",
-    aten.native_batch_norm.default: "BatchNorm",
-    aten.max_pool2d_with_indices.default: "MaxPooling",
-    aten.max_pool3d_with_indices.default: "MaxPooling",
-    aten.avg_pool2d.default: "AvgPool2d",
-    aten._adaptive_avg_pool2d.default: "AdaptiveAvgPool2d",
-}
+_UPDATES = [aten.add_.Tensor, aten.mul_.Tensor]
+_IN_PLACE = [*(getattr(aten, f"{name}_").default for name in _ACTIVATIONS.split()), *_UPDATES]
+_OPTIMIZERS_USE = [aten.add.Tensor, aten.mul.Tensor, aten.cat.default, aten.mean.dim, *_PRODUCTS]
+
+
+def _any_held(args: Sequence[Any]) -> bool:
+    for arg in args:
+        if isinstance(arg, Tensor):
+            if not arg.is_cpu and memory_of(arg).held is not None:
+                return True
+        elif type(arg) is list and _any_held(arg):
+            return True
+    return False
 
 
 def _tensors(args: Sequence[Any]) -> list[Tensor]:
@@ -68,63 +71,37 @@ def _as_bf16(tensor: Tensor) -> Tensor:
     return _in_any_layout(tensor).to(_BF16).float()
 
 
-def _int8_name(op: Any, args: Sequence[Any]) -> str | None:
-    if op is aten.mean.dim:  # torch's adaptive pooling to one pixel
-        return "AdaptiveAvgPool2d" if args[0].dim() == 4 and args[1:] == ([-1, -2], True) else None
-    return _INT8_NAMES.get(op)
-
-
-def _precision(mixing: Mixing, name: str | None, x: Tensor) -> torch.dtype | Entry:
-    """Steps past the operator's entry, if it has one."""
-    if mixing.cursor and name and not mixing.cursor.calibrates:
-        entry, held = mixing.cursor.next_entry(name), stored(x)
-        # A byte cannot be NaN, so such values go on in fp32.
-        return entry if entry.quantized and (held.scale or held.tensor.isfinite().all()) else _F32
-    return _BF16 if mixing.dtype == _BF16 else _F32
-
-
-def _observe(mixing: Mixing, name: str | None, source: Tensor, result: Tensor) -> None:
-    if mixing.cursor and name and mixing.cursor.calibrates:
-        mixing.cursor.observe(name, source, result)
-
-
-def _narrowed(real: Tensor, precision: torch.dtype | Entry) -> Held:
-    return (
-        Held.quantized(real, precision.outputs_scale[0]) if isinstance(precision, Entry) else Held(real.to(precision))
-    )
-
-
-def _is_updating_weights(mixing: Mixing) -> bool:
-    """In training, arithmetic without gradients is the optimizer's, which works on the fp32 master weights."""
-    return mixing.train and not torch.is_grad_enabled()
+def _contiguous(tensor: Tensor) -> Tensor:
+    return _in_any_layout(tensor).contiguous()
 
 
 def _operator(op: Any) -> Kernel:
-    plain, any_layout = plain_kernel(op), op in _ANY_LAYOUT
+    plain, any_layout, optimizers_use = plain_kernel(op), op in _ANY_LAYOUT, op in _OPTIMIZERS_USE
+    is_norm, is_product, is_3d = op is aten.native_batch_norm.default, op in _PRODUCTS, "pool3d" in op.__name__
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        mixing, tensors = mixing_now(), _tensors(args)
-        mixes = mixing.dtype is not None and not _is_updating_weights(mixing)
-        if not (mixes or (any_layout and switches.auto_dnnl and any(map(held_by, tensors)))) or not _are_float32(
-            tensors
-        ):
+        # The plain kernel would count BatchNorm's statistics as written to, even in eval mode.
+        if switches.mixing.dtype is None and not (any_layout and (is_norm or _any_held(args))):
             return plain(*args, **kwargs)
-        reported = foresee(op, args, kwargs)
+        mixing, tensors = mixing_now(), _tensors(args)
+        mixes = mixing.dtype is not None and not (optimizers_use and is_updating_weights(mixing))
+        takes_statistics = is_norm and args[5]
+        usable = mixes or (any_layout and switches.auto_dnnl and not takes_statistics)
+        reported = foresee(op, args, kwargs) if usable and _are_float32(tensors) else None
         if not reported or reported[0].dtype != _F32 or not reported[0].shape:
             return plain(*args, **kwargs)
-        name = _int8_name(op, args)
-        precision = _precision(mixing, name, tensors[0]) if mixes else _F32
-        if op is aten.native_batch_norm.default and args[5]:
-            # A batch's statistics come from the CPU's kernel on the reported layout, and update the running ones.
+        name = int8_name(op, args)
+        precision = precision_of(mixing, name, tensors[0]) if mixes else _F32
+        if takes_statistics:  # which come from the CPU's kernel on the reported layout, and update the running ones
             first, *others = (on_host(tensor) for tensor in plain(*args, **kwargs))
         else:
-            read = _as_bf16 if op in _PRODUCTS and precision == _BF16 else _in_any_layout
+            read = _as_bf16 if is_product and precision == _BF16 else _in_any_layout
+            read = _contiguous if is_3d and tensors[0].dim() == 4 else read  # ATen refuses this one channels-last
             results = op(*[_real(arg, read) for arg in args], **kwargs)
             first, *others = results if isinstance(results, tuple) else [results]
-        if mixing.cursor:
-            _observe(mixing, name, _in_any_layout(tensors[0]), first)
-        result = holding(_narrowed(first, precision), reported[0].strides)
-        rest = [on_device(_laid_out(other, geometry.strides)) for other, geometry in zip(others, reported[1:])]
+        observe(mixing, name, tensors[0], first)
+        result = holding(narrowed(first, precision), reported[0].strides)
+        rest = [on_device(_laid_out(other, each.strides), True) for other, each in zip(others, reported[1:])]
         return (result, *rest) if rest else result
 
     return kernel
@@ -136,27 +113,42 @@ def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 
+def _update_held(op: Any, target: Tensor, held: Held, precision: Any, args: Sequence[Any], kwargs: Any) -> None:
+    """`held` is the target's part of what its memory holds."""
+    memory = memory_of(target)
+    whole = memory.held
+    assert whole
+    real = part = whole.real()
+    if held is not whole:
+        offset = real.storage_offset() + held.tensor.storage_offset() - whole.tensor.storage_offset()
+        part = real.as_strided(held.tensor.shape, held.tensor.stride(), offset)
+    op(part, *args, **kwargs)
+    # What is stored in fp32 may be the caller's own, and a scale suits only the values that it was measured on.
+    stays_narrow = part.numel() == real.numel() if isinstance(precision, Entry) else whole.tensor.dtype == precision
+    memory.hold(narrowed(real, precision if stays_narrow else _F32), memory.reported_strides)
+
+
 def _in_place(op: Any) -> Kernel:
-    """A tensor keeps the precision that it is stored in, so the caller's own are never rounded."""
+    """A plain tensor stays in fp32, so the caller's own are never rounded."""
     plain = plain_kernel(op)
 
-    def kernel(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        mixing, others, held = mixing_now(), _tensors(args), held_by(target) if switches.auto_dnnl else None
-        name = _int8_name(op, args) if target.dtype == _F32 and target.numel() else None
-        precision = _precision(mixing, name, target)
-        before = _in_any_layout(target).clone() if name and mixing.cursor and mixing.cursor.calibrates else None
-        memory = held and memory_of(target)
-        aliased = any(not other.is_cpu and memory_of(other) is memory for other in others)
-        if memory and held is memory.held and held and not aliased and _are_float32(others):
-            real = op(held.real(), *[_real(arg, _in_any_layout) for arg in args], **kwargs)
-            stays = (
-                precision if held.scale and isinstance(precision, Entry) else _F32 if held.scale else held.tensor.dtype
-            )
-            memory.hold(_narrowed(real, stays), memory.reported_strides)
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        if (switches.mixing.cursor is None and not _any_held(args)) or not switches.auto_dnnl:
+            return plain(*args, **kwargs)
+        target, *rest = args
+        if target.dtype != _F32 or not _are_float32(_tensors(args)):
+            return plain(*args, **kwargs)
+        mixing, name = mixing_now(), int8_name(op, args)
+        precision = _F32 if op in _UPDATES and is_updating_weights(mixing) else precision_of(mixing, name, target)
+        before = _in_any_layout(target).clone() if is_observed(mixing, name) else None
+        if target.is_cpu or any(not other.is_cpu and memory_of(other) is memory_of(target) for other in _tensors(rest)):
+            plain(*args, **kwargs)
+        elif held := held_by(target):
+            _update_held(op, target, held, precision, _real(rest, _in_any_layout), kwargs)
         else:
-            plain(target, *args, **kwargs)
+            op(on_host(target, writes=True), *_real(rest, _in_any_layout), **kwargs)
         if before is not None:
-            _observe(mixing, name, before, _in_any_layout(target))
+            observe(mixing, name, before, _in_any_layout(target))
         return target
 
     return kernel
@@ -166,9 +158,8 @@ def _layer(
     name: str, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Any, reported: Any, relu: bool = False
 ) -> Tensor:
     mixing = mixing_now()
-    held = run_layer(x, weight, bias, geometry, reported.shape, _precision(mixing, name, x), relu)
-    if mixing.cursor:
-        _observe(mixing, name, _in_any_layout(x), held.tensor)
+    held = run_layer(x, weight, bias, geometry, reported.shape, precision_of(mixing, name, x), relu)
+    observe(mixing, name, x, held.tensor)
     return holding(held, reported.strides)
 
 
@@ -188,18 +179,22 @@ def _convolution(*args: Any) -> Tensor:
     )
 
 
-def _linear_or(general: Kernel, op: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _linear_or(general: Kernel, op: Any) -> Kernel:
     """A linear layer arrives as a product with its weight transposed. In fp32 the CPU's own kernel serves."""
-    *bias, x, matrix = args
-    is_linear = (
-        matrix.dim() == 2 and matrix.stride(0) == 1 and not kwargs and all(b.shape == matrix.shape[1:] for b in bias)
-    )
-    mixing = mixing_now()
-    usable = is_linear and mixing.dtype and not _is_updating_weights(mixing) and host_isa() and _are_float32(args)
-    reported = foresee(op, args, {}) if usable else None
-    if not reported:
-        return general(*args, **kwargs)
-    return _layer("Linear", x, matrix.t(), bias[0] if bias else None, None, reported[0])
+    plain = plain_kernel(op)
+
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        if switches.mixing.dtype is None:
+            return plain(*args, **kwargs)
+        *bias, x, matrix = args
+        is_linear = matrix.dim() == 2 and matrix.stride(0) == 1 and all(b.shape == matrix.shape[1:] for b in bias)
+        usable = is_linear and not kwargs and mixing_now().dtype and host_isa() and _are_float32(args)
+        reported = foresee(op, args, {}) if usable else None
+        if not reported:
+            return general(*args, **kwargs)
+        return _layer("Linear", x, matrix.t(), bias[0] if bias else None, None, reported[0])
+
+    return kernel
 
 
 def linear_relu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -221,6 +216,6 @@ def _clone(x: Tensor, **kwargs: Any) -> Tensor:
 
 def kernels() -> dict[Any, Kernel]:
     table = {op: _operator(op) for op in (*_ANY_LAYOUT, *_ROW_MAJOR, *_PRODUCTS)}
-    table |= {op: partial(_linear_or, table[op], op) for op in (aten.mm.default, aten.addmm.default)}
+    table |= {op: _linear_or(table[op], op) for op in (aten.mm.default, aten.addmm.default)}
     table |= {op: _in_place(op) for op in _IN_PLACE}
     return table | {aten._convolution.default: _convolution, aten.clone.default: _clone}

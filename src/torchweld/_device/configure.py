@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import sys
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
@@ -41,6 +43,15 @@ class Entry:
     outputs_uint8_used: list[bool] = field(default_factory=lambda: [False])
     quantized: bool = True
 
+    # IPEX's scale for unsigned bytes spans twice the range of the signed ones that are stored here.
+    @property
+    def input_scale(self) -> float:
+        return self.inputs_scale[0] / (1 + self.inputs_uint8_used[0])
+
+    @property
+    def output_scale(self) -> float:
+        return self.outputs_scale[0] / (1 + self.outputs_uint8_used[0])
+
 
 def _is_list_of(value: Any, is_good: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(map(is_good, value))
@@ -53,7 +64,7 @@ def _parse_entry(position: int, item: Any) -> Entry:
     scales = "a list of positive numbers", lambda value: _is_list_of(value, is_scale)
     flags = "a list of true or false", lambda value: _is_list_of(value, lambda flag: type(flag) is bool)
     rules: dict[str, tuple[str, Any]] = {
-        "id": (f"its place in the list, {position}", lambda value: value == position),
+        "id": (f"its place in the list, {position}", lambda value: type(value) is int and value == position),
         "name": (f"one of {', '.join(NAMES)}", lambda value: value in NAMES),
         "algorithm": (" or ".join(_OBSERVERS), lambda value: value in tuple(_OBSERVERS)),
         "weight_granularity": ("per_channel or per_tensor", lambda value: value in ("per_channel", "per_tensor")),
@@ -79,19 +90,35 @@ def _scale(observer: MinMax) -> list[float]:
     return [FULL_SCALE / largest if largest > 1e-20 else 1.0]
 
 
+def _broken_entry(error: RecipeError) -> str:
+    """Entries hold no other objects, so each closing brace ends one."""
+    cause = error.__context__
+    return f"at entry {cause.doc.count('}', 0, cause.pos)}, " if isinstance(cause, json.JSONDecodeError) else ""
+
+
+def _outermost_forward() -> FrameType | None:
+    """Stands for one call of the whole model."""
+    frame: FrameType | None = sys._getframe()
+    found = None
+    while frame:
+        found = frame if frame.f_code.co_name in ("forward", "_call_impl") else found
+        frame = frame.f_back
+    return found
+
+
 class Configuration:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.origin = "this calibration" if path is None else os.fspath(path)
-        self._loaded: list[Entry] = []
+        self.loaded: list[Entry] = []
         self._observed: list[tuple[Entry, MinMax, MinMax]] = []
         if path is not None:
             try:
                 items = read_json(path)
                 if not isinstance(items, list) or not items:
                     raise RecipeError("it must be a list with an entry for each operator")
-                self._loaded = [_parse_entry(position, item) for position, item in enumerate(items)]
+                self.loaded = [_parse_entry(position, item) for position, item in enumerate(items)]
             except RecipeError as error:
-                raise RecipeError(f"{self.origin}: {error}") from None
+                raise RecipeError(f"{self.origin}: {_broken_entry(error)}{error}") from None
 
     def entries(self) -> list[Entry]:
         """From calibration if there was any, or else from the file."""
@@ -99,7 +126,7 @@ class Configuration:
             dataclasses.replace(entry, inputs_scale=_scale(inputs), outputs_scale=_scale(outputs))
             for entry, inputs, outputs in self._observed
         ]
-        return seen or self._loaded
+        return seen or self.loaded
 
     def mismatch(self, detail: str) -> RecipeError:
         return RecipeError(f"{self.origin} is for another model, or for its eager or scripted form: {detail}")
@@ -109,10 +136,13 @@ class Configuration:
             raise self.mismatch(f"entry {entry.id} is a {entry.name}, and this operator is a {name}")
 
     def observe(self, position: int, name: str, source: torch.Tensor, result: torch.Tensor) -> None:
+        if position > len(self._observed):
+            raise ValueError(f"calibration did not see entry {len(self._observed)}: a scripted module could not run")
         if position == len(self._observed):
-            if self._loaded and position >= len(self._loaded):
+            if self.loaded and position >= len(self.loaded):
                 raise self.mismatch(f"it has no entry {position}, for a {name}")
-            entry = self._loaded[position] if self._loaded else Entry(position, name)  # the user's edits carry over
+            entry = self.loaded[position] if self.loaded else Entry(position, name)  # the user's edits carry over
+            entry = dataclasses.replace(entry, inputs_uint8_used=[False], outputs_uint8_used=[False])
             self.check_name(entry, name)
             self._observed.append((entry, _OBSERVERS[entry.algorithm](), _OBSERVERS[entry.algorithm]()))
         entry, *observers = self._observed[position]
@@ -138,24 +168,31 @@ class Cursor:
     def __init__(self, configuration: Configuration, calibrates: bool) -> None:
         self.configuration, self.calibrates, self.position = configuration, calibrates, 0
         self.entries = [] if calibrates else configuration.entries()
-        if not calibrates and not self.entries:
-            raise ValueError("int8 needs scales: calibrate first, or pass AmpConf a configure_file")
+        self._call: FrameType | None = None  # in which the list last began
 
     def observe(self, name: str, source: torch.Tensor, result: torch.Tensor) -> None:
         self.configuration.observe(self.position, name, source, result)
         self.position += 1
 
-    def entry_at(self, position: int, name: str) -> Entry:
-        """The list starts again for the next batch of the same block."""
-        entry = self.entries[position % len(self.entries)]
-        self.configuration.check_name(entry, name)
-        return entry
-
     def next_entry(self, name: str) -> Entry:
+        """The list starts again for the next batch of the same block, but not within one call of a model."""
+        if not self.entries:
+            raise ValueError("int8 needs scales: calibrate first, or pass AmpConf a configure_file")
+        place = self.position % len(self.entries)
+        if place == 0:
+            earlier, self._call = self._call, _outermost_forward()
+            if earlier is not None and earlier is self._call:
+                raise self.configuration.mismatch(f"it has no entry {len(self.entries)}, for a {name}")
+        try:
+            self.configuration.check_name(self.entries[place], name)
+        except RecipeError:
+            self.position = 0  # a block that is never left may go on with the right model
+            raise
         self.position += 1
-        return self.entry_at(self.position - 1, name)
+        return self.entries[place]
 
     def check_finished(self) -> None:
-        if self.entries and self.position % len(self.entries):
-            entry = self.entries[self.position % len(self.entries)]
+        entries, self._call = self.entries or self.configuration.loaded, None
+        if entries and self.position % len(entries):
+            entry = entries[self.position % len(entries)]
             raise self.configuration.mismatch(f"the model ended before entry {entry.id}, a {entry.name}")

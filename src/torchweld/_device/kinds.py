@@ -6,10 +6,11 @@ from torch.fx import Node
 
 from .._engines.plan import Placement
 from .._fused import compute, movement
-from .._fused.graph import arguments, shape_of
+from .._fused.graph import Level, arguments, level_of, shape_of
 
 _PART_OF_A_LAYER = ("convolution", "addmm", "mm", "bmm", "batch_norm", "constant_pad_nd", "to int8", "to bf16")
 _SPELLINGS = {"add": "sum", "hardtanh": "clamp", "silu": "swish"}
+_IPEX_FUSIONS = [name.split("_") for name in ("sum_relu", "sum", "relu", "swish", "sigmoid", "clamp", "elu", "gelu")]
 _ATEN_NAMES = {"to int8": "quantize", "to bf16": "to", "to_copy": "to", "copy": "contiguous"}
 
 
@@ -25,7 +26,11 @@ def fused_onto(layer: Node) -> list[str]:
     fused = "_".join(
         _SPELLINGS.get(name, name) for name in names if name not in _PART_OF_A_LAYER and " merged" not in name
     )
-    return fused.replace("sigmoid_mul", "swish").split("_") if fused else []
+    if not any(level_of(operand) is Level.RUNTIME for operand in arguments(layer)[4]):
+        fused = fused.replace("sum", "add")  # a sum is with another tensor
+    parts = fused.replace("sigmoid_mul", "swish").split("_") if fused else []
+    # A step that begins as one of IPEX's fusions has its name, whatever arithmetic rides along.
+    return next((known for known in _IPEX_FUSIONS if parts[: len(known)] == known), parts)
 
 
 def _is_channel_shuffle(node: Node) -> bool:
@@ -58,5 +63,9 @@ def entry_name(node: Node) -> str | None:
     if node.target is compute.pool:
         _, kind, _, geometry = arguments(node)
         return {"max": "MaxPooling", "mean": "AvgPool2d" if geometry else "AdaptiveAvgPool2d"}.get(kind)
-    names = {("relu",): "Relu", ("batch_norm",): "BatchNorm"}
-    return names.get(tuple(map(_short, node.meta["operators"]))) if node.target is compute.rows else None  # type: ignore[arg-type]
+    if node.target is not compute.rows:
+        return None
+    last, (_, _, shape, axes, _) = _short(node.meta["operators"][-1]), arguments(node)
+    if last == "mean" and len(shape) == 4 and tuple(axes) == (2, 3):
+        return "AdaptiveAvgPool2d"
+    return {"relu": "Relu", "batch_norm": "BatchNorm"}.get(last)

@@ -64,7 +64,9 @@ def run_layer(
 ) -> Held:
     """With no geometry the layer is linear. An entry stands for int8, with its scales."""
     trailing = [1] * (len(shape) - 2) if geometry else []
-    source, operands, total, options = stored(x), [], SUM, {}
+    source, total = stored(x), SUM
+    operands: list[Tensor] = []
+    options: dict[str, Any] = {}
 
     def term(tensor: Tensor) -> Formula:
         operands.append(tensor)
@@ -72,7 +74,7 @@ def run_layer(
 
     if isinstance(precision, Entry):
         packed = _packed(weight, torch.int8, geometry, precision.weight_granularity == "per_tensor")
-        scale = source.scale or precision.inputs_scale[0]
+        scale = source.scale or precision.input_scale
         source = source if source.scale else Held.quantized(source.real(), scale)
         total, options = total * term((packed.units / scale).view(-1, *trailing)), {"zero_point": BYTE_ZERO}
     else:
@@ -80,7 +82,7 @@ def run_layer(
         source = Held(source.real()) if source.scale else source
     total = total if bias is None else total + term(stored(bias).real().view(-1, *trailing))
     total = apply("at_least", total, 0) if relu else total
-    result_scale = precision.outputs_scale[0] if isinstance(precision, Entry) else None
+    result_scale = precision.output_scale if isinstance(precision, Entry) else None
     if isinstance(precision, Entry):
         total = Formula(
             "byte", torch.uint8, (apply("fma", total, term(torch.tensor(result_scale, dtype=_F32)), BYTE_ZERO),)

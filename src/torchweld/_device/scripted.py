@@ -3,44 +3,33 @@
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from .._engines.plan import Plan
-from .._frontend.clone import independent_copy
-from .._frontend.forward import forwards_of, install
-from .._frontend.python_runs import isa_or_warn
+from .._capture.errors import TraceFailed, Uncapturable
+from .._engines.constants import Refusal
+from .._frontend import arguments
+from .._frontend.clone import STAND_IN, independent_copy
+from .._frontend.compiled import Compiled
+from .._frontend.forward import Forward, install
+from .._frontend.python_runs import booked, is_transformed, isa_or_warn
+from .._frontend.writes import note_writes
 from .._settings import Settings
 from .._tuning.calibration import Sample, retarget
-from .kinds import kind_of
-from .memory import Held, memory_of, on_host
+from .configure import Cursor, Entry
+from .memory import NAME, memory_of, on_host
+from .precision import Precision, narrowed
 from .scripted_int8 import EntryChooser
-from .switches import Mixing, mixing_now, switches, unmixed
+from .step_graph import graph_for
+from .switches import is_unmixed, mixing_now, switches, unmixed
 
-
-@dataclass(frozen=True)
-class GraphNode:
-    _kind: str
-
-    def kind(self) -> str:
-        return self._kind
-
-
-@dataclass(frozen=True)
-class StepGraph:
-    _nodes: tuple[GraphNode, ...]
-
-    def nodes(self) -> Iterator[GraphNode]:
-        return iter(self._nodes)
-
-    def __str__(self) -> str:
-        return "\n".join(node.kind() for node in self._nodes)
+_UNWRITTEN = "unwritten"  # among what is derived from a storage, which any write drops
+_NO_GRAPH = object()
 
 
 class _Function(nn.Module):
@@ -52,95 +41,124 @@ class _Function(nn.Module):
         return self.function(*args, **kwargs)
 
 
-class _FollowsMode:
-    """Stands around the compiled forward, and retargets it when the precision mode has changed."""
+class _FollowsMode(Forward):
+    """A compiled forward that is retargeted when the precision mode has changed."""
 
-    def __init__(self, module: nn.Module, settings: Settings) -> None:
-        self._module, self._settings, self.__wrapped__ = module, settings, module.forward
-        self._mode: Hashable = None
-        self._chooser: EntryChooser | None = None
-        self._lock = threading.RLock()
+    def __init__(self, module: nn.Module, replaced: Any, settings: Settings) -> None:
+        super().__init__(module, replaced, settings)
+        self._mode: Any = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_lock": None, "_mode": "unknown", "_chooser": None}
+    def __reduce__(self) -> Any:
+        return _restored, (self.module, self.replaced, self.settings.fuses, self.settings.module_path)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
-
-    def _follow(self, mixing: Mixing) -> None:
-        cursor = mixing.cursor
-        mode: Hashable = mixing.dtype
-        if cursor:
-            start = cursor.position % len(cursor.entries) if cursor.entries else cursor.position
-            mode = cursor.configuration if cursor.calibrates else repr(cursor.entries), start
-        with self._lock:
-            if mode != self._mode:
-                self._mode, self._chooser = mode, EntryChooser(cursor) if cursor else None
-                dtype = None if cursor else mixing.dtype
-                retarget(self._module, replace(self._settings, dtype=dtype, chooser=self._chooser))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    @torch._disable_dynamo
+    def _route(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.settings.module_path:
+            return super()._route(args, kwargs) if is_unmixed() else self._eager("called by itself", args, kwargs)
+        if self.module.training:
+            return self._eager("train mode runs in eager: call .eval() first", args, kwargs)
+        _note_uncounted_writes(self._states[0].snapshot.tensors if self._states else self._state().snapshot.tensors)
         mixing = mixing_now()
-        if self._module.training:
-            return self.__wrapped__(*args, **kwargs)  # in eager, which mixes by itself
-        self._follow(mixing)
+        if mixing.cursor:
+            result = self._in_int8(mixing.cursor, args, kwargs)
+            if result is _NO_GRAPH:  # only eager can count the operators in order of execution
+                return self._eager("in int8, a module that is not one graph runs in eager", args, kwargs)
+            return result
+        with self._lock:
+            if mixing.dtype != self._mode:
+                self._mode = mixing.dtype
+                retarget(self.module, replace(self.settings, dtype=mixing.dtype, chooser=None))
         with unmixed():
-            result = self.__wrapped__(*args, **kwargs)
-        if mixing.cursor and self._chooser:
-            mixing.cursor.position += len(self._chooser.places)
+            result = super()._route(args, kwargs)
         if mixing.dtype:
-            self._store_narrow(result, mixing, (args, kwargs))
+            self._store_narrow(result, mixing.dtype, (args, kwargs))
         return result
 
-    def _store_narrow(self, result: Any, mixing: Mixing, given: Any) -> None:
-        """As the eager operators leave their results."""
-        entry = self._chooser.result_entry if self._chooser else None
-        others = (*pytree.tree_leaves(given), *self._module.parameters(), *self._module.buffers())
+    def _eager(self, reason: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The eager operators mix by themselves."""
+        return self.python.run(reason, self.__wrapped__, args, kwargs, all_eager=True)
+
+    def _chooser_for(self, cursor: Cursor) -> EntryChooser:
+        start = cursor.position % len(cursor.entries) if cursor.entries else cursor.position
+        mode = cursor.calibrates, cursor.configuration.origin, cursor.entries or cursor.configuration, start
+        with self._lock:
+            if mode != self._mode or not isinstance(self.settings.chooser, EntryChooser):
+                self._mode = mode
+                self.settings = replace(self.settings, dtype=None, chooser=EntryChooser(cursor, start))
+                for compiled in self.compiled():
+                    compiled.retarget(self.settings)
+            assert isinstance(self.settings.chooser, EntryChooser)
+            return self.settings.chooser
+
+    def _in_int8(self, cursor: Cursor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        state = self._state()
+        if state.in_python or self.settings.isa is None or is_transformed():
+            return _NO_GRAPH
+        try:
+            tensors, template, key = arguments.split(args, kwargs)
+        except (Refusal, Uncapturable):
+            return _NO_GRAPH
+        chooser = self._chooser_for(cursor)
+        call = state.calls.get(key) or self._new_call(state, key, template)
+        if not isinstance(call, Compiled):
+            return _NO_GRAPH
+        with unmixed():
+            try:
+                result, refusal = booked(call, tensors, state.snapshot.tensors), ""
+            except Uncapturable as error:
+                if not isinstance(error, TraceFailed):  # which may be the input's fault
+                    state.calls[key] = type(error)(str(error))
+                return _NO_GRAPH
+            except Refusal as error:
+                refusal = str(error)
+            if refusal and call.latest:  # such as for NaN, which goes on in fp32
+                result = self._eager(refusal, args, kwargs)
+        if not call.latest:
+            return _NO_GRAPH
+        entry = chooser.step_past(call.latest.graph, cursor)
+        if entry and not refusal:
+            self._store_narrow(result, entry, (args, kwargs))
+        return result
+
+    def _store_narrow(self, result: Any, precision: Precision, given: Any) -> None:
+        """As the eager operators leave their results. The caller's own tensors are never rounded."""
+        others = (*pytree.tree_leaves(given), *self.tensors())
         foreign = {id(memory_of(tensor)) for tensor in others if _is_on_device(tensor)}
         for tensor in filter(_is_on_device, pytree.tree_leaves(result)):
-            memory, real = memory_of(tensor), on_host(tensor)
-            if id(memory) in foreign or real.dtype != torch.float32 or real.nbytes != memory.host.nbytes():
+            memory = memory_of(tensor)
+            if id(memory) in foreign or tensor.dtype != torch.float32 or tensor.nbytes != memory.host.nbytes():
                 continue
-            if mixing.dtype == torch.bfloat16:
-                memory.hold(Held(real.bfloat16()), real.stride())
-            elif entry and real.isfinite().all():
-                memory.hold(Held.quantized(real, entry.outputs_scale[0]), real.stride())
+            real = on_host(tensor)
+            if real.dim() and real.numel() and (not isinstance(precision, Entry) or real.sum().isfinite()):
+                memory.hold(narrowed(real, precision), real.stride())
 
-    def graph_for(self, *args: Any, **kwargs: Any) -> StepGraph:
-        """Runs the module, and lists the steps that ran."""
 
-        def plans() -> list[Plan]:
-            every = (compiled for forward in forwards_of(self._module).values() for compiled in forward.all_compiled())
-            return [plan for compiled in every for _, _, plan in compiled.plans.values()]
-
-        def python_seconds() -> float:
-            return sum(sum(forward.python.seconds.values()) for forward in forwards_of(self._module).values())
-
-        self._follow(mixing_now())
-        before, in_python = {plan: plan.program.seconds() for plan in plans()}, python_seconds()
-        with torch.no_grad():
-            self._module(*args, **kwargs)
-        ran = [plan for plan in plans() if plan.program.seconds() != before.get(plan)]
-        steps = [step for plan in ran for step in plan.placements if step.reason != "calibration"]
-        kinds = [kind_of(step, self._settings.fuses) for step in steps]
-        return StepGraph(tuple(map(GraphNode, ["prim::PythonOp"] * (python_seconds() != in_python) + kinds)))
+def _restored(module: nn.Module, replaced: Any, fuses: bool, module_path: str) -> _FollowsMode:
+    return _FollowsMode(module, replaced, Settings(isa_or_warn(), fuses=fuses, module_path=module_path))
 
 
 def _is_on_device(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_cpu and not value.is_meta
+    return isinstance(value, Tensor) and not value.is_cpu and value.device.type == NAME
+
+
+def _note_uncounted_writes(tensors: Sequence[Tensor]) -> None:
+    """torch counts no write through `.data`, but the device sees them all."""
+    written = [tensor for tensor in tensors if not tensor.is_cpu and _UNWRITTEN not in memory_of(tensor).derived]
+    note_writes(written)
+    for tensor in written:
+        memory_of(tensor).derived[_UNWRITTEN] = True
 
 
 def script(target: nn.Module | Callable[..., Any]) -> nn.Module:
     """A module of the same class, on the same parameters. Control flow on tensors' values is kept."""
     if not callable(target) or isinstance(target, torch.jit.ScriptModule):
         raise TypeError(f"script and trace take a module or a function, not {type(target).__name__}")
-    if isinstance(vars(target).get("forward"), _FollowsMode):
-        return target  # type: ignore[return-value]
+    forward = vars(target).get(STAND_IN) if isinstance(target, nn.Module) else None
+    if isinstance(target, nn.Module) and isinstance(forward, _FollowsMode) and not forward.settings.module_path:
+        return target
     module = independent_copy(target) if isinstance(target, nn.Module) else _Function(target).eval()
-    settings = Settings(isa_or_warn(), fuses=switches.jit_opt)
-    install(module, settings)
-    forward = _FollowsMode(module, settings)
-    vars(module).update(forward=forward, graph_for=functools.partial(_FollowsMode.graph_for, forward))
+    install(module, Settings(isa_or_warn(), fuses=switches.jit_opt), _FollowsMode)
+    vars(module).update(graph_for=functools.partial(graph_for, module))
     return module
 
 
@@ -148,16 +166,10 @@ def trace(
     target: nn.Module | Callable[..., Any], example_inputs: Any = None, example_kwarg_inputs: Any = None
 ) -> nn.Module:
     """As `script`, and compiled for the example at once. Nothing of the example is baked in."""
-    module = script(target)
     if example_inputs is None and example_kwarg_inputs is None:
         raise TypeError("trace needs example inputs")
-    args = (
-        example_inputs
-        if isinstance(example_inputs, (tuple, list))
-        else ()
-        if example_inputs is None
-        else (example_inputs,)
-    )
+    module, args = script(target), () if example_inputs is None else example_inputs
+    args = args if isinstance(args, (tuple, list)) else (args,)
     if not module.training:  # where a call would update BatchNorm's statistics
         with unmixed():
             Sample(tuple(args), example_kwarg_inputs or {}).run(module)

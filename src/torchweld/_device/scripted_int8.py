@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._fused import compute
+from .._fused import compute, movement
 from .._fused.graph import Level, add_node, arguments, level_of, shape_of
 from .._passes.choices import Choice, groups_of, has_constant_weights
 from .._quant.recipe import Layer
@@ -16,39 +17,61 @@ from .configure import FULL_SCALE, Cursor, Entry
 from .kinds import entry_name
 
 
-class EntryChooser:
-    """Numbers a module's operators as they are first compiled, from the place in the file where its call begins."""
+class _Operators(NamedTuple):
+    names: list[str]  # in order of execution
+    last: int | None  # the one that gives the only result
 
-    def __init__(self, cursor: Cursor) -> None:
-        self.cursor, self.start = cursor, cursor.position
-        self.places: dict[tuple[str, str, int], int] = {}
-        self.result_entry: Entry | None = None  # of the operator that gives the result
+
+class EntryChooser:
+    """Numbers each graph's operators from the place in the file where the module's call begins."""
+
+    def __init__(self, cursor: Cursor, start: int) -> None:
+        self._configuration, self._entries, self._calibrates = cursor.configuration, cursor.entries, cursor.calibrates
+        self._start = start
+        self._operators: WeakKeyDictionary[Graph, _Operators] = WeakKeyDictionary()
 
     def __call__(self, graph: Graph, settings: Settings) -> None:
-        counts, results = Counter[tuple[str, str]](), [node for node, _ in arguments(graph.output_node())[0]]
-        self.result_entry = None
-        for node in [node for node in graph.nodes if node.op == "call_function" and level_of(node) is Level.RUNTIME]:
-            if name := entry_name(node):
-                counts[key := (f"{settings.module_path}.{node.meta['module']}", name)] += 1
-                place = self.start + self.places.setdefault((*key, counts[key]), len(self.places))
-                if self.cursor.calibrates:
-                    self._watch(graph, node, place, name)
-                elif (entry := self.cursor.entry_at(place, name)).quantized:
-                    _choose(node, entry)
-                    self.result_entry = entry if results == [node] else self.result_entry
+        results = [_before_views(node) for node, _ in arguments(graph.output_node())[0]]
+        steps = [node for node in graph.nodes if node.op == "call_function" and level_of(node) is Level.RUNTIME]
+        named = {node: name for node in steps if (name := entry_name(node))}
+        last = next((at for at, node in enumerate(named) if results == [node]), None)
+        self._operators[graph] = _Operators(list(named.values()), last)
+        for place, (node, name) in enumerate(named.items(), self._start):
+            if self._calibrates:
+                self._watch(graph, node, place, name)
+            elif place < len(self._entries) and self._entries[place].name == name and self._entries[place].quantized:
+                _choose(node, self._entries[place])
+
+    def step_past(self, graph: Graph | None, cursor: Cursor) -> Entry | None:
+        """Only the graph that ran must suit the file. Gives the entry of its result, if that is int8."""
+        names, last = self._operators.get(graph, _Operators([], None)) if graph else ([], None)
+        if self._calibrates:
+            cursor.position += len(names)
+            return None
+        entries = [cursor.next_entry(name) for name in names]
+        if self._start + len(names) > len(self._entries) > 0:
+            missing = names[len(self._entries) - self._start]
+            raise self._configuration.mismatch(f"it has no entry {len(self._entries)}, for a {missing}")
+        return entries[last] if last is not None and entries[last].quantized else None
 
     def _watch(self, graph: Graph, node: Node, place: int, name: str) -> None:
-        source = arguments(node)[1][0] if node.target is compute.rows else arguments(node)[0]
+        source = next(each for each in node.all_input_nodes if level_of(each) is Level.RUNTIME)
         with graph.inserting_after(node):
             observer = add_node(graph, self._observe, (place, name, source, node), None, node.meta)
         observer.meta.update(has_effect=True, reason="calibration")
 
     def _observe(self, place: int, name: str, source: Tensor, result: Tensor) -> None:
-        self.cursor.configuration.observe(place, name, source, result)
+        self._configuration.observe(place, name, source, result)
+
+
+def _before_views(node: Node) -> Node:
+    while node.target in (movement.reshape, movement.permute):
+        node = arguments(node)[0]
+    return node
 
 
 def _choose(node: Node, entry: Entry) -> None:
     if node.target in (compute.conv, compute.linear) and has_constant_weights(node):
-        shape, reach = shape_of(arguments(node)[1]), FULL_SCALE / entry.inputs_scale[0]
+        shape, reach = shape_of(arguments(node)[1]), FULL_SCALE / entry.input_scale
         low, high, mean = ((value,) * (shape[1] * groups_of(node)) for value in (-reach, reach, 0.0))
         node.meta["choice"] = Choice("int8", "static", Layer("int8", "static", shape, low, high, mean))

@@ -41,6 +41,10 @@ def mixing_now() -> Mixing:
     return mixing
 
 
+def is_unmixed() -> bool:
+    return _thread.unmixed
+
+
 @contextmanager
 def unmixed() -> Iterator[None]:
     """For a compiled module, which lowers its precision by itself."""

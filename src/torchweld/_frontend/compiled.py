@@ -83,6 +83,7 @@ class Compiled:
         self.name, self.settings = name, settings
         self.error: float | None = None  # of lower precision, at the first call
         self.plans: dict[Hashable, tuple[Variant, _Weights, Plan]] = {}
+        self.latest: Variant | None = None  # of the last call
         self._function = function
         self._variants: list[Variant] = []
         self._lock = threading.RLock()
@@ -95,6 +96,7 @@ class Compiled:
             tuple(map(_needs_gradient, state)) if grad else None,
             autocast and torch.get_autocast_dtype("cpu"),
             torch.get_default_dtype(),
+            torch.are_deterministic_algorithms_enabled(),
         )
         geometry = [
             value if type(value) is int else (*_kind_of(value, grad), value.shape, value.stride()) for value in inputs
@@ -107,6 +109,7 @@ class Compiled:
                 found = self._prepare(key, modes, inputs, state)
             values = [*inputs, *state, *found[0].trace.found]
         variant, _, plan = found
+        self.latest = variant
         if variant.trace.written:
             _check_writes(variant.trace.written, values)
         reference = self._reference(variant.trace, inputs, state) if self._awaits_measure() else None

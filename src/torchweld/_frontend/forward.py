@@ -193,11 +193,11 @@ def _is_worth_compiling(module: nn.Module) -> bool:
     return not type(module).__module__.startswith("torch.nn.") or bool(module._modules or module._parameters)
 
 
-def install(root: nn.Module, settings: Settings) -> None:
+def install(root: nn.Module, settings: Settings, kind: type[Forward] = Forward) -> None:
     """Submodules get a Forward too. It serves when they are called directly, or by a parent that runs in Python."""
     for path, module in root.named_modules():
         if module is root or _is_worth_compiling(module):
-            forward = Forward(module, vars(module).get("forward"), replace(settings, module_path=path))
+            forward = kind(module, vars(module).get("forward"), replace(settings, module_path=path))
             vars(module).update({"forward": forward, STAND_IN: forward})
 
 

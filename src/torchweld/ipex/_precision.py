@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import ContextDecorator
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -41,17 +42,17 @@ class AutoMixPrecision(ContextDecorator):
         if (conf.dtype, running_mode) in ((torch.int8, "training"), (torch.bfloat16, "calibration")):
             raise ValueError(f"{conf.dtype} has no {running_mode} mode")
         self._conf, self._mode = conf, running_mode
-        self._outer: list[Mixing] = []
+        self._outer: list[tuple[Mixing, Cursor | None]] = []
 
     def __enter__(self) -> AutoMixPrecision:
         is_int8 = self._conf.dtype == torch.int8
         cursor = Cursor(self._conf._configuration, self._mode == "calibration") if is_int8 else None
-        self._outer.append(switches.mixing)
+        self._outer.append((switches.mixing, cursor))
         switches.mixing = Mixing(self._conf.dtype, self._mode == "training", cursor)
         return self
 
     def __exit__(self, error: Any, *_: Any) -> None:
-        cursor, switches.mixing = switches.mixing.cursor, self._outer.pop()
+        switches.mixing, cursor = self._outer.pop()
         if cursor and error is None:
             cursor.check_finished()
 
@@ -61,8 +62,11 @@ def enable_auto_mix_precision(
     train: bool | str = False,
     *,
     running_mode: str | None = None,
+    dtype: torch.dtype | EllipsisType | None = ...,
+    conf: AmpConf | None = None,
 ) -> AutoMixPrecision | None:
     """Sets the mode for the process. Given `(conf, running_mode)` instead, it returns the context manager."""
+    mixed_dtype = conf or (mixed_dtype if isinstance(dtype, EllipsisType) else dtype)  # IPEX's releases differ
     if isinstance(mixed_dtype, AmpConf):
         return AutoMixPrecision(mixed_dtype, running_mode or (train if isinstance(train, str) else _MODES[bool(train)]))
     AutoMixPrecision(AmpConf(mixed_dtype), _MODES[bool(train)]).__enter__()

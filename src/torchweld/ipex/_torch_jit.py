@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import weakref
+import itertools
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from .._device import scripted
 from .._device.memory import NAME
 
 # A module with no tensors has no other way to show that it was moved.
-_moved: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_MOVED = "_moved_to_dpcpp"
 
 
 def _is_for_device(target: Any, *examples: Any) -> bool:
@@ -23,7 +23,7 @@ def _is_for_device(target: Any, *examples: Any) -> bool:
     own = [*target.parameters(), *target.buffers()] if isinstance(target, nn.Module) else []
     tensors = [leaf for leaf in (*own, *pytree.tree_leaves(examples)) if isinstance(leaf, torch.Tensor)]
     return any(tensor.device.type == NAME for tensor in tensors) or (
-        isinstance(target, nn.Module) and not own and target in _moved
+        isinstance(target, nn.Module) and not own and _MOVED in vars(target)
     )
 
 
@@ -55,8 +55,10 @@ def route_torch_jit() -> None:
     @functools.wraps(stock_to)
     def to(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         result, device = stock_to(module, *args, **kwargs), torch._C._nn._parse_to(*args, **kwargs)[0]
-        if device is not None and type(module).__hash__:
-            (_moved.add if device.type == NAME else _moved.discard)(module)
+        for part in module.modules() if device is not None else ():
+            vars(part).pop(_MOVED, None)
+            if device.type == NAME and next(itertools.chain(part.parameters(), part.buffers()), None) is None:
+                vars(part)[_MOVED] = True
         return result
 
     torch.jit.script, torch.jit.trace, nn.Module.to = script, trace, to  # type: ignore[method-assign, assignment]

@@ -1,0 +1,60 @@
+"""The precision that an eager operator runs in, and what calibration sees of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .configure import Entry
+from .memory import Held, stored
+from .switches import Mixing
+
+aten = torch.ops.aten
+Precision = torch.dtype | Entry  # an entry stands for int8, with its scales
+
+_INT8_NAMES = {
+    aten.relu.default: "Relu",
+    aten.relu_.default: "Relu_",
+    aten.native_batch_norm.default: "BatchNorm",
+    aten.max_pool2d_with_indices.default: "MaxPooling",
+    aten.max_pool3d_with_indices.default: "MaxPooling",
+    aten.avg_pool2d.default: "AvgPool2d",
+    aten._adaptive_avg_pool2d.default: "AdaptiveAvgPool2d",
+}
+
+
+def int8_name(op: Any, args: Sequence[Any]) -> str | None:
+    if op is aten.mean.dim:  # torch's adaptive pooling to one pixel
+        return "AdaptiveAvgPool2d" if args[0].dim() in (3, 4) and args[1:] == ([-1, -2], True) else None
+    return _INT8_NAMES.get(op)
+
+
+def precision_of(mixing: Mixing, name: str | None, x: Tensor) -> Precision:
+    """Steps past the operator's entry, if it has one."""
+    if mixing.cursor and name and not mixing.cursor.calibrates:
+        entry, held = mixing.cursor.next_entry(name), stored(x)
+        # A byte cannot be NaN, so such values go on in fp32.
+        return entry if entry.quantized and (held.scale or held.tensor.sum().isfinite()) else torch.float32
+    return torch.bfloat16 if mixing.dtype == torch.bfloat16 else torch.float32
+
+
+def is_observed(mixing: Mixing, name: str | None) -> bool:
+    return bool(mixing.cursor and name and mixing.cursor.calibrates)
+
+
+def observe(mixing: Mixing, name: str | None, source: Tensor, result: Tensor) -> None:
+    """`source` is on the device, and `result` on the host."""
+    if mixing.cursor and name and mixing.cursor.calibrates:
+        mixing.cursor.observe(name, stored(source).real(), result)
+
+
+def narrowed(real: Tensor, precision: Precision) -> Held:
+    return Held.quantized(real, precision.output_scale) if isinstance(precision, Entry) else Held(real.to(precision))
+
+
+def is_updating_weights(mixing: Mixing) -> bool:
+    """In training, arithmetic without gradients is the optimizer's, which works on the fp32 master weights."""
+    return mixing.train and not torch.is_grad_enabled()

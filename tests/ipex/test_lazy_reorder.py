@@ -1,0 +1,119 @@
+"""Data stays in the kernels' layout until something needs it plain, and aliases never notice."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torchweld.ipex as ipex
+from tests.ipex.helpers import DEVICE, Net, assert_agrees, through_convolution
+from torchweld._device import layers
+from torchweld._device.memory import Memory
+
+
+def residual(x, first, norm, second):
+    y = F.max_pool2d(norm(first(x)).relu_(), 2)
+    z = second(y)
+    z += y
+    return F.avg_pool2d(torch.cat([F.relu(z + y), y * 2], 1), 2)
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(None, 1e-5), (torch.bfloat16, 0.04)])
+def test_a_chain_is_reordered_once_and_only_when_read(dtype, bound):
+    model = Net(residual, nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1)).eval()
+    x = torch.randn(2, 3, 8, 8)
+    expected, before = model(x), Memory.reorders
+    with ipex.AutoMixPrecision(ipex.AmpConf(dtype)):
+        result = model.to(DEVICE)(x.to(DEVICE))
+    alias = result.view(2, -1)
+    assert (Memory.reorders, result.stride()) == (before, expected.stride())
+    assert_agrees(result, expected, bound)
+    assert_agrees(alias, expected.view(2, -1), bound)
+    assert Memory.reorders == before + 1
+
+
+def test_a_sum_into_a_plain_tensor_reorders_nothing():
+    x = torch.randn(2, 4, 3, 3)
+    total, before = x.to(DEVICE), Memory.reorders
+    total += through_convolution(total)
+    assert_agrees(total, 2 * x)
+    assert Memory.reorders == before
+
+
+def step_optimizer(layer):
+    layer.weight.grad = torch.ones_like(layer.weight)
+    torch.optim.SGD([layer.weight], lr=0.1).step()
+
+
+WRITES = {
+    "optimizer": step_optimizer,
+    "data": lambda layer: layer.weight.data.mul_(2),
+    "view of data": lambda layer: layer.weight.data[0].zero_(),
+    "out": lambda layer: torch.neg(layer.weight.data, out=layer.weight.data),
+    "new data": lambda layer: setattr(layer.weight, "data", layer.weight.data * 3),
+    "state dict": lambda layer: layer.load_state_dict({name: -t.cpu() for name, t in layer.state_dict().items()}),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_weights_are_packed_once_until_written(write, monkeypatch):
+    packs, pack = [], layers._Packed
+    monkeypatch.setattr(layers, "_Packed", lambda *args: packs.append(1) or pack(*args))
+    layer, x = nn.Conv2d(3, 8, 3), torch.randn(2, 3, 6, 6)
+    twin = copy.deepcopy(layer).to(DEVICE)
+    for count in (1, 2):
+        for batch in (x, x, x[:1]):
+            assert_agrees(twin(batch.to(DEVICE)), layer(batch))
+        assert len(packs) == count
+        WRITES[write](layer), WRITES[write](twin)
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_scripted_module_sees_every_write(write):
+    layer, x = nn.Conv2d(3, 8, 3).eval().to(DEVICE), torch.randn(2, 3, 6, 6).to(DEVICE)
+    scripted = ipex.jit.script(layer)
+    for _ in range(3):
+        with torch.no_grad():
+            assert_agrees(scripted(x), layer(x))
+        WRITES[write](layer)
+
+
+STEPS = [
+    *(lambda x, _: through_convolution(x),) * 4,
+    lambda x, _: x.relu(),
+    lambda x, _: x.clone(),
+    lambda x, _: x.contiguous(memory_format=torch.channels_last),
+    lambda x, _: F.max_pool2d(x, 3, 1, 1),
+    lambda x, _: F.avg_pool2d(x, 3, 1, 1),
+    lambda x, y: x + y,
+    lambda x, y: torch.cat([x, y], 1)[:, 2:6],
+    lambda x, _: x.transpose(1, 3),
+    lambda x, _: x.permute(0, 2, 3, 1),
+    lambda x, _: x.detach(),
+    lambda x, _: x.reshape(8, 16).view(2, 4, 4, 4),
+    lambda x, _: x.relu_(),
+    lambda x, _: x.mul_(-0.5),
+    lambda x, y: x.add_(y.clone()),
+    lambda x, _: x.add_(x),
+    lambda x, y: x.copy_(y.clone()),
+    lambda x, y: torch.mul(y.clone(), 0.5, out=x),
+    lambda x, _: (x.split(2, 1)[1].add_(1), x)[1],
+    lambda x, _: (x[1, :, 2].sigmoid_(), x)[1],
+]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_chains_give_the_cpus_values_on_every_alias(seed):
+    choose, x = random.Random(seed), torch.randn(2, 4, 4, 4)
+    pairs = [(x.to(DEVICE), x)]
+    for _ in range(20):
+        step, first, second = choose.choice(STEPS), choose.choice(pairs[-3:]), choose.choice(pairs)
+        pairs.append(tuple(map(step, first, second)))
+        if choose.random() < 0.15:
+            assert_agrees(*choose.choice(pairs))
+    for result, expected in pairs:
+        assert result.stride() == expected.stride()
+        assert_agrees(result, expected)
