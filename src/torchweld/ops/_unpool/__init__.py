@@ -1,0 +1,1 @@
+"""MaxUnpool in which the last of repeated indices wins."""
