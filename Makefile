@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test lint demo bench
+.PHONY: test lint opinfo demo bench
 
 test: lint
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
@@ -14,6 +14,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+opinfo: $(VENV)/.dev
+	$(BIN)/python -m tests.device.opinfo $(ARGS)
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py

@@ -14,6 +14,7 @@ CPU = torch.device("cpu")
 BYTE_ZERO = 128
 
 _storage_at = torch._C._construct_storage_from_data_pointer
+_new_device_tensor = torch._C._acc.create_empty_tensor  # type: ignore[attr-defined]
 _on_cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
@@ -28,6 +29,13 @@ set_geometry = with_cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset
 @functools.cache
 def device() -> torch.device:
     return torch.device(NAME, 0)
+
+
+def is_ours(place: torch.device) -> bool:
+    """Whether this is the device. Another index of its type is an error."""
+    if place.type == NAME and place.index:
+        raise RuntimeError(f"there is no device {place}: the only one is {NAME}:0")
+    return place.type == NAME
 
 
 class Held(NamedTuple):
@@ -47,7 +55,7 @@ class Held(NamedTuple):
 class Memory:
     """All aliases of a device tensor have one Memory. A held tensor always reports float32."""
 
-    __slots__ = ("derived", "described", "held", "host", "is_plain", "reported_strides")
+    __slots__ = ("alias", "derived", "described", "held", "host", "is_plain", "reported_strides")
     reorders = 0  # how often any held tensor has been turned plain
 
     def __init__(self, host: UntypedStorage) -> None:
@@ -57,6 +65,7 @@ class Memory:
         self.reported_strides: tuple[int, ...] = ()  # with which `held` belongs in the host memory
         self.described: tuple[Sequence[int], Sequence[int]] | None = None  # the result that made it, under auto-dnnl
         self.derived: dict[Hashable, Any] = {}  # packed weights, until the next write
+        self.alias: tuple[Any, Tensor] | None = None  # a geometry, and a CPU tensor with it that only kernels see
 
     def plain(self) -> UntypedStorage:
         if not self.is_plain and self.held:
@@ -96,12 +105,22 @@ def device_storage(host: UntypedStorage) -> UntypedStorage:
     return storage
 
 
+def _point_at(storage: UntypedStorage, address: int, size: int) -> None:
+    """The old size or the new must be zero."""
+    storage._swap_data_ptr_(_storage_at(address, device(), size))  # type: ignore[attr-defined]
+
+
 def follow_host(storage: UntypedStorage, host: UntypedStorage) -> None:
     """Points a device storage, and so all its tensors, at host memory that has moved or grown."""
-    storage._swap_data_ptr_(_storage_at(0, device(), 0))  # type: ignore[attr-defined]
-    storage._swap_data_ptr_(_storage_at(host.data_ptr(), device(), host.nbytes()))  # type: ignore[attr-defined]
+    _point_at(storage, 0, 0)
+    _point_at(storage, host.data_ptr(), host.nbytes())
     storage._memory = memory = memory_of_storage(storage)  # type: ignore[attr-defined]
-    memory.host = host
+    memory.host, memory.alias = host, None
+
+
+def _copy_lazy_signs(source: Tensor, target: Tensor) -> None:
+    torch._C._set_conj(target, source.is_conj())
+    torch._C._set_neg(target, source.is_neg())
 
 
 def on_host(tensor: Tensor, writes: bool = False) -> Tensor:
@@ -109,24 +128,44 @@ def on_host(tensor: Tensor, writes: bool = False) -> Tensor:
     if tensor.is_cpu:
         return tensor
     memory = memory_of(tensor)
-    alias = torch.empty(0, dtype=tensor.dtype, device=CPU)
-    alias.set_(
-        memory.before_write() if writes else memory.plain(), tensor.storage_offset(), tensor.shape, tensor.stride()
-    )
-    if tensor.is_conj():
-        torch._C._set_conj(alias, True)
-    if tensor.is_neg():
-        torch._C._set_neg(alias, True)
+    host = memory.before_write() if writes else memory.plain()
+    offset, shape, strides = tensor.storage_offset(), tensor.shape, tensor.stride()
+    alias = torch.empty(0, dtype=tensor.dtype, device=CPU).set_(host, offset, shape, strides)
+    if tensor.is_conj() or tensor.is_neg():
+        _copy_lazy_signs(tensor, alias)
     return alias
 
 
-def on_device(tensor: Tensor, is_dil: bool = False) -> Tensor:
-    """A device tensor that takes over a CPU tensor's memory."""
-    storage, shape, strides = device_storage(tensor.untyped_storage()), tensor.shape, tensor.stride()
-    result = torch._C._acc.create_empty_tensor((0,), tensor.dtype)  # type: ignore[attr-defined]
-    set_geometry(result, storage, tensor.storage_offset(), shape, strides)
+def borrowed(tensor: Tensor) -> Tensor:
+    """Like `on_host`, but the same tensor from call to call: leave its geometry alone, and do not keep it."""
+    if tensor.is_cpu:
+        return tensor
+    if tensor.is_meta:
+        raise RuntimeError(f"a meta tensor has no values to combine with a {NAME} tensor")
+    memory = memory_of_storage(tensor.untyped_storage())
+    geometry = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    known = memory.alias
+    if known is None or known[0] != geometry or not memory.is_plain:
+        memory.alias = known = geometry, on_host(tensor)
+    return known[1]
+
+
+def on_device(tensor: Tensor, is_dil: bool = False, is_private: bool = False) -> Tensor:
+    """A device tensor that takes over a CPU tensor's memory. One that nobody else has is kept for `borrowed`."""
+    host, dtype, offset = tensor.untyped_storage(), tensor.dtype, tensor.storage_offset()
+    shape, strides, is_conj, is_neg = tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    result = _new_device_tensor(shape, dtype)
+    storage = result.untyped_storage()
+    _point_at(storage, host.data_ptr(), host.nbytes())
+    storage._memory = memory = Memory(host)
+    if offset or result.stride() != strides:
+        set_geometry(result, storage, offset, shape, strides)
+    if is_conj or is_neg:
+        _copy_lazy_signs(tensor, result)
     if is_dil:
-        storage._memory.described = shape, strides  # type: ignore[attr-defined]
+        memory.described = shape, strides
+    if is_private:
+        memory.alias = (dtype, offset, shape, strides, is_conj, is_neg), tensor
     return result
 
 

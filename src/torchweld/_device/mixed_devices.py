@@ -2,48 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .memory import CPU, device
+from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten, parameters, with_kernel_for
+from .plain import Kernel, rewrapping
 
-aten = torch.ops.aten
-_KEY = "AutogradPrivateUse1"
+# These cross devices by design, or take a tensor that must stay on the CPU.
+_LEFT_ALONE = aten.copy_, aten._make_dual, aten._pack_padded_sequence, aten.set_, aten._backward, aten.set_data
+_LEFT_ALONE += aten.max_unpool2d, aten.max_unpool3d  # type: ignore[assignment]  # torchweld.ops has their place
 
 
 def _moved(value: Any, target: torch.device) -> Any:
     if isinstance(value, list):
         return [_moved(item, target) for item in value]
-    return value.to(target) if isinstance(value, Tensor) and value.requires_grad and value.device != target else value
+    if not isinstance(value, Tensor) or value.is_cpu == (target is CPU) or value.layout != torch.strided:
+        return value
+    # A gradient that is computed from any device tensor is on the device.
+    return value.to(target) if value.requires_grad or target is CPU else value
+
+
+def _needs_gradient(args: Any) -> bool:
+    for arg in args:
+        if arg.requires_grad if isinstance(arg, Tensor) else type(arg) is list and _needs_gradient(arg):
+            return True
+    return False
 
 
 def _takes_several_tensors(op: Any) -> bool:
-    kinds = [str(parameter.type) for parameter in op._schema.arguments if not parameter.is_out]
+    kinds = [str(parameter.type) for parameter in parameters(op)]
     return sum(2 if kind.startswith("List[") else 1 for kind in kinds if "Tensor" in kind) > 1
 
 
-def _with_moves(op: Any) -> Any:
-    original, in_place = torch.library.get_kernel(op, _KEY), op._schema.is_mutable
+def _keys_of_ordinary_calls() -> set[int]:
+    """With any other key, a mode or a subclass waits below autograd."""
+    autograd, backend = (torch._C.DispatchKeySet(getattr(torch.DispatchKey, k)) for k in (AUTOGRAD_KEY, BACKEND_KEY))
+    return {(autograd | backend).raw_repr()}
+
+
+def _with_moves(op: Any, backend: Kernel | None, ordinary: set[int]) -> Kernel:
+    original = rewrapping(op, torch.library.get_kernel(op, AUTOGRAD_KEY).call_boxed, skipped=1)
+    in_place = parameters(op)[0].is_write
+    shortcut = None if any(parameter.alias_info for parameter in parameters(op)) else backend
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and (_needs_gradient(args) or (kwargs and _needs_gradient(kwargs.values()))):
             target = CPU if in_place and isinstance(args[0], Tensor) and args[0].is_cpu else device()
             args = tuple(_moved(arg, target) for arg in args)
-        return original.call_boxed(keys, *args, **kwargs)
+            kwargs = {name: _moved(value, target) for name, value in kwargs.items()}
+        elif shortcut and keys.raw_repr() in ordinary and forward_ad._current_level < 0:
+            return shortcut(*args, **kwargs)  # saves a round trip through C++
+        return original(keys, *args, **kwargs)
 
     return kernel
 
 
-def register(library: torch.library.Library, operators: Iterable[Any]) -> None:
-    composites = aten.convolution.default, aten.stack.default, aten.index_put_.default, aten.index_put.default
-    for op in dict.fromkeys((*operators, *composites)):
-        has_out = any(parameter.is_out for parameter in op._schema.arguments)
-        if (
-            _takes_several_tensors(op)
-            and not has_out
-            and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "Autograd")
-        ):
-            library.impl(op, _with_moves(op), _KEY, with_keyset=True)
+def register(library: torch.library.Library, kernels: Mapping[Any, Kernel]) -> None:
+    ordinary = _keys_of_ordinary_calls()
+    for op in with_kernel_for("Autograd"):
+        is_left = op.overloadpacket in _LEFT_ALONE or op.is_view or any(p.is_out for p in parameters(op))
+        if not is_left and _takes_several_tensors(op):
+            library.impl(op, _with_moves(op, kernels.get(op), ordinary), AUTOGRAD_KEY, with_keyset=True)

@@ -9,36 +9,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .memory import CPU, NAME, follow_host, on_device, on_host, set_geometry
+from .memory import CPU, borrowed, follow_host, is_ours, memory_of, on_device, on_host, set_geometry
+from .operators import parameters, takes_numbers_as_tensors
 from .switches import switches
 
 Kernel = Callable[..., Any]
-
-
-def check_index(device: torch.device) -> None:
-    if device.index not in (None, 0):
-        raise RuntimeError(f"there is no device {device}: the only one is {NAME}:0")
+_NUMBERS = bool, int, float, complex
+# BatchNorm's schemas do not tell: it writes its statistics when it trains, and only then.
+_WRITE_STATISTICS = "native_batch_norm", "_native_batch_norm_legit", "batch_norm_update_stats"
+_STATISTICS = "running_mean", "running_var"
 
 
 def _down(value: Any) -> Any:
-    kind = type(value)
     if isinstance(value, Tensor):
-        return on_host(value)
+        return borrowed(value)
+    kind = type(value)
     if kind is list or kind is tuple:
         return [_down(item) for item in value]
-    if kind is torch.device and value.type == NAME:
-        check_index(value)
-        return CPU
-    return value
+    return CPU if kind is torch.device and is_ours(value) else value
 
 
-def _up(value: Any, is_dil: bool) -> Any:
+def up(value: Any, is_dil: bool) -> Any:
     if isinstance(value, Tensor):
-        return on_device(value, is_dil)
-    return type(value)([_up(item, is_dil) for item in value]) if isinstance(value, (list, tuple)) else value
+        # The device has only dense tensors. The other kinds stay on the CPU, and mix with its own.
+        is_dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
+        return on_device(value, is_dil, True) if is_dense else value
+    return type(value)([up(item, is_dil) for item in value]) if isinstance(value, (list, tuple)) else value
 
 
-def _follow(tensor: Tensor, alias: Tensor) -> None:
+def follow(tensor: Tensor, alias: Tensor) -> None:
     """The CPU's kernel may have resized what it wrote to."""
     storage, host = tensor.untyped_storage(), alias.untyped_storage()
     if storage.data_ptr() != host.data_ptr() or storage.nbytes() != host.nbytes():
@@ -48,45 +47,91 @@ def _follow(tensor: Tensor, alias: Tensor) -> None:
         set_geometry(tensor, storage, *geometry)
 
 
-def _written(op: Any) -> list[tuple[int, str]]:
-    # BatchNorm updates its statistics although its schema does not say so.
-    hidden = ("running_mean", "running_var") if "batch_norm" in op.__name__ else ()
-    parameters = enumerate(op._schema.arguments)
-    return [(at, p.name) for at, p in parameters if (p.alias_info and p.alias_info.is_write) or p.name in hidden]
+def as_tensor(number: complex, partner: Tensor) -> Tensor:
+    """A number that C++ wrapped as a tensor reaches Python bare. This one promotes `partner` as that one did."""
+    exact = torch.tensor(number, dtype={float: torch.float64, complex: torch.complex128}.get(type(number)), device=CPU)
+    promoted = torch.result_type(partner, number)
+    return exact if torch.result_type(partner, exact) == promoted else exact.to(promoted)
 
 
-@functools.cache
-def plain_kernel(op: Any) -> Kernel:
-    written = _written(op)
-    makes_dil = any(isinstance(parameter.type, torch.TensorType) for parameter in op._schema.arguments)
+def rewrapping(op: Any, function: Kernel, skipped: int = 0) -> Kernel:
+    """`function` takes `skipped` arguments, and then the operator's."""
+    places = [at for at, p in enumerate(parameters(op), skipped) if str(p.type) in ("Tensor", "Optional[Tensor]")]
+    if len(places) < 2:
+        return function
 
-    def reading(*args: Any, **kwargs: Any) -> Any:
-        kwargs = {name: _down(value) for name, value in kwargs.items()} if kwargs else kwargs
-        return _up(op(*map(_down, args), **kwargs), makes_dil and switches.auto_dnnl)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for at in places:
+            if at < len(args) and type(args[at]) in _NUMBERS:
+                tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+                partner = next((each for each in tensors if each.dtype != torch.bool), tensors[0])
+                args = (*args[:at], as_tensor(args[at], partner), *args[at + 1 :])
+        return function(*args, **kwargs)
 
-    def writing(*args: Any, **kwargs: Any) -> Any:
-        aliases: dict[int, Tensor] = {}
-        targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in written]
-        targets = [
-            t for each in targets for t in (each if isinstance(each, (list, tuple)) else [each]) if t is not None
-        ]
-        for tensor in targets:
-            aliases[id(tensor)] = on_host(tensor, writes=True)
+    return call
+
+
+def _reading(call: Kernel, makes_dil: bool) -> Kernel:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            kwargs = {name: _down(value) for name, value in kwargs.items()}
+        return up(call(*map(_down, args), **kwargs), makes_dil and switches.auto_dnnl)
+
+    return kernel
+
+
+def _pointwise_in_place(call: Kernel) -> Kernel:
+    """Most writes are these, which resize nothing."""
+
+    def kernel(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not target.is_cpu:
+            memory_of(target).before_write()
+        if kwargs:
+            kwargs = {name: _down(value) for name, value in kwargs.items()}
+        call(borrowed(target), *map(_down, args), **kwargs)
+        return target
+
+    return kernel
+
+
+def _writing(call: Kernel, written: list[tuple[int, str]]) -> Kernel:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        given = [args[at] if at < len(args) else kwargs.get(name) for at, name in written]
+        targets = [t for each in given for t in (each if isinstance(each, (list, tuple)) else [each]) if t is not None]
+        aliases = {id(tensor): on_host(tensor, writes=True) for tensor in targets}
+        owners = {id(aliases[id(tensor)]): tensor for tensor in targets}
 
         def down(value: Any) -> Any:
             if isinstance(value, (list, tuple)):
                 return [down(item) for item in value]
             return aliases[id(value)] if id(value) in aliases else _down(value)
 
-        result = op(*map(down, args), **{name: down(value) for name, value in kwargs.items()})
-        owners = {id(aliases[id(tensor)]): tensor for tensor in targets}
-        for tensor in targets:
-            if not tensor.is_cpu:
-                _follow(tensor, aliases[id(tensor)])
+        def returned(value: Any) -> Any:
+            return owners[id(value)] if id(value) in owners else up(value, switches.auto_dnnl)
 
-        def up(value: Any) -> Any:
-            return owners[id(value)] if id(value) in owners else _up(value, switches.auto_dnnl)
+        try:
+            result = call(*map(down, args), **{name: down(value) for name, value in kwargs.items()})
+        finally:  # a kernel may resize, and then fail
+            for tensor in targets:
+                if not tensor.is_cpu:
+                    follow(tensor, aliases[id(tensor)])
+        return tuple(map(returned, result)) if isinstance(result, tuple) else returned(result)
 
-        return tuple(map(up, result)) if isinstance(result, tuple) else up(result)
+    return kernel
 
-    return writing if written else reading
+
+@functools.cache
+def plain_kernel(op: Any) -> Kernel:
+    call, names = op._op if takes_numbers_as_tensors(op) else rewrapping(op, op._op), [p.name for p in parameters(op)]
+    hidden = _STATISTICS if op.overloadpacket.__name__ in _WRITE_STATISTICS else ()
+    written = [(at, p.name) for at, p in enumerate(parameters(op)) if p.is_write or p.name in hidden]
+    reading = _reading(call, any(isinstance(p.type, torch.TensorType) for p in parameters(op)))
+    if not written:
+        return reading
+    if written == [(0, "self")] and torch.Tag.pointwise in op.tags:
+        return _pointwise_in_place(call)
+    writing = _writing(call, written)
+    if "training" in names and all(name in hidden for _, name in written):
+        training = names.index("training")
+        return lambda *args: writing(*args) if args[training] else reading(*args)
+    return writing

@@ -1,0 +1,93 @@
+"""What torch asks of a backend besides kernels, arranged so that CPU programs do not notice it."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Variable
+from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
+
+from .memory import CPU, NAME, is_ours
+
+_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
+_Generator: Any = torch.Generator
+
+
+class _Module(_DummyBackendModule):
+    """`torch.dpcpp`"""
+
+    def get_amp_supported_dtype(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16]
+
+    def get_rng_state(self, device: Any = None) -> Tensor:
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state: Tensor, device: Any = None) -> None:
+        torch.set_rng_state(state)
+
+    def synchronize(self, device: Any = None) -> None:
+        """Every operator has finished when it returns."""
+
+    def device(self, device: Any) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+
+class _Guard(torch._C._acc.DeviceGuard):  # type: ignore[name-defined]
+    """C++ destructors call `type_` while a hook's exception is pending, and abort if Python notices that one.
+
+    Python would after any call, on returning from a bound method, and on missing the name in class or instance.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        vars(self)["type_"] = self.type_
+
+    @staticmethod
+    def type_() -> Any:
+        return _DEVICE_TYPE
+
+
+class _Engine(torch._C._ImperativeEngine):
+    """Runs backward passes on the calling thread, as for the CPU."""
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return super().run_backward(*args, **kwargs)
+
+
+class _MakesCpuGenerators(type(_Generator)):  # type: ignore[misc]
+    """The device draws from the CPU's generators. torch's own class refuses the device, and cannot be changed."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls is not Generator:
+            return super().__call__(*args, **kwargs)
+        place = args[0] if len(args) == 1 else kwargs.get("device")
+        names_device = isinstance(place, (str, torch.device)) and is_ours(torch.device(place))
+        return _Generator(CPU) if names_device else _Generator(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, _Generator) if cls is Generator else super().__instancecheck__(value)
+
+
+class Generator(_Generator, metaclass=_MakesCpuGenerators):
+    """`torch.Generator`"""
+
+
+def _start_autograd_without_threads() -> None:
+    """The first backward pass starts a thread for each device then known. After that no forked child can run one."""
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.zeros((), device=CPU, requires_grad=True).backward()
+
+
+def register() -> None:
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None:
+        _start_autograd_without_threads()
+    _setup_privateuseone_for_python_backend(NAME, backend_module=_Module(), device_guard=_Guard())
+    Variable._execution_engine = _Engine()
+    # Or DataLoader would pin memory for the device, and programs that pick "the accelerator" would move to it.
+    torch._C._accelerator_getAccelerator = lambda: accelerator  # type: ignore[assignment, return-value]
+    torch.Generator = Generator  # type: ignore[misc]

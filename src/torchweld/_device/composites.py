@@ -1,0 +1,40 @@
+"""Composite operators that choose their kernels by device. They run on the CPU, to get its choice."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .autocast import uncast
+from .memory import CPU, device
+from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten
+from .plain import Kernel
+
+_CHOOSING = (
+    *(aten.lstm.input, aten.lstm.data, aten.gru.input, aten.gru.data, aten.lstm_cell.default, aten.gru_cell.default),
+    *(aten.rnn_tanh.input, aten.rnn_tanh.data, aten.rnn_relu.input, aten.rnn_relu.data),
+    aten.scaled_dot_product_attention.default,
+)
+
+
+def _moved(value: Any, target: torch.device) -> Any:
+    if isinstance(value, (list, tuple)):
+        return type(value)(_moved(item, target) for item in value)
+    return value.to(target) if isinstance(value, Tensor) else value
+
+
+def _by_way_of_cpu(op: Any) -> Kernel:
+    """With copies, which autograd and tracers can follow."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        return _moved(op(*_moved(args, CPU), **kwargs), device())
+
+    return uncast(kernel)
+
+
+def register(library: torch.library.Library) -> None:
+    for op in _CHOOSING:
+        for key in (AUTOGRAD_KEY, BACKEND_KEY):
+            library.impl(op, _by_way_of_cpu(op), key)

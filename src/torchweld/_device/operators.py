@@ -1,0 +1,34 @@
+"""What the dispatcher knows about ATen's operators."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+BACKEND_KEY = "PrivateUse1"
+AUTOGRAD_KEY = f"Autograd{BACKEND_KEY}"
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
+
+@functools.cache
+def _names() -> list[str]:
+    return [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+
+
+def with_kernel_for(key: str) -> Iterator[Any]:
+    for name in _names():
+        if has_kernel(name, key):
+            packet, _, overload = name.removeprefix("aten::").partition(".")
+            yield getattr(getattr(aten, packet), overload or "default")
+
+
+def parameters(op: Any) -> list[Any]:
+    return op._schema.arguments
+
+
+def takes_numbers_as_tensors(op: Any) -> bool:
+    return op.namespace == "aten" and torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)

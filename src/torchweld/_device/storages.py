@@ -1,0 +1,82 @@
+"""The backend has no allocator, so whatever makes, reads or writes a device storage goes by way of the host."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .memory import CPU, NAME, device_storage, follow_host, is_ours, memory_of_storage, set_geometry
+from .operators import aten
+from .plain import Kernel
+
+_READS = "__getitem__", "clone", "new", "tolist", "_write_file"
+_WRITES = "__setitem__", "fill_", "copy_", "resize_", "_byteswap", "_set_from_file"
+
+
+def _is_on_device(value: Any) -> bool:
+    return isinstance(value, UntypedStorage) and value.device.type == NAME
+
+
+def _readable(value: Any) -> Any:
+    return memory_of_storage(value).plain() if _is_on_device(value) else value
+
+
+def _by_way_of_host(name: str) -> Any:
+    original = getattr(UntypedStorage, name)
+
+    def method(storage: UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tuple(map(_readable, args)), {key: _readable(value) for key, value in kwargs.items()}
+        if not _is_on_device(storage):
+            return original(storage, *args, **kwargs)
+        memory = memory_of_storage(storage)
+        host = memory.before_write() if name in _WRITES else memory.plain()
+        result = original(host, *args, **kwargs)
+        if name == "resize_":
+            follow_host(storage, host)
+        if result is host:
+            return storage
+        if name == "__getitem__" and isinstance(result, UntypedStorage):
+            raise RuntimeError(f"a {NAME} storage cannot be sliced: slice a tensor over it instead")
+        return device_storage(result) if isinstance(result, UntypedStorage) else result
+
+    return method
+
+
+def _new(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> UntypedStorage:
+    place = kwargs.get("device")
+    if isinstance(place, int) or (place is not None and is_ours(torch.device(place))):
+        is_ours(torch.device(place))
+        return device_storage(UntypedStorage(*args, **kwargs | {"device": CPU}))
+    return torch._C.StorageBase.__new__(cls, *args, **kwargs)  # type: ignore[return-value]
+
+
+def _set_storage(x: Tensor, storage: UntypedStorage, offset: int = 0, size: Any = None, stride: Any = ()) -> Tensor:
+    if not _is_on_device(storage):
+        raise RuntimeError(f"a {NAME} tensor cannot be set to a storage on {storage.device}")
+    size = (storage.nbytes() // x.element_size(),) if size is None else size
+    extent = torch.empty(0, dtype=x.dtype, device="meta").set_(UntypedStorage(device="meta"), offset, size, stride)
+    if extent.numel() and extent.untyped_storage().nbytes() > storage.nbytes():
+        storage.resize_(extent.untyped_storage().nbytes())
+    return set_geometry(x, storage, offset, size, stride)
+
+
+def kernels() -> dict[Any, Kernel]:
+    return {
+        aten.set_.default: lambda x: _set_storage(x, device_storage(UntypedStorage())),
+        aten.set_.source_Storage: _set_storage,
+        aten.set_.source_Storage_storage_offset: _set_storage,
+        aten._lazy_clone.default: torch.clone,
+    }
+
+
+def register() -> None:
+    for name in (*_READS, *_WRITES):
+        setattr(UntypedStorage, name, _by_way_of_host(name))
+    UntypedStorage.__new__ = staticmethod(_new)  # type: ignore[method-assign, assignment]
+
+    def restore(storage: Any, location: str) -> Any:
+        return device_storage(storage) if location.startswith(NAME) and is_ours(torch.device(location)) else None
+
+    torch.serialization.register_package(5, lambda storage: f"{NAME}:0" if _is_on_device(storage) else None, restore)
