@@ -174,6 +174,7 @@ def non_blocking():
 @case
 def no_accelerator_appears():
     assert torch.accelerator.is_available() == torch.cuda.is_available()
+    assert torch.get_device_module() is not torch.dpcpp
     state = torch.get_rng_state()
     with torch.random.fork_rng():
         torch.rand(1)

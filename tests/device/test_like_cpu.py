@@ -257,3 +257,19 @@ def test_inference_mode_and_forward_gradients():
         return y, tangent, torch.vmap(torch.func.grad(lambda a: (a * a).sum()))(x)
 
     on_both(program)
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_sparse_gradients_become_dense(kind):
+    def program(place):
+        layer = kind(4, 2, sparse=True).to(place)
+        layer(torch.tensor([[1, 1, 3]], device=place)).sum().backward()
+        return layer.weight.grad.to_dense()
+
+    on_both(program)
+
+
+def test_a_backward_pass_takes_a_cpu_gradient():
+    x = torch.ones(2, device=DEVICE, requires_grad=True)
+    (x * 2).backward(torch.ones(2))
+    assert x.grad.tolist() == [2, 2]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import threading
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from torch.autograd import Variable
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from .memory import CPU, NAME, is_ours
+from .memory import CPU, NAME, device, is_ours
 
 _DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
 _Generator: Any = torch.Generator
@@ -35,27 +37,49 @@ class _Module(_DummyBackendModule):
         return contextlib.nullcontext()
 
 
+class _Thread(threading.local):
+    interrupted: BaseException | None = None
+
+
+_thread = _Thread()
+_raise_if_pending = ctypes.pythonapi.PyErr_Occurred  # ctypes raises whatever is pending after a call
+
+
 class _Guard(torch._C._acc.DeviceGuard):  # type: ignore[name-defined]
-    """C++ destructors call `type_` while a hook's exception is pending, and abort if Python notices that one.
+    """C++ destructors call `type_` while a hook's exception is pending. Left so, that would abort the process."""
 
-    Python would after any call, on returning from a bound method, and on missing the name in class or instance.
-    """
+    def __getattribute__(self, name: str) -> Any:
+        try:  # the first Python code to run: an ordinary look-up would already lose the exception
+            _raise_if_pending()
+        except BaseException as error:
+            _thread.interrupted = error
+        return super().__getattribute__(name)
 
-    def __init__(self) -> None:
-        super().__init__()
-        vars(self)["type_"] = self.type_
-
-    @staticmethod
-    def type_() -> Any:
+    def type_(self) -> Any:
         return _DEVICE_TYPE
+
+
+def _beside(seed: Any, output: Any) -> Any:
+    crosses = (
+        isinstance(seed, Tensor) and isinstance(output, Tensor) and {seed.device, output.device} == {CPU, device()}
+    )
+    return seed.to(output.device) if crosses else seed
 
 
 class _Engine(torch._C._ImperativeEngine):
     """Runs backward passes on the calling thread, as for the CPU."""
 
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.autograd.set_multithreading_enabled(False):
-            return super().run_backward(*args, **kwargs)
+    def run_backward(self, tensors: Any, grad_tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        seeds = tuple(map(_beside, grad_tensors, tensors)) if len(tensors) == len(grad_tensors) else grad_tensors
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                return super().run_backward(tensors, seeds, *args, **kwargs)
+        except SystemError:  # "returned NULL without setting an exception": the guard took it
+            if _thread.interrupted is None:
+                raise
+            raise _thread.interrupted from None
+        finally:
+            _thread.interrupted = None
 
 
 class _MakesCpuGenerators(type(_Generator)):  # type: ignore[misc]
@@ -90,4 +114,5 @@ def register() -> None:
     Variable._execution_engine = _Engine()
     # Or DataLoader would pin memory for the device, and programs that pick "the accelerator" would move to it.
     torch._C._accelerator_getAccelerator = lambda: accelerator  # type: ignore[assignment, return-value]
+    torch._C._get_accelerator = lambda *_: accelerator or CPU  # type: ignore[assignment, misc]
     torch.Generator = Generator  # type: ignore[misc]

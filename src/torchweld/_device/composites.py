@@ -10,7 +10,7 @@ from torch import Tensor
 from .autocast import uncast
 from .memory import CPU, device
 from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten
-from .plain import Kernel
+from .plain import Kernel, plain_kernel
 
 _CHOOSING = (
     *(aten.lstm.input, aten.lstm.data, aten.gru.input, aten.gru.data, aten.lstm_cell.default, aten.gru_cell.default),
@@ -34,7 +34,19 @@ def _by_way_of_cpu(op: Any) -> Kernel:
     return uncast(kernel)
 
 
+def _made_dense(op: Any) -> Kernel:
+    """A gradient must be on its weight's device, which has no sparse tensors."""
+    return lambda *args: op(*_moved(args, CPU)).to_dense().to(device())
+
+
+def kernels() -> dict[Any, Kernel]:
+    bag_backward = plain_kernel(aten._embedding_bag_backward.default)
+    return {aten._embedding_bag_backward.default: lambda *args: bag_backward(*args).to_dense().to(device())}
+
+
 def register(library: torch.library.Library) -> None:
+    for key in (AUTOGRAD_KEY, BACKEND_KEY):
+        library.impl(aten.embedding_sparse_backward.default, _made_dense(aten.embedding_sparse_backward.default), key)
     for op in _CHOOSING:
         for key in (AUTOGRAD_KEY, BACKEND_KEY):
             library.impl(op, _by_way_of_cpu(op), key)

@@ -33,14 +33,11 @@ def _retarget(module: GraphModule) -> None:
 
 
 def _on_cpu(module: GraphModule, options: dict[str, Any]) -> Any:
-    from torch._dynamo import disable
-
     results = module.graph.output_node().args[0]
     goes_up = [isinstance(node, torch.fx.Node) and _is_on_device(node.meta.get("val")) for node in results]  # type: ignore[union-attr]
     compiled = None
 
-    @disable
-    def run(inputs: list[Any]) -> list[Any]:
+    def run(*inputs: Any) -> list[Any]:
         nonlocal compiled
         if compiled is None:  # only now, when tensors are no longer fake
             _retarget(module)
@@ -54,8 +51,7 @@ def _on_cpu(module: GraphModule, options: dict[str, Any]) -> Any:
             for value, is_up in zip(outputs, goes_up)
         ]
 
-    run._boxed_call = True
-    return run
+    return torch.compiler.disable(run)
 
 
 def register() -> None:
@@ -66,8 +62,9 @@ def register() -> None:
         if not any(_is_on_device(node.meta.get("example_value")) for node in module.graph.nodes):
             return original(self, module, examples, **kwargs)
         from torch._dynamo.backends.common import aot_autograd
+        from torch._functorch.aot_autograd import make_boxed_func
 
-        backend = aot_autograd(fw_compiler=lambda graph, _: _on_cpu(graph, dict(self.config)))
+        backend = aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(_on_cpu(graph, dict(self.config))))
         return backend(module, examples)
 
     wrapper.__call__ = compile_graph  # type: ignore[method-assign, assignment]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._capture import adapters
-from . import accelerated, autocast, backend, composites, inductor, mixed_devices, storages
+from . import accelerated, autocast, backend, composites, inductor, mixed_devices, shortcuts, storages
 from .memory import CPU, NAME, borrowed, is_ours, on_device, on_host, with_cpu_kernel
 from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten, has_kernel, with_kernel_for
 from .plain import Kernel, as_tensor, plain_kernel, up
@@ -60,6 +60,7 @@ def _kernels() -> dict[Any, Kernel]:
         **{op: autocast.uncast(kernel) for op, kernel in computing.items()},
         **{op: with_cpu_kernel(op) for op in _GEOMETRY_ONLY},
         **storages.kernels(),
+        **composites.kernels(),
         aten._copy_from.default: _copy_from,
         aten._to_copy.default: _to_copy,
         aten._efficientzerotensor.default: plain_kernel(aten.zeros.default),  # the CPU's has no memory to share
@@ -82,6 +83,7 @@ def register() -> list[torch.library.Library]:
         operators.impl("_has_compatible_shallow_copy_type", _can_share_data, key)
     mixed_devices.register(operators, kernels)
     composites.register(operators)
+    shortcuts.register(operators)
     autocast.register(operators, fallbacks)
     storages.register()
     inductor.register()
