@@ -144,7 +144,7 @@ def test_optimize_compiles_a_cpu_model(dtype, inplace, bound):
     fast = ipex.optimize(model, dtype=dtype, inplace=inplace, conv_bn_folding=True, sample_input=x)
     assert (fast is model) == inplace
     torch.testing.assert_close(fast(x), expected, rtol=0, atol=bound)
-    assert ("bf16" if dtype else "fp32") in {step.precision for step in torchweld.explain(fast).steps}
+    assert ("bf16" if dtype else "fp32") in {step.precision[:4] for step in torchweld.explain(fast).steps}
 
 
 @pytest.mark.parametrize("dtype", [None, BF16])

@@ -49,6 +49,7 @@ class Trace:
     structure: pytree.TreeSpec
     is_random: bool
     lineage: list[Lineage]
+    devices: dict[int, str] = field(default_factory=dict)  # of the results that eager has elsewhere than on the CPU
 
 
 def flatten(tree: Any) -> tuple[list[Any], pytree.TreeSpec]:
@@ -59,7 +60,6 @@ class Shape(NamedTuple):
     """A `torch.Size` that the function returns."""
 
     sizes: tuple[Any, ...]
-    devices: dict[int, str] = field(default_factory=dict)  # of the results that eager has elsewhere than on the CPU
 
 
 class _Call:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._fused.compute import ConvGeometry
+from . import shortcuts
 from .configure import Entry
 from .foresight import foresee
-from .layers import host_isa, run_layer
-from .memory import Held, held_by, holding, memory_of, on_device, on_host
+from .layers import host_isa, plan_layer
+from .memory import Held, borrowed, held_by, holding, memory_of, on_device, on_host
 from .plain import Kernel, plain_kernel
 from .precision import int8_name, is_observed, is_updating_weights, narrowed, observe, precision_of
 from .switches import mixing_now, switches
@@ -20,6 +21,7 @@ from .switches import mixing_now, switches
 aten = torch.ops.aten
 _F32, _BF16 = torch.float32, torch.bfloat16
 
+_MOST_REMEMBERED = 16  # kinds of call, for each weight
 _ACTIVATIONS = "relu sigmoid tanh gelu silu hardtanh elu leaky_relu hardswish hardsigmoid"
 # In any layout, these give the CPU's values.
 _ANY_LAYOUT = [
@@ -63,7 +65,7 @@ def _real(value: Any, read: Callable[[Tensor], Tensor]) -> Any:
 
 def _in_any_layout(tensor: Tensor) -> Tensor:
     held = held_by(tensor)
-    return held.real() if held else on_host(tensor)
+    return held.real() if held else borrowed(tensor)
 
 
 def _as_bf16(tensor: Tensor) -> Tensor:
@@ -80,8 +82,7 @@ def _operator(op: Any) -> Kernel:
     is_norm, is_product, is_3d = op is aten.native_batch_norm.default, op in _PRODUCTS, "pool3d" in op.__name__
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        # The plain kernel would count BatchNorm's statistics as written to, even in eval mode.
-        if switches.mixing.dtype is None and not (any_layout and (is_norm or _any_held(args))):
+        if switches.mixing.dtype is None and not (any_layout and _any_held(args)):
             return plain(*args, **kwargs)
         mixing, tensors = mixing_now(), _tensors(args)
         mixes = mixing.dtype is not None and not (optimizers_use and is_updating_weights(mixing))
@@ -158,14 +159,36 @@ def _layer(
     name: str, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Any, reported: Any, relu: bool = False
 ) -> Tensor:
     mixing = mixing_now()
-    held = run_layer(x, weight, bias, geometry, reported.shape, precision_of(mixing, name, x), relu)
+    precision = precision_of(mixing, name, x)
+    plan, tensors = plan_layer(x, weight, bias, geometry, reported.shape, precision, relu)
+    held = Held(plan.run(tensors)[0], precision.output_scale if isinstance(precision, Entry) else None)
     observe(mixing, name, x, held.tensor)
     return holding(held, reported.strides)
+
+
+def _repeated_call(x: Tensor, weight: Tensor, bias: Tensor | None, options: Sequence[Any]) -> Hashable:
+    """All that an fp32 convolution's plan depends on. None if the call is of another kind."""
+    if switches.mixing.dtype is not None or not switches.auto_dnnl or weight.is_cpu:
+        return None
+    held = held_by(x)
+    if (held and held.tensor.dtype != _F32) or (bias is not None and held_by(bias)):
+        return None
+    return (
+        *(x.dtype, x.shape, x.stride(), held and held.tensor.stride()),
+        *(weight.dtype, weight.shape, weight.stride(), weight.storage_offset()),
+        None if bias is None else (bias.dtype, bias.shape, bias.stride()),
+        *(repr(options), torch.get_num_threads()),
+    )
 
 
 def _convolution(*args: Any) -> Tensor:
     op = aten._convolution.default
     x, weight, bias, stride, padding, dilation, transposed, extra, groups, *_ = args
+    key = _repeated_call(x, weight, bias, args[3:9])
+    if key and (known := memory_of(weight).derived.get(key)):
+        plan, strides, bias_shape = known
+        operands = [] if bias is None else [_in_any_layout(bias).view(bias_shape)]
+        return holding(Held(plan.run([None, _in_any_layout(x), *operands])[0]), strides)
     usable = switches.auto_dnnl and host_isa() and _are_float32(_tensors(args)) and 3 <= x.dim() <= 5
     reported = foresee(op, args, {}) if usable else None
     if not reported or 0 in reported[0].shape:
@@ -174,9 +197,11 @@ def _convolution(*args: Any) -> Tensor:
         tuple(each) * (x.dim() - 2) if len(each) == 1 else tuple(each) for each in (stride, padding, dilation, extra)
     )
     after = tuple(amount - more for amount, more in zip(padding, extra)) if transposed else padding
-    return _layer(
-        "Convolution", x, weight, bias, ConvGeometry(stride, dilation, padding, after, groups, transposed), reported[0]
-    )
+    geometry = ConvGeometry(stride, dilation, padding, after, groups, transposed)
+    if key and len(derived := memory_of(weight).derived) < _MOST_REMEMBERED:
+        plan, tensors = plan_layer(x, weight, bias, geometry, reported[0].shape, _F32)
+        derived[key] = plan, reported[0].strides, tensors[-1].shape
+    return _layer("Convolution", x, weight, bias, geometry, reported[0])
 
 
 def _linear_or(general: Kernel, op: Any) -> Kernel:
@@ -218,4 +243,6 @@ def kernels() -> dict[Any, Kernel]:
     table = {op: _operator(op) for op in (*_ANY_LAYOUT, *_ROW_MAJOR, *_PRODUCTS)}
     table |= {op: _linear_or(table[op], op) for op in (aten.mm.default, aten.addmm.default)}
     table |= {op: _in_place(op) for op in _IN_PLACE}
+    arithmetic = [*(getattr(aten, name).default for name in _ACTIVATIONS.split()), aten.add.Tensor, aten.mul.Tensor]
+    table |= {op: shortcuts.elementwise(op, table[op], plain_kernel(op)) for op in (*arithmetic, *_IN_PLACE)}
     return table | {aten._convolution.default: _convolution, aten.clone.default: _clone}

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._codegen.dots import int8_dot
 from .._codegen.formula import Formula, apply, operand
 from .._codegen.isa import Isa, select_isa
+from .._engines.plan import Plan
 from .._engines.single import Single
 from .._fused import compute
 from .._fused.compute import SUM, ConvGeometry
@@ -53,7 +54,7 @@ def _packed(weight: Tensor, *form: Any) -> _Packed:
     return derived[key]
 
 
-def run_layer(
+def plan_layer(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -61,8 +62,8 @@ def run_layer(
     shape: Sequence[int],
     precision: torch.dtype | Entry,
     relu: bool = False,
-) -> Held:
-    """With no geometry the layer is linear. An entry stands for int8, with its scales."""
+) -> tuple[Plan, list[Any]]:
+    """Gives the plan's tensors too. With no geometry the layer is linear. An entry stands for int8."""
     trailing = [1] * (len(shape) - 2) if geometry else []
     source, total = stored(x), SUM
     operands: list[Tensor] = []
@@ -82,13 +83,14 @@ def run_layer(
         source = Held(source.real()) if source.scale else source
     total = total if bias is None else total + term(stored(bias).real().view(-1, *trailing))
     total = apply("at_least", total, 0) if relu else total
-    result_scale = precision.output_scale if isinstance(precision, Entry) else None
     if isinstance(precision, Entry):
         total = Formula(
-            "byte", torch.uint8, (apply("fma", total, term(torch.tensor(result_scale, dtype=_F32)), BYTE_ZERO),)
+            "byte",
+            torch.uint8,
+            (apply("fma", total, term(torch.tensor(precision.output_scale, dtype=_F32, device="cpu")), BYTE_ZERO),),
         )
     else:
         total = total.to(precision)
     rest = (geometry,) if geometry else ()
-    result = packed.single(source.tensor, total, operands, rest, Spec(tuple(shape), total.dtype), options)
-    return Held(result, result_scale)
+    plan = packed.single.plan(source.tensor, total, operands, rest, Spec(tuple(shape), total.dtype), options)
+    return plan, [None, source.tensor, *operands]

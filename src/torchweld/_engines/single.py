@@ -27,7 +27,7 @@ class Single:
         self._constants = Constants({0: (weight, object())})
         self._plans: dict[Hashable, Plan] = {}
 
-    def __call__(
+    def plan(
         self,
         x: Tensor,
         epilogue: Formula,
@@ -35,7 +35,8 @@ class Single:
         rest: tuple[Any, ...],
         result: Spec,
         options: Mapping[str, Any],
-    ) -> Tensor:
+    ) -> Plan:
+        """It runs on `[None, x, *operands]`."""
         tensors = [self._weight, x, *operands]
         key = torch.get_num_threads(), epilogue, rest, *[(t.dtype, t.shape, t.stride()) for t in tensors[1:]]
         plan = self._plans.get(key)
@@ -47,7 +48,7 @@ class Single:
             with torch.inference_mode(False), torch.no_grad():
                 plan = Plan(graph, dict(enumerate(tensors)), self._settings, self._constants, SizeValues({}))
             self._plans = dict([*list(self._plans.items())[1 - _MAX_PLANS :], (key, plan)])
-        return plan.run(tensors)[0]
+        return plan
 
 
 def _placeholder(graph: Graph, position: int, tensor: Tensor) -> Node:

@@ -148,7 +148,7 @@ class Forward(StandsForForward):
 
     def _dynamo(self) -> Callable[..., Any]:
         def backend(graph: GraphModule, examples: Sequence[Any]) -> DynamoGraph:
-            self.dynamo_graphs.append(DynamoGraph(graph, examples, self.settings))
+            self.dynamo_graphs.append(DynamoGraph(graph, examples, self.settings, self.module))
             return self.dynamo_graphs[-1]
 
         with self._lock:
