@@ -43,6 +43,13 @@ def test_forward_and_backward(backend):
         assert_close(compiled(x.to(DEVICE)).cpu(), expected)
 
 
+@pytest.mark.parametrize("backend", ["torchweld", pytest.param("inductor", marks=needs_compiler)])
+def test_a_size_that_varies_is_a_number(backend):
+    compiled = torch.compile(lambda x: x * x.shape[0] + 0.5, backend=backend, dynamic=True)
+    for size in (2, 3):
+        assert compiled(torch.ones(size, device=DEVICE)).tolist() == [size + 0.5] * size
+
+
 @needs_compiler
 @pytest.mark.parametrize("place", ["cpu", DEVICE])
 def test_inductor_writes_to_inputs(place):

@@ -13,7 +13,7 @@ NAME = "dpcpp"
 CPU = torch.device("cpu")
 BYTE_ZERO = 128
 
-_storage_at = torch._C._construct_storage_from_data_pointer
+_storage_at: Any = torch._C._construct_storage_from_data_pointer
 _new_device_tensor = torch._C._acc.create_empty_tensor  # type: ignore[attr-defined]
 _on_cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
@@ -157,7 +157,7 @@ def on_device(tensor: Tensor, is_dil: bool = False, is_private: bool = False) ->
     result = _new_device_tensor(shape, dtype)
     storage = result.untyped_storage()
     _point_at(storage, host.data_ptr(), host.nbytes())
-    storage._memory = memory = Memory(host)
+    storage._memory = memory = Memory(host)  # type: ignore[attr-defined]
     if offset or result.stride() != strides:
         set_geometry(result, storage, offset, shape, strides)
     if is_conj or is_neg:

@@ -14,7 +14,13 @@ from .operators import parameters, takes_numbers_as_tensors
 from .switches import switches
 
 Kernel = Callable[..., Any]
-_NUMBERS = bool, int, float, complex
+# Each kind of number: one of that kind, and the dtype that holds it exactly.
+_NUMBERS: dict[type, tuple[Any, torch.dtype]] = {
+    **dict.fromkeys((bool, torch.SymBool), (True, torch.bool)),
+    **dict.fromkeys((int, torch.SymInt), (1, torch.int64)),
+    **dict.fromkeys((float, torch.SymFloat), (1.0, torch.float64)),
+    complex: (1j, torch.complex128),
+}
 # BatchNorm's schemas do not tell: it writes its statistics when it trains, and only then.
 _WRITE_STATISTICS = "native_batch_norm", "_native_batch_norm_legit", "batch_norm_update_stats"
 _STATISTICS = "running_mean", "running_var"
@@ -49,8 +55,8 @@ def follow(tensor: Tensor, alias: Tensor) -> None:
 
 def as_tensor(number: complex, partner: Tensor) -> Tensor:
     """A number that C++ wrapped as a tensor reaches Python bare. This one promotes `partner` as that one did."""
-    exact = torch.tensor(number, dtype={float: torch.float64, complex: torch.complex128}.get(type(number)), device=CPU)
-    promoted = torch.result_type(partner, number)
+    example, dtype = _NUMBERS[type(number)]
+    exact, promoted = torch.scalar_tensor(number, dtype=dtype, device=CPU), torch.result_type(partner, example)
     return exact if torch.result_type(partner, exact) == promoted else exact.to(promoted)
 
 
