@@ -89,7 +89,7 @@ def test_jit_opt_is_read_when_a_module_is_traced(model, x):
     fused = torch.jit.trace(model, x)
     ipex.disable_jit_opt()
     unfused = torch.jit.trace(model, x)
-    assert kinds(fused, x) == ["ipex::conv2d_relu", *kinds(fused, x)[1:]]
+    assert "ipex::conv2d_relu" in kinds(fused, x)
     ipex.enable_jit_opt()
     assert kinds(unfused, x)[:3] == ["aten::conv2d", "aten::batch_norm", "aten::relu"]
     assert_agrees(unfused(x), fused(x))
@@ -98,6 +98,11 @@ def test_jit_opt_is_read_when_a_module_is_traced(model, x):
 def test_a_norm_after_a_reshape_is_a_step_of_its_own(x):
     model = Net(lambda x, a, norm: norm(a(x).reshape(2, 8, 2, 4)), nn.Conv2d(4, 4, 3), nn.BatchNorm2d(8))
     assert {"aten::conv2d", "aten::batch_norm"} <= set(kinds(torch.jit.script(model.eval().to(DEVICE)), x))
+
+
+def test_train_mode_fuses_only_where_no_layer_tells_it_from_eval(model, x):
+    assert "ipex::conv2d_relu" in kinds(torch.jit.script(nn.Sequential(model[0], model[2]).train()), x)
+    assert kinds(torch.jit.script(model.train()), x) == ["prim::PythonOp"]
 
 
 def branching(x, a, b):

@@ -10,7 +10,7 @@ from torch import nn
 
 import torchweld.ipex as ipex
 from tests.ipex.helpers import DEVICE, Net, assert_agrees, through_convolution
-from torchweld._device import layers
+from torchweld._device import accelerated, layers
 from torchweld._device.memory import Memory
 
 
@@ -21,12 +21,13 @@ def residual(x, first, norm, second):
     return F.avg_pool2d(torch.cat([F.relu(z + y), y * 2], 1), 2)
 
 
+@pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize(("dtype", "bound"), [(None, 1e-5), (torch.bfloat16, 0.04)])
-def test_a_chain_is_reordered_once_and_only_when_read(dtype, bound):
+def test_a_chain_is_reordered_once_and_only_when_read(dtype, bound, grad):
     model = Net(residual, nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1)).eval()
     x = torch.randn(2, 3, 8, 8)
     expected, before = model(x), Memory.reorders
-    with ipex.AutoMixPrecision(ipex.AmpConf(dtype)):
+    with ipex.AutoMixPrecision(ipex.AmpConf(dtype)), torch.set_grad_enabled(grad):
         result = model.to(DEVICE)(x.to(DEVICE))
     alias = result.view(2, -1)
     assert (Memory.reorders, result.stride()) == (before, expected.stride())
@@ -41,6 +42,21 @@ def test_a_sum_into_a_plain_tensor_reorders_nothing():
     total += through_convolution(total)
     assert_agrees(total, 2 * x)
     assert Memory.reorders == before
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_repeated_residual_block_takes_the_shortcuts(mode, monkeypatch):
+    model = Net(
+        lambda x, a, norm, b: norm(a(x)).add_(b(x)).relu(), nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(3, 8, 3)
+    )
+    x = torch.randn(2, 3, 8, 8)
+    model(x)  # so that the statistics are not trivial
+    expected = model.eval()(x)
+    model.to(DEVICE)
+    with mode():
+        model(-x.to(DEVICE))
+        monkeypatch.delattr(accelerated, "foresee")  # which every longer path calls
+        assert_agrees(model(x.to(DEVICE)), expected)
 
 
 def step_optimizer(layer):
@@ -59,6 +75,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES)
+@torch.no_grad()
 def test_weights_are_packed_once_until_written(write, monkeypatch):
     packs, pack = [], layers._Packed
     monkeypatch.setattr(layers, "_Packed", lambda *args: packs.append(1) or pack(*args))
@@ -69,6 +86,15 @@ def test_weights_are_packed_once_until_written(write, monkeypatch):
             assert_agrees(twin(batch.to(DEVICE)), layer(batch))
         assert len(packs) == count
         WRITES[write](layer), WRITES[write](twin)
+
+
+def test_a_training_loop_does_not_pack_at_every_step(monkeypatch):
+    layer, x = nn.Conv2d(3, 8, 3), torch.randn(2, 3, 6, 6)
+    twin = copy.deepcopy(layer).to(DEVICE)
+    twin(x.to(DEVICE))
+    monkeypatch.delattr(layers, "_Packed")
+    step_optimizer(layer), step_optimizer(twin)
+    assert_agrees(twin(x.to(DEVICE)), layer(x))
 
 
 @pytest.mark.parametrize("write", WRITES)

@@ -12,7 +12,7 @@ from .._fused.compute import ConvGeometry
 from . import shortcuts
 from .configure import Entry
 from .foresight import foresee
-from .layers import host_isa, plan_layer
+from .layers import host_isa, plan_layer, serves_one_call
 from .memory import Held, borrowed, held_by, holding, memory_of, on_device, on_host
 from .plain import Kernel, plain_kernel
 from .precision import int8_name, is_observed, is_updating_weights, narrowed, observe, precision_of
@@ -190,7 +190,8 @@ def _convolution(*args: Any) -> Tensor:
         operands = [] if bias is None else [_in_any_layout(bias).view(bias_shape)]
         return holding(Held(plan.run([None, _in_any_layout(x), *operands])[0]), strides)
     usable = switches.auto_dnnl and host_isa() and _are_float32(_tensors(args)) and 3 <= x.dim() <= 5
-    reported = foresee(op, args, {}) if usable else None
+    is_worth_packing = mixing_now().dtype or not serves_one_call(weight)
+    reported = foresee(op, args, {}) if usable and is_worth_packing else None
     if not reported or 0 in reported[0].shape:
         return plain_kernel(op)(*args)
     stride, padding, dilation, extra = (

@@ -64,7 +64,7 @@ def _parse_entry(position: int, item: Any) -> Entry:
     scales = "a list of positive numbers", lambda value: _is_list_of(value, is_scale)
     flags = "a list of true or false", lambda value: _is_list_of(value, lambda flag: type(flag) is bool)
     rules: dict[str, tuple[str, Any]] = {
-        "id": (f"its place in the list, {position}", lambda value: type(value) is int and value == position),
+        "id": (f"its place in the list, {position}", lambda value: value == position),
         "name": (f"one of {', '.join(NAMES)}", lambda value: value in NAMES),
         "algorithm": (" or ".join(_OBSERVERS), lambda value: value in tuple(_OBSERVERS)),
         "weight_granularity": ("per_channel or per_tensor", lambda value: value in ("per_channel", "per_tensor")),
@@ -81,7 +81,7 @@ def _parse_entry(position: int, item: Any) -> Entry:
             raise RecipeError(f"entry {position} {'lacks the' if name in rules else 'has an unknown'} field {name!r}")
         if not rules[name][1](item[name]):
             raise RecipeError(f"entry {position} has {name} {item[name]!r}, which must be {rules[name][0]}")
-    return Entry(**item)
+    return dataclasses.replace(Entry(**item), id=position)
 
 
 def _scale(observer: MinMax) -> list[float]:

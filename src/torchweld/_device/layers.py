@@ -51,7 +51,16 @@ def _packed(weight: Tensor, *form: Any) -> _Packed:
     key = weight.storage_offset(), weight.shape, weight.stride(), *form
     if key not in derived:
         derived[key] = _Packed(on_host(weight), *form)
+        weight.untyped_storage()._was_packed = True  # type: ignore[attr-defined]
     return derived[key]
+
+
+def serves_one_call(weight: Tensor) -> bool:
+    """Whether a packed copy would be outdated before the next call, as in a training loop."""
+    if weight.is_cpu or not weight.is_leaf:
+        return True
+    was_written = hasattr(weight.untyped_storage(), "_was_packed") and not memory_of(weight).derived
+    return was_written and weight.requires_grad and torch.is_grad_enabled()
 
 
 def plan_layer(

@@ -16,7 +16,7 @@ from .._engines.constants import Refusal
 from .._frontend import arguments
 from .._frontend.clone import STAND_IN, independent_copy
 from .._frontend.compiled import Compiled
-from .._frontend.forward import Forward, install
+from .._frontend.forward import TRAIN_MODE, Forward, install
 from .._frontend.python_runs import booked, is_transformed, isa_or_warn
 from .._frontend.writes import note_writes
 from .._settings import Settings
@@ -30,6 +30,7 @@ from .switches import is_unmixed, mixing_now, switches, unmixed
 
 _UNWRITTEN = "unwritten"  # among what is derived from a storage, which any write drops
 _NO_GRAPH = object()
+_DIFFER_IN_TRAINING = nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RReLU
 
 
 class _Function(nn.Module):
@@ -55,10 +56,10 @@ class _FollowsMode(Forward):
     def _route(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.settings.module_path:
             return super()._route(args, kwargs) if is_unmixed() else self._eager("called by itself", args, kwargs)
-        if self.module.training:
-            return self._eager("train mode runs in eager: call .eval() first", args, kwargs)
-        _note_uncounted_writes(self._states[0].snapshot.tensors if self._states else self._state().snapshot.tensors)
         mixing = mixing_now()
+        if self.module.training and (mixing.train or self._trains()):
+            return self._eager(TRAIN_MODE, args, kwargs)
+        _note_uncounted_writes(self._states[0].snapshot.tensors if self._states else self._state().snapshot.tensors)
         if mixing.cursor:
             result = self._in_int8(mixing.cursor, args, kwargs)
             if result is _NO_GRAPH:  # only eager can count the operators in order of execution
@@ -73,6 +74,10 @@ class _FollowsMode(Forward):
         if mixing.dtype:
             self._store_narrow(result, mixing.dtype, (args, kwargs))
         return result
+
+    def _trains(self) -> bool:
+        """TorchScript fused without `.eval()`, so programs leave it out where no layer needs it."""
+        return any(module.training and isinstance(module, _DIFFER_IN_TRAINING) for module in self.module.modules())
 
     def _eager(self, reason: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The eager operators mix by themselves."""

@@ -28,22 +28,21 @@ from .snapshot import Snapshot
 _MAX_KINDS_OF_CALL = 16
 _FAILED_TRACE = 4  # counts as this many, so that a forward that counts its calls is soon left to Dynamo
 _KEPT_STATES = 3
+TRAIN_MODE = "train mode runs in eager: call .eval() first"
 
 
 class _State:
     """How the module runs while its Python state stays as it is."""
 
-    def __init__(self, module: nn.Module, replaced: Any) -> None:
+    def __init__(self, module: nn.Module, replaced: Any, trains: bool) -> None:
         self.snapshot = Snapshot(module)
-        self.in_python = _why_in_python(self.snapshot, replaced)
+        self.in_python = TRAIN_MODE if trains else _why_in_python(self.snapshot, replaced)
         self.calls: dict[Hashable, Compiled | Uncapturable] = {}
 
 
 def _why_in_python(snapshot: Snapshot, replaced: Any) -> str:
     """If the module itself must run in Python, while its submodules may still be compiled."""
     modules = snapshot.modules
-    if any(module.training for module in modules[0].modules()):  # eval() reaches no others
-        return "train mode runs in eager: call .eval() first"
     if any(map(hooks.has_effects, modules[1:] + snapshot.outside_modules)):
         return "a submodule has hooks, which run in Python"
     if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
@@ -122,12 +121,15 @@ class Forward(StandsForForward):
             return self.python.run(str(obstacle), self.__wrapped__, args, kwargs)
         return self.python.run(f"between Dynamo's graphs, since {obstacle}", self._dynamo(), args, kwargs)
 
+    def _trains(self) -> bool:
+        return any(module.training for module in self.module.modules())
+
     def _state(self) -> _State:
         for state in self._states:
             if state.snapshot.holds():
                 return state
         with self._lock:
-            state = _State(self.module, self.replaced)
+            state = _State(self.module, self.replaced, self._trains())
             tensors = set(map(id, state.snapshot.tensors))
             # One that holds a replaced tensor would only keep it alive.
             earlier = [old for old in self._states if tensors.issuperset(map(id, old.snapshot.tensors))]
