@@ -43,8 +43,11 @@ def elementwise(op: Any, general: Kernel, plain: Kernel) -> Kernel:
     def kernel(x: Any, *rest: Any, **kwargs: Any) -> Tensor:
         if switches.mixing.dtype is not None:
             return general(x, *rest, **kwargs)
-        first, second = _held_memory(x), is_binary and _held_memory(rest[0])
-        if not (first or second) or not switches.auto_dnnl:
+        try:  # every tiny operator passes here, so it calls no helper
+            is_held = x.untyped_storage()._memory.held or (is_binary and rest[0].untyped_storage()._memory.held)
+        except AttributeError:  # a number or a CPU tensor
+            is_held = _is_held(x) or (is_binary and _is_held(rest[0]))
+        if not is_held or not switches.auto_dnnl:
             return plain(x, *rest, **kwargs)
         whole, other = _whole(x), _whole(rest[0]) if is_binary else None
         if whole is None or (is_binary and (other is None or other.shape != whole.shape)):
@@ -59,7 +62,7 @@ def elementwise(op: Any, general: Kernel, plain: Kernel) -> Kernel:
     return kernel
 
 
-def _held_memory(value: Any) -> bool:
+def _is_held(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_cpu and memory_of(value).held is not None
 
 
