@@ -115,3 +115,23 @@ def test_a_recipe_for_another_model_is_refused(saved, other, message):
 def test_a_model_without_a_recipe_says_so():
     with pytest.raises(ValueError, match="no recipe"):
         torchweld.recipe_of(torchweld.optimize(mlp()))
+
+
+class _Branching(nn.Module):
+    """Dynamo compiles its forward as a frame of its own, once for all instances."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.layer(x if x.abs().sum() > 0 else -x)
+
+
+def test_layers_keep_their_paths_under_dynamo():
+    model, (x,) = nn.Sequential(_Branching(), nn.Sequential(_Branching())).eval(), rows(1)
+    recipe = torchweld.recipe_of(torchweld.optimize(model, dtype=torch.int8, calibration=rows()))
+    assert recipe.precisions == {"0.layer": "int8", "1.0.layer": "int8"}
+    fast = torchweld.optimize(model, recipe=recipe)
+    assert error(fast(x), model(x)) < 4e-2
+    assert precisions_of(fast) == ["int8", "int8"]

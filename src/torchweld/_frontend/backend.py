@@ -23,24 +23,42 @@ _user_graphs: weakref.WeakKeyDictionary[DynamoGraph, set[Any]] = weakref.WeakKey
 
 
 class _WithModulePaths(Interpreter):
-    def __init__(self, graph: GraphModule, path: list[str]) -> None:
+    """Dynamo's paths start at whichever frame it compiled, so a node that reads a weight takes that weight's path."""
+
+    def __init__(self, graph: GraphModule, path: list[str], owners: dict[int, list[str]]) -> None:
         super().__init__(graph)
         self.extra_traceback, self._path = False, path
+        placeholders = graph.graph.find_nodes(op="placeholder")
+        self._owners = {placeholders[position]: paths for position, paths in owners.items()}
 
     def run_node(self, node: Node) -> Any:
         modules = list(node.meta.get("nn_module_stack", {}).values())
-        self._path[-1] = _dotted(modules[-1][0]) if modules else ""
+        own = _dotted(modules[-1][0]) if modules else ""
+        owners = [path for source in node.all_input_nodes for path in self._owners.get(source, ())]
+        self._path[-1] = next((path for path in owners if path.endswith(own)), owners[0] if owners else own)
         return super().run_node(node)
 
 
 def _dotted(source: str) -> str:
     """L['self']._modules['a'].b, as a.b"""
+    source = source.replace(".forward.module", "")  # the way through an optimized module's stand-in
     parts = source.replace("['", ".").replace("']", "").replace("[", ".").replace("]", "").split(".")
     return ".".join(part for part in parts[2:] if part not in ("_modules", "__self__", "_module"))
 
 
+def _owners_of(root: torch.nn.Module | None, tensors: dict[int, torch.Tensor]) -> dict[int, list[str]]:
+    """For each position, the paths of the modules that have its tensor as a parameter."""
+    paths: dict[int, list[str]] = {}
+    for name, parameter in root.named_parameters(remove_duplicate=False) if root is not None else ():
+        paths.setdefault(id(parameter), []).append(name.rpartition(".")[0].partition(".parametrizations.")[0])
+    return {position: paths.get(id(tensor), []) for position, tensor in tensors.items()}
+
+
 class DynamoGraph:
-    def __init__(self, graph: GraphModule, examples: Sequence[Any], settings: Settings) -> None:
+    def __init__(
+        self, graph: GraphModule, examples: Sequence[Any], settings: Settings, root: torch.nn.Module | None = None
+    ) -> None:
+        self._root = None if root is None else weakref.ref(root)
         self.settings, self.python = settings, PythonRuns()
         self.compiled: dict[tuple[Any, ...], Compiled] = {}
         self._graph, self._floats = graph, _unwrap_floats(graph)
@@ -93,12 +111,15 @@ class DynamoGraph:
         if key[0] not in self._float_settings and len(self._float_settings) >= _MAX_FLOAT_SETTINGS:
             raise Refusal("a float argument keeps changing")
         self._float_settings.add(key[0])
-        graph = self._graph
+        graph, weights = self._graph, dict(zip(places[len(places) - len(state) :], state))
+        owners = _owners_of(self._root() if self._root else None, weights)
 
         def function(inputs: Sequence[Any], state: Sequence[torch.Tensor], module_path: list[str] | None) -> Any:
             by_place = dict(zip(places, (*inputs, *state))) | baked
             values = [by_place[at] for at in range(len(by_place))]
-            return graph.forward(*values) if module_path is None else _WithModulePaths(graph, module_path).run(*values)
+            if module_path is None:
+                return graph.forward(*values)
+            return _WithModulePaths(graph, module_path, owners).run(*values)
 
         self.compiled[key] = compiled = Compiled(function, "a graph of Dynamo's", self.settings)
         for tensor in state:
