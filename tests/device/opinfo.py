@@ -106,6 +106,8 @@ def _work(journal, every):
 def sweep(journal, every=1):
     """Each operator's verdict."""
     journal.touch()
+    # An interrupted run looks like a crash, so those get another try.
+    journal.write_text("".join(f"{json.dumps(line)}\n" for line in _read(journal).items() if line[1] != CRASHED))
     command = [sys.executable, "-m", "tests.device.opinfo", "--worker", f"--journal={journal}", f"--every={every}"]
     while True:
         before = len(_read(journal))

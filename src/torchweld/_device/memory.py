@@ -140,12 +140,12 @@ def borrowed(tensor: Tensor) -> Tensor:
     """Like `on_host`, but the same tensor from call to call: leave its geometry alone, and do not keep it."""
     if tensor.is_cpu:
         return tensor
-    if tensor.is_meta:
-        raise RuntimeError(f"a meta tensor has no values to combine with a {NAME} tensor")
     memory = memory_of_storage(tensor.untyped_storage())
     geometry = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     known = memory.alias
     if known is None or known[0] != geometry or not memory.is_plain:
+        if tensor.is_meta:
+            raise RuntimeError(f"a meta tensor has no values to combine with a {NAME} tensor")
         memory.alias = known = geometry, on_host(tensor)
     return known[1]
 
