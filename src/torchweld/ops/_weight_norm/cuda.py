@@ -12,7 +12,7 @@ import torch
 from . import definition
 from .arguments import KERNEL_DTYPES, Axes
 
-_TILE = 4096  # elements
+_TILE = 2048  # elements
 _ELEMENTS_PER_WARP = 512
 _RUN_BYTES = 256  # of neighbouring memory that a tile reads, at least
 _BLOCKS = 1024  # that fill the GPU
