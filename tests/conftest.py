@@ -20,6 +20,8 @@ settings.load_profile("torchweld")
 def temporary_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHWELD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # Inductor would reuse code that it wrote for another vector width, if the folder outlives the CPU.
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
         yield
 
 
