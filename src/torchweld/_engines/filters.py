@@ -20,9 +20,7 @@ from .._kernels.tile import best_tile
 from .._runtime.memory import round_up
 from .._runtime.views import View, dense_strides
 from .constants import PAGES
-from .planner import Planner, axis_last
-
-_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.int8: "int8"}
+from .planner import Planner, axis_last, precision_name
 
 
 class Layer(NamedTuple):
@@ -42,7 +40,7 @@ def choose_dot(planner: Planner, layer: Layer, source: torch.dtype, depth: int) 
     else:
         # An odd depth would pair the last input with its neighbour, which may be NaN.
         dot = BF16 if source == stored == torch.bfloat16 and has_bf16_dot(isa) and depth % 2 == 0 else FP32
-    planner.precision = _NAMES[stored] + (" widened" if dot is FP32 and stored in HALF_DTYPES else "")
+    planner.precision = precision_name(stored) + (" widened" if dot is FP32 and stored in HALF_DTYPES else "")
     return dot
 
 
@@ -119,7 +117,7 @@ def by_tap(planner: Planner, layer: Layer, taps: Sequence[range]) -> Filters:
     """For the depthwise kernel, as (tap, channel). Without VNNI bytes are summed in float32, which is exact too."""
     isa, stored = planner.machine.isa, dtype_of(layer.weight)
     dot = int8_dot(isa) if stored == torch.int8 and not int8_dot(isa).spare_registers else FP32
-    planner.precision = _NAMES[stored] + " widened" * (stored in HALF_DTYPES)
+    planner.precision = precision_name(stored) + " widened" * (stored in HALF_DTYPES)
 
     def transposed(weight: torch.Tensor) -> View:
         values = _chosen(weight, taps).flatten(1).T

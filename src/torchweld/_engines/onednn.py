@@ -17,10 +17,10 @@ from .._kernels.rows import launch_rows
 from .._passes.lowering.elementwise import gelu
 from .._runtime.views import View, dense_strides
 from .aten import conform
-from .planner import Planner, axis_last
+from .planner import Planner, axis_last, precision_name
 
 mkldnn, quantized = torch.ops.mkldnn, torch.ops.onednn
-_PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.int8: "int8"}
+_DTYPES = torch.float32, torch.bfloat16, torch.int8
 
 
 class _PostOp(NamedTuple):
@@ -59,7 +59,7 @@ class OneDnn:
         if 0 in planner.shape(node) or 0 in planner.shape(x):
             return "a tensor is empty"
         dtype = dtype_of(weight)
-        if dtype not in _PRECISIONS or (dtype == torch.float32 and not self._takes_fp32):
+        if dtype not in _DTYPES or (dtype == torch.float32 and not self._takes_fp32):
             return f"not used for {dtype}"
         if dtype == torch.bfloat16 and not mkldnn._is_mkldnn_bf16_supported():
             return "oneDNN has no bf16 on this CPU"
@@ -72,7 +72,7 @@ class OneDnn:
     def plan(self, planner: Planner, node: Node) -> View:
         x, weight, bias, epilogue, operands, *rest = planner.sizes.within(node.args)
         dtype, shape = dtype_of(weight), planner.shape(node)
-        planner.precision = _PRECISIONS[dtype]
+        planner.precision = precision_name(dtype)
         order = axis_last(len(shape), 1) if rest else None
         source = planner.view(x)
         source = planner.laid_out(source, dense_strides(source.shape, order), None if dtype == torch.int8 else dtype)

@@ -18,10 +18,8 @@ from .._runtime.views import Buffer, ShapeMismatch, View, dense_strides
 from .._settings import Settings
 from . import aten, native, onednn
 from .constants import Constants, Refusal
-from .planner import Planner, is_dense
+from .planner import Planner, is_dense, precision_name
 from .views import VIEW_PLANS
-
-_PRECISIONS = {torch.float32: "fp32", torch.float64: "fp64", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 class Engine(Protocol):
@@ -34,8 +32,8 @@ class Engine(Protocol):
         """Adds the node's steps, and gives the view of its result."""
 
 
-def _engines_for(settings: Settings) -> Sequence[Any]:
-    """Engines, in the order in which they are asked."""
+def _engines_for(settings: Settings) -> Sequence[Engine]:
+    """In the order in which they are asked."""
     if settings.engine == "aten":
         return (aten,)
     if settings.uses_onednn:
@@ -117,9 +115,7 @@ class Plan:
             engine, reason = (
                 (aten.NAME, "copies an empty tensor, or a dtype with no kernel") if in_torch else (native.NAME, "")
             )
-        precision = planner.precision or (
-            _PRECISIONS.get(view.dtype, str(view.dtype).removeprefix("torch.")) if view else ""
-        )
+        precision = planner.precision or (precision_name(view.dtype) if view else "")
         steps = slice(first, len(planner.steps))
         self.placements.append(Placement(node, operators, engine, reason, precision, view.shape if view else (), steps))
 

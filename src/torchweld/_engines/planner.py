@@ -32,6 +32,11 @@ class Export(NamedTuple):
         return tensor.as_strided(self.view.shape, self.view.strides, tensor.storage_offset() + self.view.offset)
 
 
+def precision_name(dtype: torch.dtype) -> str:
+    """As `explain` shows it."""
+    return str(dtype).removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp")
+
+
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
     return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense_strides(shape, order)))

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import lanes, loop, repeat_while, spans, when
+from .._codegen.control import fault_if, lanes, loop, repeat_while, spans
 from .._codegen.formula import REDUCTIONS, Formula
 from .._codegen.memory import SCALAR, Pointer, Span, Variable
 from .._codegen.primitives import cost_of, emit_term
 from .._codegen.values import Value, constant, fold_lanes, smaller, unify, where
 from .._codegen.vector_math import maximum, minimum
-from .._runtime.launch import FAULT, Int, Launch, Memory
+from .._runtime.launch import Int, Launch, Memory
 from .._runtime.views import View, merge_axes
 from .access import Access, offset_of, padded, share, unravel
 from .machine import Machine, ceil_div
@@ -53,7 +53,6 @@ class _Args(NamedTuple):
     count: Int  # of the elements in each reduction
     tensors: tuple[_Tensor, ...]  # the operands, then the result
     lookups: tuple[Lookup | None, ...]
-    fault: Memory
 
 
 def _reduction(term: Formula) -> tuple[Callable[[Value, Value], Value], Value]:
@@ -155,9 +154,7 @@ class Rows:
             index = index.to(torch.int64)
             index = where(index < 0, index + size, index) if wraps else index
             outside = (index < 0) | (index >= size)
-            counted = outside if span.mask is None or index.lanes == 1 else outside & span.mask
-            with when(fold_lanes(operator.or_, counted)):
-                args.fault[0] = 1
+            fault_if(outside, span.mask if index.lanes > 1 else None)
             offset = offset + where(outside, 0, index) * stride
         access, lane = self.accesses[position], args.tensors[position].lane
         if offset.lanes == 1:
@@ -237,7 +234,6 @@ def launch_rows(
         math.prod(shape[axis] for axis in reduced),
         tensors,
         tuple(lookups),
-        FAULT,
     )
     kernel = Rows(formula, tuple(map(Access.of, lane_strides)), reduces_lanes, keeps_shape)
     return [Launch(kernel, args, row_tasks * column_tasks)]

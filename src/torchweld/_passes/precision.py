@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -39,14 +38,9 @@ def lower_precisions(graph: Graph, settings: Settings) -> None:
             readers[x, precision, scaling, layer.target is compute.conv].append(layer)
     for (_, precision, scaling, _), layers in readers.items():
         rewrite = _to_bf16 if precision == "bf16" else _to_static_int8 if scaling == "static" else _to_per_token_int8
-        b = _builder(layers[0], f"to {precision}")
+        b = Builder(graph, layers[0], f"to {precision}")
         with graph.inserting_before(layers[0]):
             rewrite(b, layers, settings)
-
-
-def _builder(layer: Node, name: str) -> Builder:
-    origin: Any = SimpleNamespace(meta={**layer.meta, "operators": (name,)})
-    return Builder(layer.graph, origin)
 
 
 def _to_bf16(b: Builder, layers: Sequence[Node], settings: Settings) -> None:

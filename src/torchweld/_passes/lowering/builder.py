@@ -56,8 +56,11 @@ def positive_axes(axes: int | Sequence[int] | None, x: Node) -> tuple[int, ...]:
 class Builder:
     """Adds the nodes that stand for one captured node. `result` describes what that node gives."""
 
-    def __init__(self, graph: Graph, captured: Node) -> None:
+    def __init__(self, graph: Graph, captured: Node, name: str | None = None) -> None:
+        """`name` is what `explain` calls the new nodes, if not the captured node's operators."""
         self.graph, self._captured, self._origin = graph, captured, captured.meta
+        if name is not None:
+            self._origin = {**captured.meta, "operators": (name,)}
         self.results: Any = captured.meta["spec"]
         self.result: Spec = self.results if isinstance(self.results, Spec) or not self.results else self.results[0]
 
