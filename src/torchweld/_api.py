@@ -23,6 +23,7 @@ from ._report import Report
 from ._settings import ENGINES, Settings
 from ._tuning.accuracy import Trials
 from ._tuning.calibration import calibrate, check_recipe, retarget
+from ._tuning.warmup import warm_up
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _MEASURED_BATCHES = 16  # when there is no bound to meet
@@ -130,13 +131,27 @@ def refresh(fast: nn.Module) -> None:
         forward.forget_traces()
 
 
+def warmup(fast: nn.Module, examples: Iterable[Any], *, strict: bool = False) -> None:
+    """Captures, compiles and packs ahead of traffic, by calling the model without gradients on each example.
+
+    examples: batches, each a tensor, a tuple of arguments or a dict of keywords.
+    strict: from now on, a call that needs a capture or a fallback raises `StrictError`. So do the examples.
+    """
+    _require_optimized(fast, "warmup")
+    if strict and not forwards_of(fast):
+        raise TypeError("strict=True takes a model from torchweld.optimize(model): torch.compile captures by itself")
+    warm_up(fast, examples, strict)
+
+
 def explain(fast: nn.Module) -> Report:
     """The steps of the calls so far, with the engine that ran each and its share of the time."""
     _require_optimized(fast, "explain")
     forwards = forwards_of(fast)
     steps = [step for path, forward in forwards.items() for step in accounts.forward_steps(forward, path)]
     isas = [forward.settings.isa for forward in forwards.values()]
+    captures = sum(forward.gate.captures for forward in forwards.values())
     for graph, compiled in backend.graphs_of(fast):
+        captures += graph.gate.captures
         steps += accounts.graph_steps(graph, compiled)
         isas.append(graph.settings.isa)
     errors = [compiled.error for forward in forwards.values() for compiled in forward.all_compiled()]
@@ -145,6 +160,7 @@ def explain(fast: nn.Module) -> Report:
         steps=accounts.with_shares(steps),
         isa=next((isa.name for isa in isas if isa), "none"),
         error=max((error for error in errors if error is not None), default=None),
+        captures=captures,
     )
 
 

@@ -34,6 +34,7 @@ class Report:
     steps: list[Step]
     isa: str
     error: float | None = None  # relative L2 of lower precision: on the calibration data, or else on the first call
+    captures: int = 0
 
     @property
     def fallbacks(self) -> list[Step]:
@@ -50,6 +51,7 @@ class Report:
         return {
             "isa": self.isa,
             "error": self.error,
+            "captures": self.captures,
             "native_share": self.native_share,
             "steps": [dataclasses.asdict(step) for step in self.steps],
             "fallbacks": [dataclasses.asdict(step) for step in self.fallbacks],
@@ -59,7 +61,8 @@ class Report:
         error = "" if self.error is None else f" Measured error of lower precision: {self.error:.2g}."
         if not self.steps:
             return Text(f"Nothing has run yet: call the model, then explain it.{error}")
-        summary = f"{len(self.steps)} steps, {len(self.fallbacks)} in ATen. Generated kernels ({self.isa}): "
+        summary = f"Captures: {self.captures}. {len(self.steps)} steps, {len(self.fallbacks)} in ATen. "
+        summary += f"Generated kernels ({self.isa}): "
         table = Table(box=box.SIMPLE_HEAD, caption=Text(f"{summary}{self.native_share:.1%} of the time.{error}"))
         table.caption_justify = "left"
         for heading in ("module", "operators", "engine", "precision", "shape", "time", "reason"):

@@ -83,6 +83,8 @@ class Plan:
         self._results = [planner.export(view) for view in results]
         outputs = [export.buffer for export in self._results]
         self.program = Program(planner.steps, buffers, outputs, list(planner.allocated.values()), *machine)
+        in_aten = (placed for placed in self.placements if placed.engine == aten.NAME)
+        self.fallback = next((f"{' + '.join(placed.operators)}: {placed.reason}" for placed in in_aten), "")
 
     def _plan_node(self, planner: Planner, node: Node) -> None:
         first, engine, reason, operators, planner.precision = len(planner.steps), "", "", node.meta["operators"], ""

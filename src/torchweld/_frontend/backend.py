@@ -15,6 +15,7 @@ from .._engines.constants import Refusal
 from .._settings import Settings
 from .arguments import check_tensor
 from .compiled import Compiled
+from .gate import Gate
 from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, booked, is_transformed, isa_or_warn
 
 _MAX_FLOAT_SETTINGS = 8
@@ -56,10 +57,16 @@ def _owners_of(root: torch.nn.Module | None, tensors: dict[int, torch.Tensor]) -
 
 class DynamoGraph:
     def __init__(
-        self, graph: GraphModule, examples: Sequence[Any], settings: Settings, root: torch.nn.Module | None = None
+        self,
+        graph: GraphModule,
+        examples: Sequence[Any],
+        settings: Settings,
+        root: torch.nn.Module | None = None,
+        gate: Gate | None = None,
     ) -> None:
         self._root = None if root is None else weakref.ref(root)
-        self.settings, self.python = settings, PythonRuns()
+        self.gate = gate or Gate()
+        self.settings, self.python = settings, PythonRuns(self.gate)
         self.compiled: dict[tuple[Any, ...], Compiled] = {}
         self._graph, self._floats = graph, _unwrap_floats(graph)
         self._state = [at for at, value in enumerate(examples) if _is_weight(value) and at not in self._floats]
@@ -121,7 +128,7 @@ class DynamoGraph:
                 return graph.forward(*values)
             return _WithModulePaths(graph, module_path, owners).run(*values)
 
-        self.compiled[key] = compiled = Compiled(function, "a graph of Dynamo's", self.settings)
+        self.compiled[key] = compiled = Compiled(function, "a graph of Dynamo's", self.settings, self.gate)
         for tensor in state:
             weakref.finalize(tensor, _forget, weakref.ref(self), key)
         return compiled

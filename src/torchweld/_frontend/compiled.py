@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import operator
 import threading
 from collections.abc import Hashable, Iterator, Sequence
@@ -23,12 +22,12 @@ from .._engines.planner import is_dense
 from .._fused.sizes import SizeValues
 from .._quant.error import relative_error, warn_if_large
 from .._settings import Settings
+from .gate import Gate
 from .gradients import with_gradients
 from .writes import WriteWatch
 
 MAX_TRACES = 32
 MAX_PLANS = 64
-_log = logging.getLogger("torchweld")
 _needs_gradient = operator.attrgetter("requires_grad")
 
 
@@ -79,8 +78,8 @@ class Variant:
 class Compiled:
     """Raises Uncapturable if the function has no graph, and Refusal if this call must run in eager."""
 
-    def __init__(self, function: Function, name: str, settings: Settings) -> None:
-        self.name, self.settings = name, settings
+    def __init__(self, function: Function, name: str, settings: Settings, gate: Gate | None = None) -> None:
+        self.name, self.settings, self.gate = name, settings, gate or Gate()
         self.error: float | None = None  # of lower precision, at the first call
         self.plans: dict[Hashable, tuple[Variant, _Weights, Plan]] = {}
         self.latest: Variant | None = None  # of the last call
@@ -110,6 +109,8 @@ class Compiled:
             values = [*inputs, *state, *found[0].trace.found]
         variant, _, plan = found
         self.latest = variant
+        if plan.fallback:
+            self.gate.permit_fallback(plan.fallback)
         if variant.trace.written:
             _check_writes(variant.trace.written, values)
         reference = self._reference(variant.trace, inputs, state) if self._awaits_measure() else None
@@ -219,7 +220,7 @@ class Compiled:
         for variant in similar:
             if sizes := variant.trace.guard.admit(inputs):
                 return variant, sizes
-        _log.info("tracing %s: %s", self.name, "no trace holds for these sizes" if similar else "a new kind of call")
+        self.gate.count_capture(self.name, "no trace holds for these sizes" if similar else "a new kind of call")
         try:
             traced = trace(self._function, inputs, state, _varying(inputs, similar))
         except TraceFailed:

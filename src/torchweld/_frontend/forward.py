@@ -20,6 +20,7 @@ from . import arguments, hooks
 from .backend import DynamoGraph
 from .clone import STAND_IN, StandsForForward, is_wrapped
 from .compiled import Compiled
+from .gate import Gate
 from .module_function import ModuleFunction
 from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, booked, is_transformed, isa_or_warn, thread
 from .snapshot import Snapshot
@@ -63,7 +64,8 @@ def _parameters(state: _State) -> list[int]:
 class Forward(StandsForForward):
     def __init__(self, module: nn.Module, replaced: Any, settings: Settings) -> None:
         self.module, self.replaced, self.settings = module, replaced, settings
-        self.python = PythonRuns()
+        self.gate = Gate()
+        self.python = PythonRuns(self.gate)
         self.dynamo_graphs: list[DynamoGraph] = []
         self._states: list[_State] = []
         self._kinds_of_call = 0
@@ -141,16 +143,17 @@ class Forward(StandsForForward):
     def _new_call(self, state: _State, key: Hashable, template: arguments.Template) -> Compiled | Uncapturable:
         with self._lock:
             if key not in state.calls:
+                self.gate.permit_capture(type(self.module).__name__, "a new kind of call")
                 self._kinds_of_call += 1
                 if self._kinds_of_call > _MAX_KINDS_OF_CALL:
                     return Uncapturable("attributes or arguments keep changing")
                 function = ModuleFunction(self.module, state.snapshot.tensors, template)
-                state.calls[key] = Compiled(function, type(self.module).__name__, self.settings)
+                state.calls[key] = Compiled(function, type(self.module).__name__, self.settings, self.gate)
             return state.calls[key]
 
     def _dynamo(self) -> Callable[..., Any]:
         def backend(graph: GraphModule, examples: Sequence[Any]) -> DynamoGraph:
-            self.dynamo_graphs.append(DynamoGraph(graph, examples, self.settings, self.module))
+            self.dynamo_graphs.append(DynamoGraph(graph, examples, self.settings, self.module, self.gate))
             return self.dynamo_graphs[-1]
 
         with self._lock:
@@ -170,9 +173,9 @@ class Forward(StandsForForward):
 
     def retarget(self, settings: Settings) -> None:
         """Keeps the traces, and compiles them again under other settings."""
-        self.settings, self.python = replace(settings, module_path=self.settings.module_path), PythonRuns()
+        self.settings, self.python = replace(settings, module_path=self.settings.module_path), PythonRuns(self.gate)
         for graph in self.dynamo_graphs:
-            graph.settings, graph.python = self.settings, PythonRuns()
+            graph.settings, graph.python = self.settings, PythonRuns(self.gate)
         for compiled in self.all_compiled():
             compiled.retarget(self.settings)
 

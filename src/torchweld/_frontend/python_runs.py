@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .._codegen.isa import Isa, select_isa
+from .gate import Gate
 
 
 class _Thread(threading.local):
@@ -23,11 +24,13 @@ thread = _Thread()
 
 
 class PythonRuns:
-    def __init__(self) -> None:
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
         self.seconds: Counter[str] = Counter()
 
     def run(self, reason: str, function: Callable[..., Any], args: Any, kwargs: Any, all_eager: bool = False) -> Any:
         """Books the call's time under the reason, less what compiled graphs and other runs inside it book."""
+        self._gate.permit_fallback(reason)
         outer, was_eager = thread.inner_seconds, thread.all_eager
         thread.inner_seconds, thread.all_eager = 0.0, all_eager or was_eager
         started = time.perf_counter()

@@ -16,7 +16,8 @@ from torch import nn
 from .._quant.error import AccuracyWarning, relative_error
 from .._quant.recipe import Recipe
 from .._settings import Settings
-from .calibration import Sample, retarget, with_progress
+from .calibration import retarget
+from .samples import Sample, with_progress
 
 Metric = Callable[[Any, Any], float]
 _RANKING_BATCHES = 2

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -17,39 +15,7 @@ from .._quant.files import RecipeError
 from .._quant.observers import Observations, Watched
 from .._quant.recipe import Layer, Recipe
 from .._settings import Settings
-
-_T = TypeVar("_T")
-
-
-class Sample(NamedTuple):
-    """One batch, with the model's fp32 answer."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    reference: Any = None
-
-    def run(self, model: nn.Module) -> Any:
-        # On copies, since the model may write to its arguments and a loader may reuse its memory.
-        args, kwargs = _copied((self.args, self.kwargs))
-        buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-        with torch.no_grad():
-            output = model(*args, **kwargs)
-            # The original shares these, and every trial must start from the same values.
-            for buffer, before in buffers:
-                if not torch.equal(buffer, before):
-                    buffer.copy_(before)
-        return output
-
-
-def _copied(tree: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), tree)
-
-
-def with_progress(items: Iterable[_T], description: str) -> Iterable[_T]:
-    console = Console(stderr=True)
-    return track(
-        items, description, console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter)
-    )
+from .samples import Sample, copied, samples_of
 
 
 def retarget(fast: nn.Module, settings: Settings) -> None:
@@ -58,20 +24,7 @@ def retarget(fast: nn.Module, settings: Settings) -> None:
 
 
 def _samples(batches: Iterable[Any]) -> Iterator[Sample]:
-    if isinstance(batches, (torch.Tensor, Mapping, str)) or not (
-        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-    ):
-        raise TypeError(f"calibration takes an iterable of batches, not one {type(batches).__name__}: try [batch]")
-    for index, batch in enumerate(with_progress(batches, "Calibrating")):
-        if isinstance(batch, Mapping):
-            sample = Sample((), dict(batch))
-        elif isinstance(batch, (torch.Tensor, tuple, list)):
-            sample = Sample((batch,) if isinstance(batch, torch.Tensor) else tuple(batch), {})
-        else:
-            raise TypeError(
-                f"calibration batch {index} is a {type(batch).__name__}, "
-                "not a tensor, a tuple of arguments or a dict of keywords"
-            )
+    for index, sample in enumerate(samples_of(batches, "calibration", "Calibrating")):
         if any(isinstance(leaf, torch.Tensor) and leaf.isnan().any() for leaf in pytree.tree_leaves(sample)):
             raise ValueError(f"calibration batch {index} holds NaN")
         yield sample
@@ -105,7 +58,7 @@ def calibrate(
             error.add_note(f"This was calibration batch {index}. A tuple or a list is passed as arguments, labels too.")
             raise
         if keep is None or index < keep:
-            kept.append(Sample(_copied(sample.args), _copied(sample.kwargs), reference))
+            kept.append(Sample(copied(sample.args), copied(sample.kwargs), reference))
     if not kept:
         raise ValueError("the calibration set is empty")
     if not observations.layers and settings.isa:

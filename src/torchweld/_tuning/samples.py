@@ -1,0 +1,64 @@
+"""The batches that users give for calibration and for warming up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import nn
+from torch.utils import _pytree as pytree
+
+_T = TypeVar("_T")
+
+
+class Sample(NamedTuple):
+    """One batch, with the model's fp32 answer."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    reference: Any = None
+
+    def run(self, model: nn.Module) -> Any:
+        # On copies, since the model may write to its arguments and a loader may reuse its memory.
+        args, kwargs = copied((self.args, self.kwargs))
+        buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+        with torch.no_grad():
+            output = model(*args, **kwargs)
+            # The original shares these, and every trial must start from the same values.
+            for buffer, before in buffers:
+                if not torch.equal(buffer, before):
+                    buffer.copy_(before)
+        return output
+
+
+def copied(tree: Any) -> Any:
+    """A tensor that occurs twice still does, since a capture depends on that."""
+    copies: dict[int, torch.Tensor] = {}
+    return pytree.tree_map_only(torch.Tensor, lambda x: copies.setdefault(id(x), x.detach().clone()), tree)
+
+
+def with_progress(items: Iterable[_T], description: str) -> Iterable[_T]:
+    console = Console(stderr=True)
+    return track(
+        items, description, console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter)
+    )
+
+
+def samples_of(batches: Iterable[Any], purpose: str, description: str) -> Iterator[Sample]:
+    if isinstance(batches, (torch.Tensor, Mapping, str)) or not (
+        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    ):
+        raise TypeError(f"{purpose} takes an iterable of batches, not one {type(batches).__name__}: try [batch]")
+    for index, batch in enumerate(with_progress(batches, description)):
+        if isinstance(batch, Mapping):
+            yield Sample((), dict(batch))
+        elif isinstance(batch, (torch.Tensor, tuple, list)):
+            yield Sample((batch,) if isinstance(batch, torch.Tensor) else tuple(batch), {})
+        else:
+            raise TypeError(
+                f"{purpose} batch {index} is a {type(batch).__name__}, "
+                "not a tensor, a tuple of arguments or a dict of keywords"
+            )
