@@ -1,6 +1,10 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.platforms.emulator import ARM_ROWS, emulating
+from tests.platforms.toolchain import Toolchain
 from torchweld._codegen.isa import ISAS
 
 # No deadline, since an example may compile a kernel.
@@ -25,7 +29,37 @@ def temporary_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session", params=["avx512", "avx2"])
-def isa(request):
-    """Both vector widths on any host: a row that the host lacks is compiled from portable definitions."""
-    return ISAS[request.param]
+def pytest_addoption(parser):
+    parser.addoption("--emulate", choices=ARM_ROWS, help="run the tests that take `isa` on this row, under qemu")
+
+
+def pytest_generate_tests(metafunc):
+    if "isa_name" in metafunc.fixturenames:
+        row = metafunc.config.getoption("emulate")
+        metafunc.parametrize("isa_name", [row] if row else ["avx512", "avx2"], scope="session")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("emulate"):
+        items[:] = [item for item in items if "isa_name" in item.fixturenames]
+
+
+@pytest.fixture(scope="session")
+def isa(request, isa_name):
+    """Both of x86's vector widths on any host: a row that the host lacks is compiled from portable definitions."""
+    return request.getfixturevalue("emulated")(isa_name) if isa_name in ARM_ROWS else ISAS[isa_name]
+
+
+@pytest.fixture(scope="session")
+def toolchain(tmp_path_factory):
+    if missing := Toolchain.missing():
+        # In CI a skip would hide a broken install step.
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(missing)
+    return Toolchain(tmp_path_factory.mktemp("aarch64"))
+
+
+@pytest.fixture(scope="session")
+def emulated(toolchain):
+    """Gives the Arm row of this name. Programs planned for it run its real instructions under qemu."""
+    with emulating(toolchain) as row:
+        yield row

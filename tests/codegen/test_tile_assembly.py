@@ -2,12 +2,15 @@ import re
 
 import pytest
 
+from torchweld._codegen.isa import ISAS
 from torchweld._codegen.jit import assembly_of
 from torchweld._kernels.tile import Tile, tile_shape
 
 
 @pytest.mark.parametrize("vectors", [1, 2, 3, 4])
-def test_the_inner_loop_is_fused_multiplies_and_spills_no_vector(isa, vectors):
+@pytest.mark.parametrize("row", ["avx512", "avx2"])
+def test_the_inner_loop_is_fused_multiplies_and_spills_no_vector(row, vectors):
+    isa = ISAS[row]
     vectors = min(vectors, isa.registers // 8)
     rows, register = tile_shape(isa, vectors).rows, "zmm" if isa.lanes == 16 else "ymm"
     blocks = re.split(r"^\.LBB\w+:", assembly_of(Tile(rows, vectors), isa), flags=re.MULTILINE)

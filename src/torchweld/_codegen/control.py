@@ -94,5 +94,7 @@ def call_c(name: str, *arguments: Number | Pointer) -> Value:
 
 def pause() -> None:
     """Tells the core that this is a wait loop."""
-    if not current().portable:
+    if current().runs_on_arm:
+        call_named("llvm.aarch64.isb", "void", "i32 15")  # most cores take `yield` as a no-op
+    elif not current().portable:
         call_named("llvm.x86.sse2.pause", "void")

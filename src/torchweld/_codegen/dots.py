@@ -42,9 +42,8 @@ def _fp32(total: Value, a: Value, b: Value) -> Value:
 def _bf16(total: Value, a: Value, b: Value) -> Value:
     pairs = f"<{2 * a.lanes} x bfloat>"
     operands = (f"{pairs} {current().assign(f'bitcast {value} to {pairs}')}" for value in (a, b))
-    return Value(
-        call_named("llvm.x86.avx512bf16.dpbf16ps.512", total.type, str(total), *operands), total.dtype, a.lanes
-    )
+    name = "aarch64.neon.bfdot.v4f32.v8bf16" if current().isa.is_arm else "x86.avx512bf16.dpbf16ps.512"
+    return Value(call_named(f"llvm.{name}", total.type, str(total), *operands), total.dtype, a.lanes)
 
 
 def _bf16_definition(total: Value, a: Value, b: Value) -> Value:
@@ -57,14 +56,37 @@ def _byte_products(a: Value, b: Value) -> list[Value]:
     return [((a >> shift) & 0xFF) * ((b << (24 - shift)) >> 24) for shift in (0, 8, 16, 24)]
 
 
-def _vnni(total: Value, a: Value, b: Value) -> Value:
-    quads = (str(value.bits_as(torch.int8)) for value in (a, b))
-    name = f"llvm.x86.avx512.vpdpbusd.{32 * a.lanes}"
-    return Value(call_named(name, total.type, str(total), *quads), total.dtype, a.lanes)
-
-
-def _vnni_definition(total: Value, a: Value, b: Value) -> Value:
+def _bytes_definition(total: Value, a: Value, b: Value) -> Value:
     return sum(_byte_products(a, b), total)
+
+
+def _byte_instruction(name: str, total: Value, a: Value, b: Value) -> Value:
+    quads = (str(value.bits_as(torch.int8)) for value in (a, b))
+    return Value(call_named(f"llvm.{name}", total.type, str(total), *quads), total.dtype, a.lanes)
+
+
+def _vnni(total: Value, a: Value, b: Value) -> Value:
+    return _byte_instruction(f"x86.avx512.vpdpbusd.{32 * a.lanes}", total, a, b)
+
+
+def _usdot(total: Value, a: Value, b: Value) -> Value:
+    return _byte_instruction("aarch64.neon.usdot.v4i32.v16i8", total, a, b)
+
+
+def _udot(total: Value, a: Value, b: Value) -> Value:
+    """`udot` has no signed side, so this is a . (b + 128) - a . 128. A tile's row shares the second term."""
+    name, offset = "aarch64.neon.udot.v4i32.v16i8", constant(0x80808080, a.dtype, a.lanes)
+    excess = _byte_instruction(name, constant(0, total.dtype, a.lanes), a, offset)
+    return _byte_instruction(name, total - excess, a, b ^ offset)
+
+
+def _halves(total: Value, a: Value, b: Value) -> Value:
+    """Even and odd bytes are multiplied in 16 bits, where one product fits, and neighbours are added in 32."""
+    a, b = a.bits_as(torch.int16), b.bits_as(torch.int16)
+    for products in ((a & 0xFF) * ((b << 8) >> 8), ((a >> 8) & 0xFF) * (b >> 8)):
+        pairs = call_named("llvm.aarch64.neon.saddlp.v4i32.v8i16", total.type, str(products))
+        total += Value(pairs, total.dtype, total.lanes)
+    return total
 
 
 def _pairs(total: Value, a: Value, b: Value) -> Value:
@@ -84,13 +106,20 @@ def _pairs_definition(total: Value, a: Value, b: Value) -> Value:
 
 FP32 = Dot("fp32", torch.float32, torch.float32, _fp32, _fp32)
 BF16 = Dot("bf16", torch.bfloat16, torch.float32, _bf16, _bf16_definition)
-_VNNI = Dot("vnni", torch.uint8, torch.int32, _vnni, _vnni_definition, largest_weight=127)
+_VNNI = Dot("vnni", torch.uint8, torch.int32, _vnni, _bytes_definition, largest_weight=127)
 _PAIRS = Dot("pairs", torch.uint8, torch.int32, _pairs, _pairs_definition, spare_registers=2, largest_weight=64)
+_USDOT = Dot("usdot", torch.uint8, torch.int32, _usdot, _bytes_definition, largest_weight=127)
+# LLVM overlaps the steps of an unrolled loop, which doubles the temporaries of these two.
+_UDOT = Dot("udot", torch.uint8, torch.int32, _udot, _bytes_definition, spare_registers=8, largest_weight=127)
+_HALVES = Dot("halves", torch.uint8, torch.int32, _halves, _bytes_definition, spare_registers=15, largest_weight=127)
+
+# Each with the feature that it needs, best first.
+_INT8_DOTS = {"avx512vnni": _VNNI, "avx2": _PAIRS, "i8mm": _USDOT, "dotprod": _UDOT, "neon": _HALVES}
 
 
 def int8_dot(isa: Isa) -> Dot:
-    return _VNNI if isa.has("avx512vnni") else _PAIRS
+    return next(dot for feature, dot in _INT8_DOTS.items() if isa.has(feature))
 
 
 def has_bf16_dot(isa: Isa) -> bool:
-    return isa.has("avx512bf16")
+    return isa.has("avx512bf16") or isa.has("bf16")

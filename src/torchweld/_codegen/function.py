@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from .isa import Isa
+from .isa import Isa, host_is_arm
 
 
 class Function:
     def __init__(self, isa: Isa, portable: bool) -> None:
         self.isa = isa
         self.portable = portable  # special instructions give way to their plain definitions
+        self.runs_on_arm = host_is_arm() if portable else isa.is_arm
         self.fault_flag = ""  # a pointer, in kernels that may report bad values
         self.declarations: dict[str, str] = {}
         self._entry: list[str] = []

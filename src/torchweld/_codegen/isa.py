@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
+import platform
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
@@ -24,6 +27,10 @@ class Isa:
         """Whether this CPU has the row's instructions. If not, kernels are built from portable definitions."""
         return self.features <= _host_features()
 
+    @property
+    def is_arm(self) -> bool:
+        return self.triple == _ARM
+
     def has(self, feature: str) -> bool:
         return feature in self.features
 
@@ -31,6 +38,20 @@ class Isa:
 _X86 = "x86_64-unknown-linux-gnu"
 _AVX2 = frozenset({"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_ARM = "aarch64-unknown-linux-gnu"
+_NEON = frozenset({"fp-armv8", "neon"})
+_NEON_DOT = _NEON | {"lse", "dotprod"}
+
+# Where Linux reports each Arm feature: an entry of the auxiliary vector, and a bit (asm/hwcap.h).
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_ARM_CAPABILITIES = {
+    "fp-armv8": (_AT_HWCAP, 0),
+    "neon": (_AT_HWCAP, 1),
+    "lse": (_AT_HWCAP, 8),
+    "dotprod": (_AT_HWCAP, 20),
+    "i8mm": (_AT_HWCAP2, 13),
+    "bf16": (_AT_HWCAP2, 14),
+}
 
 # Best first.
 ISAS = {
@@ -40,8 +61,19 @@ ISAS = {
         Isa("avx512_vnni", 16, 32, _X86, "x86-64-v4", _AVX512 | {"avx512vnni"}),
         Isa("avx512", 16, 32, _X86, "x86-64-v4", _AVX512),
         Isa("avx2", 8, 16, _X86, "x86-64-v3", _AVX2),
+        Isa("neon_bf16", 4, 32, _ARM, "generic", _NEON_DOT | {"i8mm", "bf16"}),
+        Isa("neon_dot", 4, 32, _ARM, "generic", _NEON_DOT),
+        Isa("neon", 4, 32, _ARM, "generic", _NEON),
     )
 }
+
+
+def arm_features(auxiliary_value: Callable[[int], int]) -> frozenset[str]:
+    return frozenset(name for name, (entry, bit) in _ARM_CAPABILITIES.items() if auxiliary_value(entry) >> bit & 1)
+
+
+def host_is_arm() -> bool:
+    return platform.machine() == "aarch64"
 
 
 @functools.cache
@@ -49,6 +81,9 @@ def _host_features() -> frozenset[str]:
     # The runtime calls Linux's C library and GNU OpenMP, so no row fits another system.
     if sys.platform != "linux":
         return frozenset()
+    if host_is_arm():
+        # LLVM's own list for an Arm host can leave out the dot instructions.
+        return arm_features(ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None))))
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 

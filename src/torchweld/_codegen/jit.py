@@ -95,13 +95,17 @@ def address_of(routine: Routine, isa: Isa) -> int:
     return address
 
 
+def _object_code(text: str, isa: Isa) -> bytes:
+    machine = _machine(*_target(isa, not isa.on_host))
+    return machine.emit_object(_optimized(text, machine))
+
+
 def _load(name: str, text: str, isa: Isa) -> int:
     loader = _loader()
     if not loader.get_function_address(name):
         code = cache.read(name)
         if code is None:
-            machine = _machine(*_target(isa, not isa.on_host))
-            code = machine.emit_object(_optimized(text, machine))
+            code = _object_code(text, isa)
             cache.write(name, code)
         loader.add_object_file(llvm.ObjectFileRef.from_data(code))
         loader.finalize_object()

@@ -150,9 +150,14 @@ def _round_to_bfloat16(x: Value) -> Value:
 
 
 def _truncate_to_integer(x: Value, dtype: torch.dtype) -> Value:
-    # Out of range, LLVM's result is poison, which could defeat a later bounds check. x86 gives the least integer.
+    # Out of range, LLVM's result is poison, which could defeat a later bounds check.
+    # Eager gives what the CPU does: Arm saturates, and x86 gives the least integer.
     wide = torch.int64 if dtype == torch.int64 else torch.int32
     x = x.to(torch.float32) if x.dtype == torch.float16 else x
+    if current().runs_on_arm:
+        result = constant(0, wide, x.lanes)
+        saturated = call_named(f"llvm.fptosi.sat.{result.suffix}.{x.suffix}", result.type, str(x))
+        return Value(saturated, wide, x.lanes).to(dtype)
     least = torch.iinfo(wide).min
     return where(abs(x) < -least, whole(x, wide), least).to(dtype)
 
@@ -255,7 +260,7 @@ def nearest_byte(x: Value) -> Value:
     """Rounds to even and saturates at 0 and 255. NaN gives any byte."""
     x, result = larger(x, 0.0), constant(0, torch.int32, x.lanes)
     rounded = call_named(f"llvm.lrint.{result.suffix}.{x.suffix}", result.type, str(x))
-    # Past int32, x86 gives 0x80000000, which as an unsigned number saturates too.
+    # Past int32, Arm gives 0x7FFFFFFF and x86 0x80000000, which as unsigned numbers both saturate.
     return intrinsic("umin", Value(rounded, torch.int32, x.lanes), 255).to(torch.uint8)
 
 
