@@ -1,13 +1,27 @@
 PYTHON ?= python3
-# Development is on this release. `make test TORCH=torch` takes the newest.
+# Development is on this release.
 TORCH ?= torch==2.13.0
 VENV ?= .venv
+NEWEST_VENV ?= .venv-newest
 BIN := $(VENV)/bin
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: test lint opinfo demo bench
+.PHONY: test suite test-newest neon lint opinfo demo bench
 
 test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
+	$(PYTEST)
+
+suite: $(VENV)/.dev
+	$(PYTEST) $(ARGS)
+
+test-newest:
+	test -d $(NEWEST_VENV) || $(PYTHON) -m venv $(NEWEST_VENV)
+	$(NEWEST_VENV)/bin/pip install -q --upgrade torch
+	$(NEWEST_VENV)/bin/pip list | grep '^torch '
+	$(MAKE) suite VENV=$(NEWEST_VENV) TORCH=torch
+
+neon: $(VENV)/.dev
+	$(PYTEST) --emulate neon tests/kernels tests/codegen
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
