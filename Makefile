@@ -6,7 +6,7 @@ NEWEST_VENV ?= .venv-newest
 BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: test suite test-newest neon lint opinfo demo bench
+.PHONY: test suite test-newest neon lint opinfo demo bench chart
 
 test: lint
 	$(PYTEST)
@@ -35,8 +35,18 @@ opinfo: $(VENV)/.dev
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
 
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench $(VENV)/quantizer
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# A race that a runner failed still writes its file, and the chart names the failure.
+chart:
+	rm -f build/fp32.json build/bf16.json build/int8.json
+	-for dtype in fp32 bf16 int8; do $(MAKE) bench ARGS="--dtype $$dtype --json build/$$dtype.json"; done
+	$(BIN)/python -m benchmarks.chart
+
+# Inductor's int8. It is kept off the path, since transformers would import it into every runner and test.
+$(VENV)/quantizer: | $(VENV)/.bench
+	$(BIN)/pip install -q --no-deps --target $@ torchao
 
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)

@@ -36,7 +36,9 @@ class Contestant:
     def start(self, inputs: list[np.ndarray], cache: Path) -> None:
         job = self.job
         if job.runner in CONVERTERS:
-            self.conversion = self._attempt(lambda: conversion.convert(job.runner, job.model, job.dtype, cache))
+            self.conversion = self._attempt(
+                lambda: conversion.convert(job.runner, job.model, job.dtype, cache, job.batch)
+            )
             job = replace(job, converted=self.conversion and self.conversion.folder)
         seconds = self.ask(worker.start, job, inputs, self._scratch)
         if seconds is not None:

@@ -7,7 +7,17 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-_PACKAGES = ("torchweld", "torch", "llvmlite", "transformers", "openvino", "nncf", "onnxruntime", "onnxscript")
+_PACKAGES = (
+    "torchweld",
+    "torch",
+    "llvmlite",
+    "transformers",
+    "openvino",
+    "nncf",
+    "onnxruntime",
+    "onnxscript",
+    "zentorch",
+)
 _FEATURES = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile", "asimd", "asimddp", "bf16")
 
 
@@ -18,6 +28,16 @@ def cpu_name() -> str:
 def cpu_features() -> list[str]:
     flags = (_field("/proc/cpuinfo", "flags") or _field("/proc/cpuinfo", "Features")).split()
     return [feature for feature in _FEATURES if feature in flags]
+
+
+def has_bf16() -> bool:
+    return any("bf16" in feature for feature in cpu_features())
+
+
+def int8_saturates() -> bool:
+    """Without VNNI, x86 saturates on full-range products, so a peer's quantizer must give up a bit."""
+    features = cpu_features()
+    return "avx2" in features and not any("vnni" in feature for feature in features)
 
 
 def physical_cores() -> int:

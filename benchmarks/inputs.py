@@ -1,4 +1,4 @@
-"""Turns the data into batches of one. Shapes are fixed, because the peers are fastest when compiled for one shape."""
+"""Turns the data into batches. Shapes are fixed, because the peers are fastest when compiled for one shape."""
 
 import itertools
 from dataclasses import dataclass
@@ -16,13 +16,20 @@ def as_arguments(batch: Batch) -> tuple[tuple, dict]:
     return ((), batch) if isinstance(batch, dict) else (batch, {})
 
 
+def joined(batches: list[Batch]) -> Batch:
+    if isinstance(batches[0], dict):
+        return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+    return tuple(map(torch.cat, zip(*batches)))
+
+
 class Inputs:
     def batches(self, split: data.Split, count: int) -> list[Batch]:
+        """Each holds one sample."""
         raise NotImplementedError
 
-    def example(self) -> Batch:
+    def example(self, batch: int = 1) -> Batch:
         """The input that is timed. Calibration never sees it."""
-        return self.batches("evaluation", 1)[0]
+        return joined(self.batches("evaluation", batch))
 
 
 @dataclass(frozen=True)
@@ -46,9 +53,10 @@ class Prose(Inputs):
         sentences = itertools.cycle(data.sentences(split))
         return self._encode([" ".join(itertools.islice(sentences, max(1, self.length // 32))) for _ in range(count)])
 
-    def example(self) -> Batch:
+    def example(self, batch: int = 1) -> Batch:
         # No padding, so that nobody gains by skipping it.
-        return self._encode([" ".join(data.sentences("evaluation")[: self.length])])[0]
+        sentences = itertools.cycle(data.sentences("evaluation"))
+        return joined(self._encode([" ".join(itertools.islice(sentences, self.length)) for _ in range(batch)]))
 
     def _encode(self, passages: list[str]) -> list[Batch]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.tokenizer)

@@ -1,5 +1,6 @@
 """The models that are measured. `load("bert")` gives `(model, args, kwargs)`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,11 +8,11 @@ import torch
 import transformers
 from torch import nn
 
-from benchmarks.inputs import Batch, Inputs, Noise, Photographs, Prose, as_arguments
+from benchmarks.inputs import Batch, Inputs, Noise, Photographs, Prose, as_arguments, joined
 from benchmarks.unet import UNet
 from benchmarks.weights import randomize
 
-CALIBRATION_BATCHES = 64
+CALIBRATION_BATCHES = 64  # of one sample
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,25 @@ def _pretrained(architecture: str, name: str) -> nn.Module:
     return getattr(transformers, architecture).from_pretrained(name, dtype=torch.float32)
 
 
-def _untrained(build: Callable[[], nn.Module], inputs: Inputs) -> Entry:
-    return Entry(lambda: randomize(build(), inputs.batches("calibration", 1)[0]), inputs)
+def _untrained(build: Callable[[], nn.Module], inputs: Inputs, is_transformer: bool = False) -> Entry:
+    return Entry(lambda: randomize(build(), inputs.batches("calibration", 1)[0]), inputs, is_transformer)
+
+
+def _untrained_classifier(family: str, size: int = 224, is_transformer: bool = False, **settings: object) -> Entry:
+    def build() -> nn.Module:
+        config = transformers.AutoConfig.for_model(family, num_labels=1000, **settings)
+        return transformers.AutoModelForImageClassification.from_config(config)
+
+    return _untrained(build, Photographs(size), is_transformer)
+
+
+def _efficientnet_b2() -> nn.Module:
+    """Its feature maps have odd sizes."""
+    scale = {"width_coefficient": 1.1, "depth_coefficient": 1.2, "hidden_dim": 1408, "depthwise_padding": [5, 8, 16]}
+    model = transformers.EfficientNetForImageClassification(transformers.EfficientNetConfig(num_labels=1000, **scale))
+    # The same mean. OpenVINO refuses the original, whose window is larger than the image.
+    model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
+    return model
 
 
 MODELS = {
@@ -54,16 +72,31 @@ MODELS = {
     "roberta": _text_encoder("FacebookAI/roberta-base", 128),
     "t5-encoder": _text_encoder("google-t5/t5-small", 128, "T5EncoderModel"),
     "unet": _untrained(UNet, Photographs(size=128)),
+    "minilm-128": _text_encoder("sentence-transformers/all-MiniLM-L6-v2", 128),
+    # ConvNeXt-tiny. Its default layer scale of 1e-6 would hide a wrong block.
+    "convnext": _untrained_classifier("convnext", layer_scale_init_value=0.5),
+    # RegNetY-1.6GF.
+    "regnet": _untrained_classifier("regnet", depths=[2, 6, 17, 2], hidden_sizes=[48, 120, 336, 888], groups_width=24),
+    "efficientnet": _untrained(_efficientnet_b2, Photographs(size=260)),
+    "swin": _untrained_classifier("swin", is_transformer=True),
+    # Three seconds of sound.
+    "wav2vec2": Entry(
+        lambda: _pretrained("AutoModelForCTC", "facebook/wav2vec2-base-960h"), Noise((1, 48000)), is_transformer=True
+    ),
+    "whisper-encoder": Entry(
+        lambda: _pretrained("AutoModel", "openai/whisper-base").encoder, Noise((1, 80, 3000)), is_transformer=True
+    ),
 }
 
 SETS = {
     "default": ["resnet50", "vit", "bert", "minilm", "mobilenetv2", "hifigan"],
     "general": ["distilbert", "roberta", "t5-encoder", "unet"],
+    "unseen": ["convnext", "regnet", "efficientnet", "swin", "wav2vec2", "whisper-encoder"],
     "all": list(MODELS),
 }
 
 
-def load(name: str) -> tuple[nn.Module, tuple, dict]:
+def load(name: str, batch: int = 1) -> tuple[nn.Module, tuple, dict]:
     """The model in eval mode, with the arguments that it is timed on. Every call gives the same values."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -72,9 +105,10 @@ def load(name: str) -> tuple[nn.Module, tuple, dict]:
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = entry.build().eval()
-    return model, *as_arguments(entry.inputs.example())
+    return model, *as_arguments(entry.inputs.example(batch))
 
 
-def calibration(name: str) -> list[Batch]:
+def calibration(name: str, batch: int = 1) -> list[Batch]:
     """The batches on which every int8 contestant is calibrated."""
-    return MODELS[name].inputs.batches("calibration", CALIBRATION_BATCHES)
+    samples = MODELS[name].inputs.batches("calibration", math.ceil(CALIBRATION_BATCHES / batch) * batch)
+    return [joined(samples[start : start + batch]) for start in range(0, len(samples), batch)]

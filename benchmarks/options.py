@@ -1,6 +1,7 @@
 """The command-line options that the race and the accuracy check share."""
 
 import argparse
+import platform
 from collections.abc import Callable, Collection
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,7 +44,9 @@ def names(known: Collection[str], sets: dict[str, list[str]]) -> Callable[[str],
 
 
 def _runners(text: str) -> list[str]:
-    chosen = names(RUNNERS, {"all": list(RUNNERS)})(text)
+    # zentorch is built for x86 only.
+    everywhere = [name for name in RUNNERS if name != "zentorch" or platform.machine() == "x86_64"]
+    chosen = names(RUNNERS, {"all": everywhere})(text)
     for name in chosen:
         if find_spec(RUNNERS[name]) is None:
             raise argparse.ArgumentTypeError(f"{RUNNERS[name]} is not installed: `make bench` installs the peers")

@@ -16,8 +16,8 @@ def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def print_host(threads: int, dtype: str) -> None:
-    print(f"{host.cpu_name()} ({' '.join(host.cpu_features())}), {threads} threads, batch 1, {dtype}")
+def print_host(threads: int, dtype: str, batch: int = 1) -> None:
+    print(f"{host.cpu_name()} ({' '.join(host.cpu_features())}), {threads} threads, batch {batch}, {dtype}")
     print(", ".join(f"{package} {version}" for package, version in host.versions().items()), flush=True)
 
 

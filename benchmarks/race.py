@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,7 @@ class Result:
     round_seconds: list[float] = field(default_factory=list)
     seconds: float | None = None
     speed: float | None = None
+    scaling: float | None = None  # speed over the same runner's on one thread
     first_call_seconds: float | None = None
     conversion_seconds: float | None = None
     conversion_reused: bool = False
@@ -36,13 +37,15 @@ def choose_reference(runners: list[str]) -> str:
     return next((name for name in ("openvino", "eager") if name in runners), runners[0])
 
 
-def race(jobs: list[Job], rounds: int, cache: Path, progress: Callable[[str], None]) -> list[Result]:
-    """All jobs are on the same model."""
-    model = jobs[0].model
+def race(
+    jobs: list[Job], rounds: int, cache: Path, progress: Callable[[str], None], scaling: bool = False
+) -> list[Result]:
+    """All jobs are on the same model. With `scaling`, each also takes turns on one thread, in the same rounds."""
+    model, singles = jobs[0].model, [replace(job, threads=1) for job in jobs if scaling]
     progress(f"{model}: loading")
-    inputs, expected = _eager_answer(model)
+    inputs, expected = _eager_answer(model, jobs[0].batch)
     with ExitStack() as stack:
-        contestants = [stack.enter_context(Contestant(job)) for job in jobs]
+        contestants = [stack.enter_context(Contestant(job)) for job in jobs + singles]
         # One at a time, so that each first call has the machine to itself.
         for contestant in contestants:
             progress(f"{model}: starting {contestant.job.runner}")
@@ -54,8 +57,13 @@ def race(jobs: list[Job], rounds: int, cache: Path, progress: Callable[[str], No
             first = index % len(contestants)
             for contestant in contestants[first:] + contestants[:first]:
                 times[contestant].append(contestant.ask(worker.take_turn, TURN_SECONDS))
-        results = {each.job.runner: _result(each, times[each], inputs, expected) for each in contestants}
+        finished = [_result(each, times[each], inputs, expected) for each in contestants]
 
+    results = {result.runner: result for result in finished[: len(jobs)]}
+    for result, single in zip(finished, finished[len(jobs) :]):
+        result.failure = result.failure or (single.failure and f"on one thread: {single.failure}")
+        if not result.failure:
+            result.scaling = metrics.speed_over(single.round_seconds, result.round_seconds)
     reference = results[choose_reference(list(results))]
     for result in results.values():
         if not (result.failure or reference.failure):
@@ -71,8 +79,8 @@ def geometric_means(results: list[Result]) -> dict[str, float | None]:
     return {runner: None if None in each else statistics.geometric_mean(each) for runner, each in speeds.items()}
 
 
-def _eager_answer(name: str) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    model, args, kwargs = models.load(name)
+def _eager_answer(name: str, batch: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    model, args, kwargs = models.load(name, batch)
     with torch.inference_mode():
         return tensors.to_arrays((args, kwargs)), tensors.to_arrays(model(*args, **kwargs))
 

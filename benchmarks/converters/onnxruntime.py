@@ -37,10 +37,7 @@ def convert(source: Source, folder: Path) -> None:
 
 
 def _quantize(model: onnx.ModelProto, source: Source) -> tuple[onnx.ModelProto, str]:
-    features = host.cpu_features()
-    # Without VNNI, x86 saturates on 8-bit weights.
-    reduce_range = "avx2" in features and not any("vnni" in feature for feature in features)
-    options = {"per_channel": True, "reduce_range": reduce_range, "weight_type": quantization.QuantType.QInt8}
+    options = {"per_channel": True, "reduce_range": host.int8_saturates(), "weight_type": quantization.QuantType.QInt8}
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "int8.onnx")
         # The quantizer infers shapes again after it transposes weights, and trips on the stale ones.

@@ -29,11 +29,11 @@ class Source:
     calibration: list[list[np.ndarray]] | None
 
 
-def load(name: str, quantize: bool) -> Source:
-    model, args, kwargs = models.load(name)
+def load(name: str, quantize: bool, batch: int = 1) -> Source:
+    model, args, kwargs = models.load(name, batch)
     return Source(
         module=_TensorsOnly(model, list(kwargs)).eval(),
         example=tuple(tensors.leaves((args, kwargs))),
         is_transformer=models.MODELS[name].is_transformer,
-        calibration=[tensors.to_arrays(batch) for batch in models.calibration(name)] if quantize else None,
+        calibration=[tensors.to_arrays(each) for each in models.calibration(name, batch)] if quantize else None,
     )

@@ -12,8 +12,10 @@ RUNNERS = {
     "inductor": "torch",
     "onnxruntime": "onnxruntime",
     "openvino": "openvino",
+    "zentorch": "zentorch",
     "torchweld": "torchweld",
 }
+PEERS = ("inductor", "onnxruntime", "openvino", "zentorch")
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Job:
     model: str
     dtype: str
     threads: int
+    batch: int = 1
     # The folder of the converted model, for runners that need one.
     converted: Path | None = None
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from benchmarks import host, models, tensors
+from benchmarks import models, tensors
 from benchmarks.runners import BaseRunner, Job
 
 
@@ -16,7 +16,7 @@ class TorchRunner(BaseRunner):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         torch.set_num_threads(job.threads)
-        self.model, _, kwargs = models.load(job.model)
+        self.model, _, kwargs = models.load(job.model, job.batch)
         self._keywords = list(kwargs)
 
     def bind(self, inputs: list[np.ndarray]) -> Callable[[], object]:
@@ -30,10 +30,3 @@ class TorchRunner(BaseRunner):
 
     def to_arrays(self, outputs: object) -> list[np.ndarray]:
         return tensors.to_arrays(outputs)
-
-    def details(self) -> dict:
-        """Torch has no int8 of its own for whole models, so it stands in that race as fp32."""
-        if self.job.dtype != "bf16":
-            return {"precision": "fp32"}
-        is_native = any("bf16" in feature for feature in host.cpu_features())
-        return {"precision": "bf16" if is_native else "bf16, emulated"}

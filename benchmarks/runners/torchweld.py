@@ -13,7 +13,7 @@ _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "int8": torch.int8}
 class Runner(TorchRunner):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._calibration = models.calibration(job.model) if job.dtype == "int8" else None
+        self._calibration = models.calibration(job.model, job.batch) if job.dtype == "int8" else None
 
     def compile(self) -> None:
         self.model = torchweld.optimize(self.model, dtype=_DTYPES[self.job.dtype], calibration=self._calibration)

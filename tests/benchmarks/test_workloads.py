@@ -22,7 +22,7 @@ def test_crops_are_distinct_and_repeatable(split):
     assert torch.equal(crops, data.crops(split, 12, 32))
 
 
-@pytest.mark.parametrize("name", ["mobilenetv2", "hifigan", "unet"])
+@pytest.mark.parametrize("name", ["mobilenetv2", "hifigan", "unet", "regnet"])
 @torch.no_grad()
 def test_random_weights_give_outputs_that_follow_the_input(name):
     model, args, kwargs = models.load(name)
@@ -30,6 +30,14 @@ def test_random_weights_give_outputs_that_follow_the_input(name):
     (output,), (other,) = tensors.leaves(model(*args, **kwargs)), tensors.leaves(model(*other_args))
     assert 0.1 < output.std() < 1
     assert (output - other).norm() > 0.1 * output.norm()
+
+
+def test_a_batch_holds_distinct_samples_and_calibration_has_its_shape():
+    _, (example,), _ = models.load("unet", batch=5)
+    batches = [batch for (batch,) in models.calibration("unet", batch=5)]
+    assert len(example.unique(dim=0)) == 5
+    assert {batch.shape for batch in batches} == {example.shape}
+    assert len(torch.cat(batches).unique(dim=0)) >= models.CALIBRATION_BATCHES
 
 
 def test_random_weights_ignore_the_callers_seed():
