@@ -40,6 +40,7 @@ def passes(settings: Settings) -> list[Pass]:
 
 
 def fuse(captured: Graph, settings: Settings) -> Graph:
+    drop_unused(captured)  # so that a rule can tell which of an operator's results are needed
     graph = lower(captured)
     for rewrite in passes(settings):
         rewrite(graph)

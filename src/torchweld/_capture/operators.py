@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
 from torch._ops import OpOverload
 
 aten = torch.ops.aten
@@ -18,19 +16,6 @@ LOGICAL_VIEWS = {
     *(aten.permute, aten.transpose, aten.t, aten.expand, aten.slice, aten.select),
     *(aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unbind),
 }
-
-# Rare operators, which torch itself can write in terms of common ones.
-_DECOMPOSED = """
-    addcdiv addcmul addmv aminmax celu channel_shuffle dot embedding_dense_backward flip frac glu hardshrink heaviside
-    isneginf isposinf lerp log_sigmoid_forward logaddexp logit logsumexp mv nan_to_num nansum pixel_shuffle
-    pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-    replication_pad3d roll sinc softshrink stack std std_mean threshold tril triu xlogy _prelu_kernel _fused_rms_norm
-"""
-
-
-@functools.cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    return get_decompositions([getattr(aten, name) for name in _DECOMPOSED.split()])
 
 
 def name_of(op: OpOverload) -> str:

@@ -16,10 +16,11 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._codegen.formula import DTYPES
-from .._fused import movement
+from .._fused import gradients, movement
 from .._fused.graph import Level, Spec, add_node, leaves
 from . import operators
 from .adapters import is_adapted
+from .decompositions import batch_norm_in_training, decompositions
 from .errors import TraceFailed, Uncapturable
 from .layouts import as_on_cpu
 from .symbols import NEEDS_VALUES, FakeTensor, as_expressions, expression_of
@@ -71,6 +72,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.graph = Graph()
         self.module_path = [""]
+        self.paths_of_gradients: dict[int, str] = {}  # by the number of the autograd node
         self.is_random = False
         self.obstacle = ""
         self._adopt = adopt
@@ -102,6 +104,18 @@ class Tracer(TorchDispatchMode):
             self._bind(tensor, node)
         return node
 
+    def pause(self, handed: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Gives stand-ins for the results' gradients."""
+        stand_ins = [torch.empty_like(result) for result in results]
+        node = self._add(gradients.pause, ([self.read(tensor) for tensor in handed],), stand_ins)
+        layouts = as_expressions([tensor.stride() for tensor in handed])
+        node.kwargs = {"layouts": layouts}
+        node.meta.update(has_effect=True, level=Level.RUNTIME)
+        for index, stand_in in enumerate(stand_ins):
+            del self._storages[stand_in.untyped_storage()]
+            self._bind(stand_in, self._add(operator.getitem, (node, index), stand_in))
+        return stand_ins
+
     def _bind(self, tensor: torch.Tensor, node: Node) -> None:
         storage = self._storages.setdefault(tensor.untyped_storage(), Storage(node, Geometry.of(tensor)))
         self._values[id(tensor)] = tensor, node, (storage, storage.writes)
@@ -112,6 +126,7 @@ class Tracer(TorchDispatchMode):
         return add_node(self.graph, target, as_expressions(args), spec, origin, as_expressions(kwargs))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.paths_of_gradients.setdefault(torch.autograd._get_sequence_nr() - 1, self.module_path[-1])
         try:
             return self._dispatch(func, args, kwargs)
         except NEEDS_VALUES as error:
@@ -149,7 +164,10 @@ class Tracer(TorchDispatchMode):
     def _trace(self, func: Any, args: Any, kwargs: Any) -> Any:
         arguments = operators.bound_arguments(func, args, kwargs)
         if operators.writes_in_secret(func, arguments):
-            raise Uncapturable("BatchNorm updates its running statistics")
+            if func not in (aten.native_batch_norm.default, aten._native_batch_norm_legit.default):
+                raise Uncapturable(f"{func} updates running statistics")
+            with self:
+                return batch_norm_in_training(*args)
         if operators.is_mutable(func):
             return self._trace_write(func, args, kwargs)
         result, random = func(*args, **kwargs), operators.is_random(func, arguments)
@@ -173,13 +191,14 @@ class Tracer(TorchDispatchMode):
                     return result  # `read` rebuilds it from its strides
             else:
                 storage.reinterpreted = True
-        decomposition = operators.decompositions().get(func)
+        decomposition = decompositions().get(func)
         if decomposition and all(tensor.dtype in DTYPES and tensor.dtype != torch.uint8 for tensor in tensors):
             with self:
                 parts = decomposition(*args, **kwargs)
             if parts is not NotImplemented:
-                for tensor, part in zip(tensors, leaves(parts)):
-                    self._bind(tensor, self.read(part))
+                for tensor, part in zip(leaves(result), leaves(parts)):
+                    if tensor is not None and part is not None:
+                        self._bind(tensor, self.read(part))
                 return result
         self._record(func, args, kwargs, result, random)
         return result

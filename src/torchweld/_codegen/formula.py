@@ -86,8 +86,8 @@ class Formula:
 
         return result(self)
 
-    def substitute(self, operands: Mapping[int, Formula]) -> Formula:
-        """Replaces operands by position. The source of a `take` can only become another operand."""
+    def substitute(self, operands: Mapping[int, Formula], terms: Mapping[Formula, Formula] | None = None) -> Formula:
+        """Replaces operands by position, and whole terms. The source of a `take` can only become another operand."""
 
         def visit(term: Formula, args: list[Formula]) -> Formula:
             if term.op == "operand":
@@ -96,7 +96,7 @@ class Formula:
                 return Formula("take", term.dtype, tuple(args), (operands[term.detail[0]].detail, *term.detail[1:]))
             return Formula(term.op, term.dtype, tuple(args), term.detail)
 
-        return self.fold(visit)
+        return self.fold(visit, terms)
 
     def __repr__(self) -> str:
         names = {term: f"t{i}" for i, term in enumerate(self.terms)}

@@ -11,19 +11,21 @@ import torch
 from torch.fx import Node
 
 from .._codegen.dots import Dot
-from .._codegen.formula import Formula, operand
+from .._codegen.formula import Formula, number, operand
 from .._fused.compute import SUM, ConvGeometry
 from .._fused.graph import is_constant
 from .._kernels.contraction import Filters, launch_contraction
+from .._kernels.correlation import launch_correlation
 from .._kernels.depthwise import launch_depthwise
-from .._kernels.pad import launch_pad
+from .._kernels.rows import launch_rows
 from .._kernels.windows import Window
 from .._runtime.views import ShapeMismatch, View, dense_strides
 from . import filters
 from .filters import Layer
+from .images import in_groups, rows_of_taps, takes_rows_of_taps
 from .planner import Planner, axis_last
 
-_FEW_CHANNELS = 16  # too few to pay for a tap's own loop
+_NO_INPUT = Window(start=-(1 << 40))
 
 
 class _Phase(NamedTuple):
@@ -71,6 +73,20 @@ def _multiply(
     planner.steps.append(launch_contraction(planner.machine, source, (), source, weights, formula, operands, result))
 
 
+def _sums_down_columns(source: View, factor: View, formula: Formula) -> bool:
+    """Whether a product is like a weight's gradient: both sides are stored with the summed axis outside."""
+    is_transposed = not source.is_contiguous_along(-1) and source.strides[-2:-1] == (1,)
+    return formula is SUM and source.dtype == torch.float32 and is_transposed and factor.is_contiguous_along(-1)
+
+
+def _correlate(planner: Planner, source: View, factor: View, result: View) -> None:
+    groups, rows, depth = source.shape
+    if factor.shape[:2] != (groups, depth) or result.shape != (groups, rows, factor.shape[2]):
+        raise ShapeMismatch(f"{source.shape} times {factor.shape} does not give {result.shape}")
+    target = result.restride((groups, rows, 1, result.shape[2]), (*result.strides[:2], 0, 1))
+    planner.steps += launch_correlation(planner.machine, source.permute((0, 2, 1)), (), source, factor, target)
+
+
 def plan_linear(
     planner: Planner,
     node: Node,
@@ -82,9 +98,14 @@ def plan_linear(
     zero_point: int = 0,
 ) -> View:
     source, result = planner.view(x), planner.new(node)
+    grouped_source, grouped_result = (view.expand((1, *view.shape)) for view in (source, result))
+    if not is_constant(weight) and bias is None and len(source.shape) == 2:
+        factor = planner.view(weight).permute((1, 0))
+        if _sums_down_columns(source, factor, epilogue):
+            _correlate(planner, grouped_source, factor.expand((1, *factor.shape)), grouped_result)
+            return result
     layer = Layer(weight, bias if is_constant(bias) else None, 1, zero_point)
     weights = filters.packed(planner, layer, filters.choose_dot(planner, layer, source.dtype, source.shape[-1]))
-    grouped_source, grouped_result = (view.expand((1, *view.shape)) for view in (source, result))
     _multiply(planner, grouped_source, weights, *_epilogue(planner, epilogue, operands, bias), grouped_result)
     return result
 
@@ -92,8 +113,12 @@ def plan_linear(
 def plan_matmul(
     planner: Planner, node: Node, a: Node, b: Node, bias: None, epilogue: Formula, operands: Sequence[Node]
 ) -> View:
-    result, weights, planner.precision = planner.new(node), filters.packed_now(planner, planner.view(b)), "fp32"
-    _multiply(planner, planner.view(a), weights, *_epilogue(planner, epilogue, operands, None), result)
+    source, factor, result, planner.precision = planner.view(a), planner.view(b), planner.new(node), "fp32"
+    if _sums_down_columns(source, factor, epilogue):
+        _correlate(planner, source, factor, result)
+    else:
+        weights = filters.packed_now(planner, factor)
+        _multiply(planner, source, weights, *_epilogue(planner, epilogue, operands, None), result)
     return result
 
 
@@ -109,32 +134,8 @@ def _phases(geometry: ConvGeometry, axis: int, taps: int) -> list[_Phase]:
             window = Window(len(fitting), 1, -dilation // common, (first + before - fitting[0] * dilation) // stride)
             phases.append(_Phase(first, stride, range(fitting[0], taps, stride // common), window))
         else:  # no input reaches these outputs: any one tap, over padding alone
-            phases.append(_Phase(first, stride, range(1), Window(start=-(1 << 40))))
+            phases.append(_Phase(first, stride, range(1), _NO_INPUT))
     return phases
-
-
-def _in_groups(view: View, groups: int) -> View:
-    """(batch, channel, *space) as (group, batch, *space, channel of the group)."""
-    batch, channels, *space = view.shape
-    batch_stride, channel_stride, *strides = view.strides
-    each = channels // groups
-    return view.restride((groups, batch, *space, each), (channel_stride * each, batch_stride, *strides, channel_stride))
-
-
-def _rows_of_taps(planner: Planner, source: View, window: Window, outputs: int, dot: Dot, zero_point: int) -> View:
-    """The source with each window along the last axis as one run of channels. That needs its padding in memory."""
-    order, channels = axis_last(len(source.shape), 1), source.shape[1]
-    reach = (outputs - 1) * window.step + window.taps
-    if window.start or reach > source.shape[-1]:
-        shape = (*source.shape[:-1], reach)
-        padded = View.new(dot.source, shape, dense_strides(shape, order))
-        planner.steps += launch_pad(
-            planner.machine, source, padded, (*[0] * (len(shape) - 1), -window.start), zero_point
-        )
-        source = padded
-    source = planner.laid_out(source, dense_strides(source.shape, order), dot.source)
-    shape = (source.shape[0], channels * window.taps, *source.shape[2:-1], outputs)
-    return source.restride(shape, (*source.strides[:-1], channels * window.step))
 
 
 def plan_conv(
@@ -153,10 +154,9 @@ def plan_conv(
     if source.shape[:2] != (result.shape[0], depth * geometry.groups) or columns != result.shape[1]:
         raise ShapeMismatch(f"a convolution cannot turn {source.shape} into {result.shape}")
     formula, views = _epilogue(planner, epilogue, operands, bias, len(taps))
-    depthwise = depth == 1 and columns == geometry.groups > 1 and is_constant(weight)
+    depthwise = depth == 1 and columns == geometry.groups > 1
     layer = Layer(weight, bias if is_constant(bias) else None, 1 if depthwise else geometry.groups, zero_point)
-    by_rows = geometry.groups == 1 and depth < _FEW_CHANNELS and not geometry.transposed and geometry.dilation[-1] == 1
-    run = taps[-1] if by_rows else 1
+    run = taps[-1] if takes_rows_of_taps(geometry, depth) else 1
     dot = filters.choose_dot(planner, layer, source.dtype, depth * run)
     for phases in itertools.product(*(_phases(geometry, axis, count) for axis, count in enumerate(taps))):
         parts = [view.expand(result.shape) for view in (*views, result)]
@@ -166,9 +166,13 @@ def plan_conv(
         if not parts[-1].numel:
             continue
         windows, chosen, image = [phase.window for phase in phases], [phase.taps for phase in phases], source
+        if _NO_INPUT in windows and layer.bias is None:
+            alone = {at: operand(at - 1, view.dtype) for at, view in enumerate(views, 1)} | {0: number(0, SUM.dtype)}
+            planner.steps += launch_rows(planner.machine, formula.substitute(alone), parts[:-1], parts[-1])
+            continue
         if run > 1:
             image, windows[-1] = (
-                _rows_of_taps(planner, source, windows[-1], result.shape[-1], dot, zero_point),
+                rows_of_taps(planner, source, windows[-1], result.shape[-1], dot, zero_point),
                 Window(),
             )
         if depthwise:
@@ -181,6 +185,6 @@ def plan_conv(
             launch, image = launch_contraction, _readable(planner, image, 1, dot)
             weights = filters.packed(planner, layer, dot, chosen, run)
         padding = planner.filled(zero_point, image.dtype, image.shape[1] + dot.group)
-        image, *others, target = (_in_groups(view, layer.groups) for view in (image, *parts))
+        image, *others, target = (in_groups(view, layer.groups) for view in (image, *parts))
         planner.steps.append(launch(planner.machine, image, windows, padding, weights, formula, others, target))
     return result

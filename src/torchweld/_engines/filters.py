@@ -20,7 +20,7 @@ from .._kernels.tile import best_tile
 from .._runtime.memory import round_up
 from .._runtime.views import View, dense_strides
 from .constants import PAGES
-from .planner import Planner, axis_last, precision_name
+from .planner import Planner, precision_name
 
 
 class Layer(NamedTuple):
@@ -34,7 +34,7 @@ class Layer(NamedTuple):
 
 def choose_dot(planner: Planner, layer: Layer, source: torch.dtype, depth: int) -> Dot:
     """Also tells the report. `depth` is the length of each contiguous run of inputs."""
-    stored, isa = dtype_of(layer.weight) if is_constant(layer.weight) else torch.float32, planner.machine.isa
+    stored, isa = dtype_of(layer.weight), planner.machine.isa
     if stored == torch.int8:
         dot = int8_dot(isa)
     else:
@@ -75,15 +75,38 @@ def _starts(planner: Planner, layer: Layer, taps: Sequence[range], padded_column
     return planner.filled(0, dtype, padded_columns).restride((layer.groups, padded_columns), (0, 1))
 
 
-def packed_now(planner: Planner, matrices: View, taps: int = 1) -> Filters:
-    """Packs (batch, tap and row, column) at each call."""
-    batches, rows, columns = matrices.shape
-    width = best_tile(planner.machine.isa, columns).width
-    launch, packed = launch_pack(planner.machine, matrices, width)
-    planner.steps.append(launch)
-    shape = (batches, packed.shape[1], taps, rows // taps, width)
-    starts = planner.filled(0, torch.float32, shape[1] * width).restride((batches, shape[1] * width), (0, 1))
-    return Filters(packed.restride(shape, dense_strides(shape)), starts, FP32)
+def packed_now(planner: Planner, matrices: View) -> Filters:
+    """Packs (batch, row, column) at each call."""
+    batches, _, columns = matrices.shape
+    panels = _panels_now(planner, matrices, 1, best_tile(planner.machine.isa, columns).width, FP32)
+    padded_columns = round_up(columns, panels.shape[-1])
+    return Filters(
+        panels, planner.filled(0, FP32.sums, padded_columns).restride((batches, padded_columns), (0, 1)), FP32
+    )
+
+
+def _panels_now(planner: Planner, matrices: View, taps: int, width: int, dot: Dot) -> View:
+    """From (group, *the axes that are summed over, column)."""
+    groups, *summed, columns = matrices.shape
+    lanes = math.prod(summed) // dot.group
+    if dot.group > 1:  # neighbours in the sum share a lane
+        order = (0, len(summed) + 1, *range(1, len(summed) + 1))
+        buffer = planner.copy(matrices, dense_strides(matrices.shape, order), dot.source).buffer
+        matrices = View(buffer, dot.lane, (groups, lanes, columns), (lanes * columns, 1, lanes))
+    launches, panels = launch_pack(planner.machine, matrices, width, dot.lane)
+    planner.steps += launches
+    shape = (*panels.shape[:2], taps, lanes // taps, width)
+    return panels.restride(shape, dense_strides(shape))
+
+
+def _chosen_now(planner: Planner, layer: Layer, taps: Sequence[range]) -> View:
+    """A weight that is known only at run time, as (group, *taps, channel, column)."""
+    view = planner.view(layer.weight)
+    for axis, each in enumerate(taps, 2):
+        view = view.narrow(axis, each.start, len(each), each.step)
+    columns, step = view.shape[0] // layer.groups, view.strides[0]
+    shape, strides = (*view.shape[2:], view.shape[1], columns), (*view.strides[2:], view.strides[1], step)
+    return view.restride((layer.groups, *shape), (columns * step, *strides))
 
 
 def packed(planner: Planner, layer: Layer, dot: Dot, taps: Sequence[range] = (), run: int = 1) -> Filters:
@@ -102,14 +125,7 @@ def packed(planner: Planner, layer: Layer, dot: Dot, taps: Sequence[range] = (),
     if is_constant(layer.weight):
         panels = planner.constants.get(layer.weight, ("panels", groups, width, dot, tuple(taps), run), pack)
     else:
-        view = planner.view(layer.weight)
-        for axis, each in enumerate(taps, 2):
-            view = view.narrow(axis, each.start, len(each), each.step)
-        view, shape = view.permute(axis_last(len(view.shape), 1)), (groups, columns, count * run * channels)
-        dense = view.reshape(shape) or planner.laid_out(view, dense_strides(view.shape)).restride(
-            shape, dense_strides(shape)
-        )
-        panels = packed_now(planner, dense.permute((0, 2, 1)), count).panels
+        panels = _panels_now(planner, _chosen_now(planner, layer, taps), count, width, dot)
     return Filters(panels, _starts(planner, layer, taps, round_up(columns, width), dot.sums), dot)
 
 
@@ -126,7 +142,12 @@ def by_tap(planner: Planner, layer: Layer, taps: Sequence[range]) -> Filters:
     def reordered(weight: torch.Tensor) -> View:
         return _paged(pack_bytes(_cancelling(weight, layer, taps), isa.lanes, shift=False), dot.sums)
 
-    weights = planner.constants.get(layer.weight, ("by tap", tuple(taps), dot, isa.lanes), transposed)
+    if is_constant(layer.weight):
+        weights = planner.constants.get(layer.weight, ("by tap", tuple(taps), dot, isa.lanes), transposed)
+    else:
+        chosen = _chosen_now(planner, layer, taps)
+        shape = (chosen.numel // chosen.shape[-1], chosen.shape[-1])
+        weights = planner.copy(chosen, dense_strides(chosen.shape), dot.lane).restride(shape, dense_strides(shape))
     if dot is FP32:
         return Filters(weights, _starts(planner, layer, taps, weights.shape[1], torch.float32), dot)
     form = "starts by tap", tuple(taps), layer.zero_point, isa.lanes

@@ -9,16 +9,19 @@ import numpy as np
 from torch.fx import Node
 
 from .._codegen.formula import Formula
-from .._fused import compute, movement
+from .._fused import compute, gradients, movement
 from .._fused.compute import PoolGeometry
 from .._fused.graph import Level, level_of
 from .._kernels.attention import launch_attention
+from .._kernels.columns import launch_column_sums
 from .._kernels.copy import launch_copy
 from .._kernels.pad import launch_pad
 from .._kernels.pool import Ranges, launch_pool
 from .._kernels.rows import Lookup, ScatteredReduction, launch_rows
+from .._kernels.unpool import launch_unpool
 from .._runtime.views import ShapeMismatch, View, dense_strides
 from . import contractions
+from .gradients import plan_filter_gradient
 from .planner import Planner, axis_last
 from .views import strided_part
 
@@ -65,7 +68,8 @@ def _rows(
     result = planner.new(node, order)
     lookups = lookups if any(lookups) else []
     try:
-        planner.steps += launch_rows(planner.machine, formula, views, result, shape, axes, lookups)
+        work = planner.machine, formula, views, result, shape, axes
+        planner.steps += (axes and not lookups and launch_column_sums(*work)) or launch_rows(*work, lookups)
     except ScatteredReduction:
         order = sorted(range(len(shape)), key=lambda axis: axis in axes)
         views = [planner.laid_out(view.expand(shape), dense_strides(shape, order)) for view in views]
@@ -140,6 +144,18 @@ def _pool(planner: Planner, node: Node, x: Node, kind: str, size: Sequence[int],
     return result
 
 
+def _unpool(
+    planner: Planner, node: Node, gradient: Node, places: Node | None, size: Any, geometry: PoolGeometry | None
+) -> View:
+    order = axis_last(len(size) + 2, 1)
+    source = planner.innermost(planner.view(gradient), 1).permute(order)
+    found = planner.innermost(planner.view(places), 1).permute(order) if places else None
+    result = planner.new(node, order)
+    ranges = [_pool_ranges(inputs, source.shape[1 + axis], axis, geometry) for axis, inputs in enumerate(size)]
+    planner.steps.append(launch_unpool(planner.machine, source, found, ranges, result.permute(order)))
+    return result
+
+
 _PLANS: dict[Any, Callable[..., View]] = {
     compute.rows: _rows,
     compute.linear: contractions.plan_linear,
@@ -147,6 +163,8 @@ _PLANS: dict[Any, Callable[..., View]] = {
     compute.conv: contractions.plan_conv,
     compute.attention: _attention,
     compute.pool: _pool,
+    gradients.filter_gradient: plan_filter_gradient,
+    gradients.unpool: _unpool,
     movement.concat: _concat,
     movement.pad: _pad,
     movement.overwrite: _overwrite,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import blocks, lanes, loop, spans
+from .._codegen.control import blocks, lanes, loop, partial_span, spans
 from .._codegen.memory import Pointer, Span, Variable, stack_array
 from .._codegen.values import Value, constant, fold_lanes, larger, smaller, where
 from .._codegen.vector_math import exp_of_negative
@@ -18,8 +18,8 @@ from .._runtime.memory import round_up
 from .._runtime.views import View
 from .access import Access, offset_of, share, unravel
 from .machine import Machine, ceil_div
-from .packing import Matrix, emit_panel
 from .tile import EvenTiles, TileShape, best_tile, call_tile, tile_shape, tile_table
+from .transpose import emit_square
 
 _BLOCK = 48  # queries: a whole number of tiles of 6 or of 8 rows
 _SCORE_VECTORS = 2  # narrow panels waste little on any number of keys
@@ -31,6 +31,11 @@ class _Tensor(NamedTuple):
 
     def head(self, batch: Value, head: Value) -> Pointer:
         return self.start + offset_of([batch, head], self.strides[:2])
+
+
+class Matrix(NamedTuple):
+    rows: Int
+    columns: Int
 
 
 class _Scratch(NamedTuple):
@@ -77,11 +82,9 @@ class Attention:
         batch, head, part = unravel(task, [task, args.heads, args.query_tasks])
         at = _Scratch(*(scratch.view(torch.float32) + offset for offset in args.scratch))
         key, value, key_head = args.key, args.value, head // args.heads_per_key
-        transposed = Matrix(key.head(batch, key_head), args.features, args.keys, key.strides[3], key.strides[2])
-        values = Matrix(value.head(batch, key_head), args.keys, args.value_features, *value.strides[2:])
-        for target, matrix, shape in ((at.keys, transposed, self.score_shape), (at.values, values, self.value_shape)):
-            with loop(0, matrix.columns, shape.width) as left:
-                emit_panel(target + left * matrix.rows, matrix, left, shape.width, contiguous=matrix is values)
+        transposed, values = Matrix(args.features, args.keys), Matrix(args.keys, args.value_features)
+        _pack_transposed(at.keys, key.head(batch, key_head), key.strides[2], transposed, self.score_shape.width)
+        _pack(at.values, value.head(batch, key_head), value.strides[2], values, self.value_shape.width)
         query_rows = at.table.view(torch.int64)
         score_rows = query_rows + _BLOCK
         with loop(0, _BLOCK) as row:
@@ -128,6 +131,22 @@ class Attention:
             scores[Span(key, lanes())] = 0.0
         total = fold_lanes(operator.add, totals.value)
         return where(total.eq(0.0), 0.0, 1.0 / total)  # a fully masked row is zero, as in torch
+
+
+def _pack(target: Pointer, source: Pointer, pitch: Value, matrix: Matrix, width: int) -> None:
+    with loop(0, matrix.columns, width) as left, loop(0, matrix.rows) as row:
+        for lane in range(0, width, lanes()):
+            vector = (source + row * pitch)[partial_span(left + lane, matrix.columns - left - lane)]
+            target[Span(left * matrix.rows + row * width + lane, lanes())] = vector
+
+
+def _pack_transposed(target: Pointer, source: Pointer, pitch: Value, matrix: Matrix, width: int) -> None:
+    last_panel = target + (matrix.columns & -width) * matrix.rows
+    with loop(0, where((matrix.columns & (width - 1)).ne(0), matrix.rows, 0)) as row:
+        last_panel[Span(row * width, width)] = 0.0  # whatever lay there might be slow to multiply
+    with blocks(0, matrix.columns, lanes()) as (column, count), blocks(0, matrix.rows, lanes()) as (row, depth):
+        corner = target + ((column & -width) * matrix.rows + row * width + (column & (width - 1)))
+        emit_square(source + (column * pitch + row), pitch, corner, width, count, depth)
 
 
 def _multiply(

@@ -16,6 +16,7 @@ from .._runtime.views import View
 from .access import offset_of, share, unravel
 from .machine import Machine
 from .rows import launch_rows
+from .transpose import launch_transpose
 
 
 class _Args(NamedTuple):
@@ -61,4 +62,6 @@ def launch_copy(machine: Machine, source: View, target: View) -> list[Launch]:
             tasks = min(machine.task_count(target.numel / 4), batches * lines)
             args = _Args(source, source.strides[:3], target, target.strides[:3], batches, lines, width, tasks)
             return [Launch(Interleave(planes), args, tasks)]
+    if transposition := launch_transpose(machine, source.expand(target.shape), target):
+        return [transposition]
     return launch_rows(machine, operand(0, source.dtype).to(target.dtype), [source], target)

@@ -76,17 +76,24 @@ class Pool:
                 result[span] = found.value if self.kind == "argmax" else pooled
 
 
+def four_axes(values: Sequence[int], filler: int) -> tuple[int, ...]:
+    """The batch's value and three for space, from those of (batch, *space, channel)."""
+    return values[0], *padded(values[1:-1], 3, filler)
+
+
+def three_ranges(ranges: Sequence[Ranges]) -> list[Ranges]:
+    return [_SINGLE] * (3 - len(ranges)) + list(ranges)
+
+
 def launch_pool(machine: Machine, kind: str, source: View, ranges: Sequence[Ranges], result: View) -> Launch:
     """The axes are (batch, *space, channel), with contiguous channels."""
-
-    def four(values: Sequence[int], filler: int) -> tuple[int, ...]:
-        return values[0], *padded(values[1:-1], 3, filler)
-
     axes = tuple(
         _Axis(View.of_constant(torch.from_numpy(np.stack(each[:3], 1).astype(np.int64))), each.step, size)
-        for each, size in zip([_SINGLE] * (3 - len(ranges)) + list(ranges), four(source.shape, 1)[1:])
+        for each, size in zip(three_ranges(ranges), four_axes(source.shape, 1)[1:])
     )
-    sizes = four(result.shape, 1)
+    sizes = four_axes(result.shape, 1)
     tasks = min(machine.task_count(8 * source.numel / machine.isa.lanes), math.prod(sizes[:3]))
-    args = _Args(source, four(source.strides, 0), result, four(result.strides, 0), sizes, axes, source.shape[-1], tasks)
+    args = _Args(
+        source, four_axes(source.strides, 0), result, four_axes(result.strides, 0), sizes, axes, source.shape[-1], tasks
+    )
     return Launch(Pool(kind), args, tasks)

@@ -10,8 +10,10 @@ from torch.fx.node import map_arg
 
 from ..._codegen.formula import DTYPES
 from ..._fused.graph import Level, Spec, add_node, dtype_of, leaves, level_of, shape_of, spec_of
-from . import elementwise, indexing, layers, norms, reductions, resampling, views  # noqa: F401  (they register the rules)
-from .builder import FREE_RULES, RULES, Builder, Declined
+
+# These register the rules.
+from . import elementwise, gradients, indexing, layers, norms, reductions, resampling, views  # noqa: F401
+from .builder import DRAWING_RULES, FREE_RULES, RULES, Builder, Declined, first_spec
 
 
 def lower(captured: Graph) -> Graph:
@@ -35,16 +37,15 @@ def lower(captured: Graph) -> Graph:
 
 def _apply_rule(graph: Graph, node: Node, args: Any, kwargs: Any) -> Any:
     rule = RULES.get(node.target) or RULES.get(getattr(node.target, "overloadpacket", None))
-    if node.meta.get("has_effect"):
+    if node.meta.get("has_effect") and rule not in DRAWING_RULES:
         raise Declined("draws random numbers or may have side effects")
     if rule is None:
         raise Declined("no kernel for this operator")
     if rule not in FREE_RULES:
         inputs = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, Node)]
-        if all(level_of(source) is not Level.RUNTIME for source in inputs):
+        if rule not in DRAWING_RULES and all(level_of(source) is not Level.RUNTIME for source in inputs):
             raise Declined("known before the call")
-        spec = node.meta["spec"]
-        first: Spec = spec if isinstance(spec, Spec) else spec[0]
+        first: Spec = first_spec(node.meta["spec"])
         # A constant with no axes is a wrapped Python number, which takes on the others' dtype.
         dtypes = [dtype_of(source) for source in inputs if shape_of(source) or level_of(source) is Level.RUNTIME]
         for dtype in (*dtypes, first.dtype):

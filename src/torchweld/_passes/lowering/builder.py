@@ -18,19 +18,22 @@ _R = TypeVar("_R", bound=Rule)
 RULES: dict[Any, Rule] = {}
 # These rules take any dtype, and constants too. The others leave constants to torch, which computes them once.
 FREE_RULES: set[Rule] = set()
+DRAWING_RULES: set[Rule] = set()  # these draw the random numbers that their operator would
 
 
 class Declined(Exception):
     """The rule cannot take this node, which then runs in ATen. The message is shown by `explain`."""
 
 
-def lowers(*ops: Any, free: bool = False) -> Callable[[_R], _R]:
+def lowers(*ops: Any, free: bool = False, draws: bool = False) -> Callable[[_R], _R]:
     """Registers a rule for overloads or whole packets. It takes a Builder, then the operator's own arguments."""
 
     def register(rule: _R) -> _R:
         RULES.update(dict.fromkeys(ops, rule))
         if free:
             FREE_RULES.add(rule)
+        if draws:
+            DRAWING_RULES.add(rule)
         return rule
 
     return register
@@ -53,6 +56,11 @@ def positive_axes(axes: int | Sequence[int] | None, x: Node) -> tuple[int, ...]:
     return tuple(sorted(axis % rank for axis in listed)) if rank else ()
 
 
+def first_spec(specs: Any) -> Any:
+    """A backward operator leaves out the results that nobody asked for."""
+    return specs if isinstance(specs, Spec) or not specs else next(filter(None, specs), None)
+
+
 class Builder:
     """Adds the nodes that stand for one captured node. `result` describes what that node gives."""
 
@@ -62,7 +70,7 @@ class Builder:
         if name is not None:
             self._origin = {**captured.meta, "operators": (name,)}
         self.results: Any = captured.meta["spec"]
-        self.result: Spec = self.results if isinstance(self.results, Spec) or not self.results else self.results[0]
+        self.result: Spec = first_spec(self.results)
 
     @property
     def operator(self) -> Any:
@@ -70,6 +78,11 @@ class Builder:
 
     def eager_strides(self, argument: int) -> Any:
         return spec_of(arguments(self._captured)[argument]).strides
+
+    def is_only_reader(self) -> bool:
+        """Whether the captured node's first argument is a product that nothing else reads."""
+        source = arguments(self._captured)[0]
+        return len(source.users) == 1 and source.target in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
     def is_read(self, result: int) -> bool:
         """Whether anything reads this one of the captured node's several results."""

@@ -11,13 +11,13 @@ from torch.fx import Node
 
 from ..._fused import compute, movement
 from ..._fused.compute import SUM, ConvGeometry, PoolGeometry
-from ..._fused.graph import Size, dtype_of, is_constant, shape_of
+from ..._fused.graph import Size, dtype_of, shape_of
 from .builder import Builder, Declined, lowers
 
 aten = torch.ops.aten
 
 
-def _require_float(b: Builder, *inputs: Node | None) -> None:
+def require_float(b: Builder, *inputs: Node | None) -> None:
     # Fake tensors let some mixed dtypes pass. ATen then raises eager's error.
     if not b.result.dtype.is_floating_point or any(x and dtype_of(x) != b.result.dtype for x in inputs):
         raise Declined("needs inputs of one floating-point dtype")
@@ -37,7 +37,7 @@ def _linear(b: Builder, x: Node, matrix: Node, bias: Node | None) -> Node:
 
 @lowers(aten.mm.default, aten.bmm.default)
 def product(b: Builder, left: Node, right: Node) -> Node:
-    _require_float(b, left, right)
+    require_float(b, left, right)
     if len(shape_of(right)) == 2:
         return _linear(b, left, right, None)
     source = right.all_input_nodes[0] if right.target is movement.expand else right
@@ -48,8 +48,8 @@ def product(b: Builder, left: Node, right: Node) -> Node:
 
 @lowers(aten.addmm.default, aten.baddbmm.default)
 def product_and_sum(b: Builder, addend: Node, left: Node, right: Node, *, beta: Any = 1, alpha: Any = 1) -> Node:
-    _require_float(b, addend, left, right)
-    is_bias = shape_of(addend) == b.result.shape[-1:] and len(shape_of(right)) == 2 and is_constant(addend)
+    require_float(b, addend, left, right)
+    is_bias = shape_of(addend) == b.result.shape[-1:] and len(shape_of(right)) == 2
     if is_bias and alpha == 1 and beta == 1:
         return _linear(b, left, right, addend)
     if alpha == 0:
@@ -59,9 +59,17 @@ def product_and_sum(b: Builder, addend: Node, left: Node, right: Node, *, beta: 
     return b.map(lambda total, alpha, x, beta: total * alpha + x * beta, product(b, left, right), alpha, addend, beta)
 
 
-def _per_axis(values: Sequence[Size] | int, rank: int) -> tuple[Size, ...]:
+def per_axis(values: Sequence[Size] | int, rank: int) -> tuple[Size, ...]:
     listed = (values,) if isinstance(values, int) else tuple(values)
     return listed * rank if len(listed) == 1 else listed
+
+
+def swap_channels(b: Builder, weight: Node, groups: Size) -> Node:
+    """The weight with each group's input and output channels exchanged."""
+    first, second, *taps = shape_of(weight)
+    grouped = b.reshape(weight, (groups, first // groups, second, *taps))
+    swapped = b.permute(grouped, (0, 2, 1, *range(3, 3 + len(taps))))
+    return b.reshape(swapped, (groups * second, first // groups, *taps))
 
 
 @lowers(aten.convolution, aten._convolution)
@@ -78,10 +86,10 @@ def convolution(
     groups: Size,
     *_: Any,
 ) -> Node:
-    _require_float(b, x, weight, bias)
+    require_float(b, x, weight, bias)
     first, second, *taps = shape_of(weight)
     stride, before, dilation, extra = (
-        _per_axis(each, len(taps)) for each in (stride, padding, dilation, output_padding)
+        per_axis(each, len(taps)) for each in (stride, padding, dilation, output_padding)
     )
     if shape_of(x)[1] != (first if transposed else second * groups) or (bias and shape_of(bias) != b.result.shape[1:2]):
         raise Declined("the channels of input, weight and bias do not match")
@@ -89,9 +97,7 @@ def convolution(
     if transposed:
         if any(isinstance(e, int) and e >= max(s, d) for e, s, d in zip(extra, stride, dilation)):
             raise Declined("the output padding is not below the stride or the dilation")
-        grouped = b.reshape(weight, (groups, first // groups, second, *taps))
-        swapped = b.permute(grouped, (0, 2, 1, *range(3, 3 + len(taps))))
-        weight = b.reshape(swapped, (groups * second, first // groups, *taps))
+        weight = swap_channels(b, weight, groups)
         after = tuple(amount - more for amount, more in zip(before, extra))
     geometry = ConvGeometry(stride, dilation, before, after, groups, transposed)
     return _contract(b, compute.conv, x, weight, bias, b.result.shape, geometry)
@@ -109,7 +115,7 @@ def attention(
     attn_mask: Node | None = None,
     scale: float | None = None,
 ) -> list[Node | None]:
-    _require_float(b, query, key, value)
+    require_float(b, query, key, value)
     if attn_mask and not dtype_of(attn_mask).is_floating_point:
         raise Declined("the mask is not additive")
     if b.is_read(1):
@@ -118,7 +124,7 @@ def attention(
 
 
 def _pool(b: Builder, kinds: Sequence[str], rank: int, x: Node, geometry: PoolGeometry | None) -> Any:
-    _require_float(b)
+    require_float(b)
     batched, size = b.reshape(x, (1, *shape_of(x))[-rank - 2 :]), b.result.shape[-rank:]
     shape = (*shape_of(batched)[:2], *size)
     pooled = [
@@ -140,14 +146,14 @@ def _pool(b: Builder, kinds: Sequence[str], rank: int, x: Node, geometry: PoolGe
 def _max_pool(
     rank: int, b: Builder, x: Node, taps: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
 ) -> Any:
-    sizes: Any = [_per_axis(each, rank) for each in (taps, stride or taps, padding, dilation)]
+    sizes: Any = [per_axis(each, rank) for each in (taps, stride or taps, padding, dilation)]
     return _pool(b, ("max", "argmax"), rank, x, PoolGeometry(*sizes, ceil))  # type: ignore[call-arg]
 
 
 def _average_pool(
     rank: int, b: Builder, x: Node, taps: Any, stride: Any = (), padding: Any = 0, ceil: bool = False, *rest: Any
 ) -> Any:
-    sizes: Any = [_per_axis(each, rank) for each in (taps, stride or taps, padding, 1)]
+    sizes: Any = [per_axis(each, rank) for each in (taps, stride or taps, padding, 1)]
     return _pool(b, ("mean",), rank, x, PoolGeometry(*sizes, ceil, *rest))  # type: ignore[call-arg]
 
 

@@ -57,7 +57,7 @@ def layer_norm(b: Builder, x: Node, shape: Sequence[Size], weight: Any, bias: An
     return _with_statistics(b, x, weight, bias, eps, range(rank - len(shape), rank))
 
 
-def _per_channel(b: Builder, x: Node, vector: Node | None) -> Any:
+def per_channel(b: Builder, x: Node, vector: Node | None) -> Any:
     return vector and b.reshape(vector, (math.prod(shape_of(vector)), *[1] * (len(shape_of(x)) - 2)))
 
 
@@ -66,7 +66,7 @@ def batch_norm_of_batch(
     b: Builder, x: Node, weight: Any, bias: Any, training: bool, _: float, eps: float
 ) -> list[Node]:
     axes = (0, *range(2, len(shape_of(x))))
-    return _with_statistics(b, x, _per_channel(b, x, weight), _per_channel(b, x, bias), eps, axes)
+    return _with_statistics(b, x, per_channel(b, x, weight), per_channel(b, x, bias), eps, axes)
 
 
 @lowers(aten._native_batch_norm_legit_no_training)
@@ -78,7 +78,7 @@ def batch_norm_of_running(
     scale = wide(lambda variance, weight: _affine(_inverse_root(variance, eps), weight, None), variance, weight)
     shift = wide(lambda mean, scale, bias: _affine(-mean, scale, bias), mean, scale, bias)
     unused = [b.expand(b.scalar(0, spec.dtype), spec.shape) for spec in b.results[1:]]
-    return [b.map(_affine, x, _per_channel(b, x, scale), _per_channel(b, x, shift)), *unused]
+    return [b.map(_affine, x, per_channel(b, x, scale), per_channel(b, x, shift)), *unused]
 
 
 @lowers(aten.native_batch_norm.default)
@@ -110,7 +110,7 @@ def group_norm(
     mean = group_mean(lambda value: value, x)
     variance = group_mean(lambda value, mean: (value - mean) * (value - mean), x, spread(mean))
     inverse = wide(_inverse_root, variance, eps)
-    parameters = (_per_channel(b, x, vector) for vector in (weight, bias))
+    parameters = (per_channel(b, x, vector) for vector in (weight, bias))
     result = b.map(
         lambda v, m, scale, *rest: _affine((v - m) * scale, *rest), x, spread(mean), spread(inverse), *parameters
     )

@@ -10,8 +10,8 @@ import torch
 from torch.fx import Node
 
 from ..._codegen.formula import DTYPES
-from ..._fused import movement
-from ..._fused.graph import Level, Size, dtype_of, level_of, shape_of
+from ..._fused import compute, movement
+from ..._fused.graph import Level, Size, arguments, dtype_of, level_of, shape_of
 from .builder import Builder, Declined, lowers
 
 aten = torch.ops.aten
@@ -26,7 +26,20 @@ def same(b: Builder, x: Node, **_: Any) -> Node:
 
 @lowers(aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze, free=True)
 def reshape(b: Builder, x: Node, *_: Any) -> Node:
-    return b.reshape(x, b.result.shape)
+    shape, layer = b.result.shape, x.all_input_nodes[0] if x.target is movement.reshape else x
+    if (
+        layer.target is compute.linear
+        and b.is_only_reader()
+        and 2 < len(shape) <= 5
+        and shape[-1] == shape_of(layer)[-1]
+    ):
+        # torch flattens the leading axes for the product. Kept apart, they leave no reshape in the way of fusion.
+        source, *rest = arguments(layer)
+        if shape != shape_of(layer):
+            unflattened = b.add_result(compute.linear, b.reshape(source, (*shape[:-1], shape_of(source)[-1])), *rest)
+            unflattened.meta.update(module=layer.meta["module"], operators=layer.meta["operators"])
+            return unflattened
+    return b.reshape(x, shape)
 
 
 @lowers(aten.permute, free=True)

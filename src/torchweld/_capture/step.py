@@ -1,0 +1,69 @@
+"""A training step as one function: forward, a pause in which the caller works out its loss, and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from .errors import Uncapturable
+from .trace import Function, Output, Trace, flatten
+from .tracer import Tracer
+
+
+@dataclass(frozen=True)
+class StepFunction:
+    """At the pause it hands over the new values of what forward writes, then forward's results.
+
+    It takes back a gradient for each result in `graded`, and returns one or None for each input and state tensor.
+    """
+
+    function: Function
+    forward: Trace  # of the function alone
+    graded: tuple[int, ...]  # indices among the output's leaves
+
+    def __call__(self, inputs: Sequence[Any], state: Sequence[torch.Tensor], module_path: list[str] | None) -> Any:
+        tracer = _get_current_dispatch_mode()
+        assert isinstance(tracer, Tracer)
+        values = [value.clone() if at in self.forward.written else value for at, value in enumerate((*inputs, *state))]
+        leaves, _ = flatten(self.function(values[: len(inputs)], values[len(inputs) :], module_path))
+        results = [leaves[index] for index in self.graded]
+        for node in _autograd_nodes(results):
+            _check_traceable(node)
+            path = tracer.paths_of_gradients.get(node._sequence_nr(), "")
+            node.register_prehook(lambda _, path=path: tracer.module_path.__setitem__(-1, path))
+        handed = [values[at] for at in self.forward.written] + [leaves[at] for at in result_indices(self.forward)]
+        gradients = tracer.pause(handed, results)
+        sources = [value for value in values if torch.is_tensor(value) and value.requires_grad]
+        with torch.autocast("cpu", enabled=False):
+            found = dict(zip(map(id, sources), torch.autograd.grad(results, sources, gradients, allow_unused=True)))
+        return [_laid_out_as(value, found.get(id(value))) for value in values]
+
+
+def result_indices(forward: Trace) -> list[int]:
+    return [index for index, leaf in enumerate(forward.outputs) if isinstance(leaf, Output) and leaf.is_result]
+
+
+def _laid_out_as(source: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """Autograd keeps a gradient that has its tensor's strides, and copies any other."""
+    return None if gradient is None else torch.empty_like(source).copy_(gradient)
+
+
+def _autograd_nodes(results: Sequence[torch.Tensor]) -> Iterator[Any]:
+    seen, waiting = {None}, [result.grad_fn for result in results]
+    while waiting:
+        node: Any = waiting.pop()
+        if node not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+            yield node
+
+
+def _check_traceable(node: Any) -> None:
+    """An operator's registered gradient is made of operators. A Function's may do anything."""
+    function = getattr(node, "_forward_cls", None)
+    if function and not function.__module__.startswith(("torch._library.", "torchweld.")):
+        raise Uncapturable(f"the backward of {function.__name__} is Python code")
