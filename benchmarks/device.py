@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -54,14 +55,18 @@ def tiny_operators(rounds: int) -> None:
         "a @ b": torch.mm,
         "a.sum()": lambda a, _: a.sum(),
     }
-    operators |= {"a.mul_(b)": torch.Tensor.mul_, "a.view(-1)": lambda a, _: a.view(-1)}
+    operators |= {"a * 2": lambda a, _: a * 2, "a.view(-1)": lambda a, _: a.view(-1)}
+    rows = [(name, operator, False) for name, operator in (operators | {"a.mul_(b)": torch.Tensor.mul_}).items()]
+    rows += [(f"{name}, recording gradients", operator, True) for name, operator in operators.items()]
     table = output.new_table(left=["4 x 4"], right=["CPU, µs", "device, µs", "more, µs"])
-    for name, operator in operators.items():
-        operands = {
-            place: (torch.ones(4, 4, device=place), torch.ones(4, 4, device=place)) for place in ("cpu", ipex.DEVICE)
+    for name, operator, records in rows:
+        pairs = {
+            place: [torch.ones(4, 4, device=place, requires_grad=records) for _ in range(2)]
+            for place in ("cpu", ipex.DEVICE)
         }
-        runs = {place: lambda pair=pair, operator=operator: operator(*pair) for place, pair in operands.items()}
-        cpu, device = take_turns(runs, rounds, 1000).values()
+        runs = {place: functools.partial(operator, *pair) for place, pair in pairs.items()}
+        with torch.set_grad_enabled(records):
+            cpu, device = take_turns(runs, rounds, 1000).values()
         figures = (cpu, device, [there - here for here, there in zip(cpu, device)])
         table.add_row(name, *(f"{statistics.median(each) * 1e6:.1f}" for each in figures))
     output.print_table(table)

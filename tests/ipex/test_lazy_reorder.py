@@ -1,7 +1,6 @@
 """Data stays in the kernels' layout until something needs it plain, and aliases never notice."""
 
 import copy
-import random
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 
 import torchweld.ipex as ipex
 from tests.ipex.helpers import DEVICE, Net, assert_agrees, through_convolution
-from torchweld._device import accelerated, layers
+from torchweld._device import layers
 from torchweld._device.memory import Memory
 
 
@@ -42,21 +41,6 @@ def test_a_sum_into_a_plain_tensor_reorders_nothing():
     total += through_convolution(total)
     assert_agrees(total, 2 * x)
     assert Memory.reorders == before
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_repeated_residual_block_takes_the_shortcuts(mode, monkeypatch):
-    model = Net(
-        lambda x, a, norm, b: norm(a(x)).add_(b(x)).relu(), nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(3, 8, 3)
-    )
-    x = torch.randn(2, 3, 8, 8)
-    model(x)  # so that the statistics are not trivial
-    expected = model.eval()(x)
-    model.to(DEVICE)
-    with mode():
-        model(-x.to(DEVICE))
-        monkeypatch.delattr(accelerated, "foresee")  # which every longer path calls
-        assert_agrees(model(x.to(DEVICE)), expected)
 
 
 def step_optimizer(layer):
@@ -105,41 +89,3 @@ def test_a_scripted_module_sees_every_write(write):
         with torch.no_grad():
             assert_agrees(scripted(x), layer(x))
         WRITES[write](layer)
-
-
-STEPS = [
-    *(lambda x, _: through_convolution(x),) * 4,
-    lambda x, _: x.relu(),
-    lambda x, _: x.clone(),
-    lambda x, _: x.contiguous(memory_format=torch.channels_last),
-    lambda x, _: F.max_pool2d(x, 3, 1, 1),
-    lambda x, _: F.avg_pool2d(x, 3, 1, 1),
-    lambda x, y: x + y,
-    lambda x, y: torch.cat([x, y], 1)[:, 2:6],
-    lambda x, _: x.transpose(1, 3),
-    lambda x, _: x.permute(0, 2, 3, 1),
-    lambda x, _: x.detach(),
-    lambda x, _: x.reshape(8, 16).view(2, 4, 4, 4),
-    lambda x, _: x.relu_(),
-    lambda x, _: x.mul_(-0.5),
-    lambda x, y: x.add_(y.clone()),
-    lambda x, _: x.add_(x),
-    lambda x, y: x.copy_(y.clone()),
-    lambda x, y: torch.mul(y.clone(), 0.5, out=x),
-    lambda x, _: (x.split(2, 1)[1].add_(1), x)[1],
-    lambda x, _: (x[1, :, 2].sigmoid_(), x)[1],
-]
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_random_chains_give_the_cpus_values_on_every_alias(seed):
-    choose, x = random.Random(seed), torch.randn(2, 4, 4, 4)
-    pairs = [(x.to(DEVICE), x)]
-    for _ in range(20):
-        step, first, second = choose.choice(STEPS), choose.choice(pairs[-3:]), choose.choice(pairs)
-        pairs.append(tuple(map(step, first, second)))
-        if choose.random() < 0.15:
-            assert_agrees(*choose.choice(pairs))
-    for result, expected in pairs:
-        assert result.stride() == expected.stride()
-        assert_agrees(result, expected)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import threading
 from typing import Any
 
@@ -12,9 +13,9 @@ from torch import Tensor
 from torch.autograd import Variable
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from .memory import CPU, NAME, device, is_ours
+from .memory import CPU, NAME, device, is_ours, settle_all
 
-_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
+_device_type = itertools.repeat(torch._C._autograd.DeviceType.PrivateUse1).__next__  # quicker than a Python function
 _Generator: Any = torch.Generator
 
 
@@ -31,7 +32,8 @@ class _Module(_DummyBackendModule):
         torch.set_rng_state(state)
 
     def synchronize(self, device: Any = None) -> None:
-        """Every operator has finished when it returns."""
+        """Runs the deferred convolutions. Every other operator has finished when it returns."""
+        settle_all()
 
     def device(self, device: Any) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
@@ -53,10 +55,7 @@ class _Guard(torch._C._acc.DeviceGuard):  # type: ignore[name-defined]
             _raise_if_pending()
         except BaseException as error:
             _thread.interrupted = error
-        return super().__getattribute__(name)
-
-    def type_(self) -> Any:
-        return _DEVICE_TYPE
+        return _device_type if name == "type_" else super().__getattribute__(name)
 
 
 def _beside(seed: Any, output: Any) -> Any:

@@ -34,7 +34,8 @@ def _zeros(value: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _rehearsed(op: Any, args: Any, names: tuple[str, ...], values: Any) -> list[Geometry] | None:
+def foresee_described(op: Any, args: Any, names: tuple[str, ...] = (), values: Any = ()) -> list[Geometry] | None:
+    """`args` has a Geometry for each tensor."""
     try:
         result = op(*_zeros(args), **dict(zip(names, _zeros(values))))
     except (IndexError, RuntimeError, ValueError):
@@ -44,4 +45,4 @@ def _rehearsed(op: Any, args: Any, names: tuple[str, ...], values: Any) -> list[
 
 def foresee(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Geometry] | None:
     """Runs the CPU's operator on zeros, once for each set of shapes. None if it refuses them."""
-    return _rehearsed(op, _described(args), tuple(kwargs), _described(list(kwargs.values())))
+    return foresee_described(op, _described(args), tuple(kwargs), _described(list(kwargs.values())))

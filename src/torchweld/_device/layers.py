@@ -20,7 +20,9 @@ from .._fused.graph import Spec
 from .._quant import scales
 from .._settings import Settings
 from .configure import Entry
-from .memory import BYTE_ZERO, Held, memory_of, on_host, stored
+from .memory import BYTE_ZERO, Held, holding, memory_of, on_host, stored
+from .precision import observe, precision_of
+from .switches import mixing_now
 
 _F32 = torch.float32
 
@@ -46,7 +48,7 @@ class _Packed:
         self.single = Single(compute.conv if geometry else compute.linear, weight.to(dtype), Settings(isa))
 
 
-def _packed(weight: Tensor, *form: Any) -> _Packed:
+def packed(weight: Tensor, *form: Any) -> _Packed:
     derived = {} if weight.is_cpu else memory_of(weight).derived
     key = weight.storage_offset(), weight.shape, weight.stride(), *form
     if key not in derived:
@@ -63,7 +65,7 @@ def serves_one_call(weight: Tensor) -> bool:
     return was_written and weight.requires_grad and torch.is_grad_enabled()
 
 
-def plan_layer(
+def _plan_layer(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -83,12 +85,12 @@ def plan_layer(
         return operand(len(operands), _F32)
 
     if isinstance(precision, Entry):
-        packed = _packed(weight, torch.int8, geometry, precision.weight_granularity == "per_tensor")
+        weights = packed(weight, torch.int8, geometry, precision.weight_granularity == "per_tensor")
         scale = source.scale or precision.input_scale
         source = source if source.scale else Held.quantized(source.real(), scale)
-        total, options = total * term((packed.units / scale).view(-1, *trailing)), {"zero_point": BYTE_ZERO}
+        total, options = total * term((weights.units / scale).view(-1, *trailing)), {"zero_point": BYTE_ZERO}
     else:
-        packed = _packed(weight, precision, geometry, False)
+        weights = packed(weight, precision, geometry, False)
         source = Held(source.real()) if source.scale else source
     total = total if bias is None else total + term(stored(bias).real().view(-1, *trailing))
     total = apply("at_least", total, 0) if relu else total
@@ -101,5 +103,16 @@ def plan_layer(
     else:
         total = total.to(precision)
     rest = (geometry,) if geometry else ()
-    plan = packed.single.plan(source.tensor, total, operands, rest, Spec(tuple(shape), total.dtype), options)
+    plan = weights.single.plan(source.tensor, total, operands, rest, Spec(tuple(shape), total.dtype), options)
     return plan, [None, source.tensor, *operands]
+
+
+def run_layer(
+    name: str, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Any, reported: Any, relu: bool = False
+) -> Tensor:
+    mixing = mixing_now()
+    precision = precision_of(mixing, name, x)
+    plan, tensors = _plan_layer(x, weight, bias, geometry, reported.shape, precision, relu)
+    held = Held(plan.run(tensors)[0], precision.output_scale if isinstance(precision, Entry) else None)
+    observe(mixing, name, x, held.tensor)
+    return holding(held, reported.strides)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import threading
+import weakref
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -52,40 +54,91 @@ class Held(NamedTuple):
         return self.tensor.float() if self.scale is None else self.tensor.float().sub_(BYTE_ZERO).div_(self.scale)
 
 
+class Promise(Protocol):
+    """fp32 values that are computed when they are needed."""
+
+    lock: threading.RLock
+
+    def compute(self) -> Tensor: ...
+
+
+waiting: set[weakref.ref[Memory]] = set()  # those with a promise
+
+
+def settle_all() -> None:
+    """Comes before every write, since a promise of any thread may read what is about to change."""
+    for reference in waiting.copy():
+        if memory := reference():
+            memory.settle()
+
+
 class Memory:
     """All aliases of a device tensor have one Memory. A held tensor always reports float32."""
 
-    __slots__ = ("alias", "derived", "described", "held", "host", "is_plain", "reported_strides")
     reorders = 0  # how often any held tensor has been turned plain
+    # Most memories keep most of these defaults, and every operator makes one.
+    is_plain = True  # the host memory is up to date
+    is_held = False  # there are held values, or a promise of them
+    deferred: Promise | None = None
+    float32_shape: torch.Size | None = None  # of those values, if they are in fp32
+    reported_strides: tuple[int, ...] = ()  # with which they belong in the host memory
+    described: tuple[Sequence[int], Sequence[int]] | None = None  # the result that made it, under auto-dnnl
+    alias: tuple[Any, Tensor] | None = None  # a geometry, and a CPU tensor with it that only kernels see
+    _held: Held | None = None
 
     def __init__(self, host: UntypedStorage) -> None:
         self.host = host
-        self.is_plain = True  # the host memory is up to date
-        self.held: Held | None = None
-        self.reported_strides: tuple[int, ...] = ()  # with which `held` belongs in the host memory
-        self.described: tuple[Sequence[int], Sequence[int]] | None = None  # the result that made it, under auto-dnnl
         self.derived: dict[Hashable, Any] = {}  # packed weights, until the next write
-        self.alias: tuple[Any, Tensor] | None = None  # a geometry, and a CPU tensor with it that only kernels see
+
+    @property
+    def held(self) -> Held | None:
+        if self.deferred:
+            self.settle()
+        return self._held
+
+    def stamp(self) -> object:
+        """The same object until the next write."""
+        return self.derived.get("stamp") or self.derived.setdefault("stamp", object())
 
     def plain(self) -> UntypedStorage:
-        if not self.is_plain and self.held:
+        if not self.is_plain and (held := self.held):
             target = torch.empty(0, dtype=torch.float32, device=CPU)
-            target.set_(self.host, 0, self.held.tensor.shape, self.reported_strides)
-            target.copy_(self.held.tensor if self.held.scale is None else self.held.real())
+            target.set_(self.host, 0, held.tensor.shape, self.reported_strides)
+            target.copy_(held.tensor if held.scale is None else held.real())
             self.is_plain = True
             Memory.reorders += 1
         return self.host
 
     def before_write(self) -> UntypedStorage:
-        host = self.plain()
-        if self.held:
-            self.described = self.held.tensor.shape, self.reported_strides
-        self.held, self.derived = None, {}
-        return host
+        if waiting:
+            settle_all()
+        if held := self._held:
+            self.plain()
+            self.described = held.tensor.shape, self.reported_strides
+            self._held, self.is_held, self.float32_shape = None, False, None
+        self.derived = {}
+        return self.host
 
     def hold(self, held: Held, reported_strides: tuple[int, ...]) -> None:
-        self.held, self.reported_strides, self.is_plain, self.derived = held, reported_strides, False, {}
-        self.described = held.tensor.shape, held.tensor.stride()
+        """Unless the memory is new, this is a write: `settle_all` comes first."""
+        values = held.tensor
+        self._held, self.reported_strides, self.derived = held, reported_strides, {}
+        self.is_held, self.is_plain, self.described = True, False, (values.shape, values.stride())
+        self.float32_shape = values.shape if values.dtype == torch.float32 else None
+
+    def defer(self, promise: Promise, shape: torch.Size, reported_strides: tuple[int, ...]) -> None:
+        """For a new memory, or under the lock of the promise that this one replaces."""
+        self.deferred, self.float32_shape, self.reported_strides = promise, shape, reported_strides
+        self.is_held, self.is_plain, self.derived = True, False, {}
+        waiting.add(weakref.ref(self, waiting.discard))
+
+    def settle(self) -> None:
+        if promise := self.deferred:
+            with promise.lock:
+                if self.deferred:  # another thread may have settled it meanwhile, or extended it
+                    self.hold(Held(self.deferred.compute()), self.reported_strides)
+                    self.deferred = None
+                    waiting.discard(weakref.ref(self))
 
 
 def memory_of_storage(storage: UntypedStorage) -> Memory:
@@ -97,6 +150,20 @@ def memory_of_storage(storage: UntypedStorage) -> Memory:
 
 def memory_of(tensor: Tensor) -> Memory:
     return memory_of_storage(tensor.untyped_storage())
+
+
+def owned_memory(value: Any) -> Memory | None:
+    """The memory of a dense device tensor, if the device sees every write to it."""
+    is_dense = isinstance(value, Tensor) and not value.is_cpu and value.layout is torch.strided
+    return getattr(value.untyped_storage(), "_memory", None) if is_dense else None
+
+
+def whole_float32(value: Any) -> Memory | None:
+    """The memory of a tensor that is all of it, if that holds fp32 values or will."""
+    memory = owned_memory(value)
+    if memory is None or memory.float32_shape != value.shape or value.stride() != memory.reported_strides:
+        return None
+    return memory if value.dtype == torch.float32 and not (value.is_neg() or value.storage_offset()) else None
 
 
 def device_storage(host: UntypedStorage) -> UntypedStorage:
@@ -169,6 +236,21 @@ def on_device(tensor: Tensor, is_dil: bool = False, is_private: bool = False) ->
     return result
 
 
+def adopted(result: Tensor, is_dil: bool = False) -> Tensor:
+    """`on_device` for a result that an operator has just allocated, and that nobody else has."""
+    host, dtype, shape, strides = result.untyped_storage(), result.dtype, result.shape, result.stride()
+    tensor = _new_device_tensor(shape, dtype)
+    storage = tensor.untyped_storage()
+    storage._swap_data_ptr_(_storage_at(host.data_ptr(), device(), host.nbytes()))
+    storage._memory = memory = Memory(host)
+    if tensor.stride() != strides:
+        set_geometry(tensor, storage, 0, shape, strides)
+    memory.alias = (dtype, 0, shape, strides, False, False), result
+    if is_dil:
+        memory.described = shape, strides
+    return tensor
+
+
 def _same_places(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
     return all(size == 1 or a == b for size, a, b in zip(shape, first, second))
 
@@ -199,3 +281,9 @@ def held_by(tensor: Tensor) -> Held | None:
 def stored(tensor: Tensor) -> Held:
     """The tensor's values, in whatever form is at hand."""
     return held_by(tensor) or Held(on_host(tensor))
+
+
+def in_any_layout(tensor: Tensor) -> Tensor:
+    """The tensor's values on the host, without a reorder if that can be helped."""
+    held = held_by(tensor)
+    return held.real() if held else borrowed(tensor)

@@ -41,29 +41,50 @@ def _takes_several_tensors(op: Any) -> bool:
 
 def _keys_of_ordinary_calls() -> set[int]:
     """With any other key, a mode or a subclass waits below autograd."""
-    autograd, backend = (torch._C.DispatchKeySet(getattr(torch.DispatchKey, k)) for k in (AUTOGRAD_KEY, BACKEND_KEY))
-    return {(autograd | backend).raw_repr()}
+    names = AUTOGRAD_KEY, BACKEND_KEY, "AutogradCPU", "CPU"
+    autograd, backend, cpu_autograd, cpu = (torch._C.DispatchKeySet(getattr(torch.DispatchKey, k)) for k in names)
+    return {(autograd | backend).raw_repr(), (autograd | backend | cpu_autograd | cpu).raw_repr()}
 
 
 def _with_moves(op: Any, backend: Kernel | None, ordinary: set[int]) -> Kernel:
-    original = rewrapping(op, torch.library.get_kernel(op, AUTOGRAD_KEY).call_boxed, skipped=1)
-    in_place = parameters(op)[0].is_write
+    boxed = torch.library.get_kernel(op, AUTOGRAD_KEY).call_boxed
+    original, in_place = rewrapping(op, boxed, skipped=1), parameters(op)[0].is_write
     shortcut = None if any(parameter.alias_info for parameter in parameters(op)) else backend
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        needs_gradient = False
+        for arg in args:  # most calls have only device tensors, and need nothing moved
+            if not isinstance(arg, Tensor) or arg.is_cpu or kwargs:
+                return mixed(keys, *args, **kwargs)
+            needs_gradient = needs_gradient or arg.requires_grad
+        if shortcut and not (needs_gradient and torch.is_grad_enabled()) and is_ordinary(keys):
+            return shortcut(*args)
+        return boxed(keys, *args, **kwargs)
+
+    def is_ordinary(keys: torch.DispatchKeySet) -> bool:
+        return keys.raw_repr() in ordinary and forward_ad._current_level < 0
+
+    def mixed(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and (_needs_gradient(args) or (kwargs and _needs_gradient(kwargs.values()))):
             target = CPU if in_place and isinstance(args[0], Tensor) and args[0].is_cpu else device()
             args = tuple(_moved(arg, target) for arg in args)
             kwargs = {name: _moved(value, target) for name, value in kwargs.items()}
-        elif shortcut and keys.raw_repr() in ordinary and forward_ad._current_level < 0:
+        elif shortcut and is_ordinary(keys):
             return shortcut(*args, **kwargs)  # saves a round trip through C++
         return original(keys, *args, **kwargs)
 
     return kernel
 
 
+def _convolution_by(inner: Kernel) -> Kernel:
+    """The flags that `_convolution` adds are cuDNN's. `torch.jit`'s tracer records only that one, so must see it."""
+    op = aten._convolution.default
+    return lambda *args: (op if torch._C._is_tracing() else inner)(*args, False, False, False, False)
+
+
 def register(library: torch.library.Library, kernels: Mapping[Any, Kernel]) -> None:
     ordinary = _keys_of_ordinary_calls()
+    kernels = {**kernels, aten.convolution.default: _convolution_by(kernels[aten._convolution.default])}
     for op in with_kernel_for("Autograd"):
         is_left = op.overloadpacket in _LEFT_ALONE or op.is_view or any(p.is_out for p in parameters(op))
         if not is_left and _takes_several_tensors(op):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._capture import adapters
-from . import accelerated, autocast, backend, composites, inductor, mixed_devices, shortcuts, storages
+from . import accelerated, autocast, backend, composites, inductor, mixed_devices, shortcuts, storages, tiny
 from .memory import CPU, NAME, borrowed, is_ours, on_device, on_host, with_cpu_kernel
 from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten, has_kernel, with_kernel_for
 from .plain import Kernel, as_tensor, plain_kernel, up
@@ -57,7 +57,7 @@ def _kernels() -> dict[Any, Kernel]:
     ]
     computing = {op: plain_kernel(op) for op in (*own, *_WHOLE)} | accelerated.kernels()
     return {
-        **{op: autocast.uncast(kernel) for op, kernel in computing.items()},
+        **{op: tiny.with_shortcut(op, autocast.uncast(kernel)) for op, kernel in computing.items()},
         **{op: with_cpu_kernel(op) for op in _GEOMETRY_ONLY},
         **storages.kernels(),
         **composites.kernels(),

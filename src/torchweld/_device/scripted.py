@@ -22,7 +22,7 @@ from .._frontend.writes import note_writes
 from .._settings import Settings
 from .._tuning.calibration import Sample, retarget
 from .configure import Cursor, Entry
-from .memory import NAME, memory_of, on_host
+from .memory import NAME, memory_of, on_host, settle_all
 from .precision import Precision, narrowed
 from .scripted_int8 import EntryChooser
 from .step_graph import graph_for
@@ -135,6 +135,7 @@ class _FollowsMode(Forward):
                 continue
             real = on_host(tensor)
             if real.dim() and real.numel() and (not isinstance(precision, Entry) or real.sum().isfinite()):
+                settle_all()
                 memory.hold(narrowed(real, precision), real.stride())
 
 

@@ -2,81 +2,167 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._engines.plan import Plan
+from .._engines.single import plan_alone
 from .._frontend.python_runs import is_transformed
-from .memory import CPU, Held, borrowed, memory_of, on_device
-from .operators import AUTOGRAD_KEY, BACKEND_KEY
+from .._fused import compute
+from .._fused.compute import PoolGeometry
+from .._fused.graph import Spec
+from .._settings import Settings
+from . import epilogues
+from .deferred import as_operand, extended
+from .foresight import Geometry, foresee, foresee_described
+from .layers import host_isa
+from .memory import Held, Memory, borrowed, holding, owned_memory, settle_all, whole_float32
+from .operands import any_held
+from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten
 from .plain import Kernel
 from .switches import switches
 
-aten = torch.ops.aten
 _F32 = torch.float32
 
 
-def _whole(value: Any) -> Tensor | None:
-    """The held fp32 values of a contiguous tensor that is all of its memory."""
-    if not isinstance(value, Tensor) or value.is_cpu:
-        return None
-    memory = memory_of(value)
-    if memory.held is None:
-        return None
-    whole = memory.held.tensor
-    is_whole = value.shape == whole.shape and value.stride() == memory.reported_strides and value.is_contiguous()
-    return whole if is_whole and whole.dtype == value.dtype == _F32 and not value.is_neg() else None
+def _values(memory: Memory) -> Tensor:
+    held = memory.held
+    assert held
+    return held.tensor
 
 
-def _held_like(x: Tensor, values: Tensor) -> Tensor:
-    strides = x.stride()
-    result = on_device(torch.empty_strided(values.shape, strides, dtype=_F32, device=CPU))
-    memory_of(result).hold(Held(values), strides)
-    return result
+@functools.lru_cache(maxsize=4096)
+def _reported_strides(op: Any, shape: torch.Size, *strides: tuple[int, ...]) -> tuple[int, ...]:
+    reported = foresee_described(op, tuple(Geometry(_F32, shape, each) for each in strides))
+    assert reported
+    return reported[0].strides
 
 
-def elementwise(op: Any, general: Kernel, plain: Kernel) -> Kernel:
-    """For an activation, or for arithmetic on two held tensors of one shape."""
-    call, in_place, is_binary = op._op, op._schema.is_mutable, op._overloadname == "Tensor"
+def _activation(op: Any, general: Kernel) -> Kernel:
+    call, in_place, name = op._op, op._schema.is_mutable, op.overloadpacket.__name__.removesuffix("_")
+    functional = getattr(aten, name).default
 
-    def kernel(x: Any, *rest: Any, **kwargs: Any) -> Tensor:
-        if switches.mixing.dtype is not None:
-            return general(x, *rest, **kwargs)
-        try:  # every tiny operator passes here, so it calls no helper
-            is_held = x.untyped_storage()._memory.held or (is_binary and rest[0].untyped_storage()._memory.held)
-        except AttributeError:  # a number or a CPU tensor
-            is_held = _is_held(x) or (is_binary and _is_held(rest[0]))
-        if not is_held or not switches.auto_dnnl:
-            return plain(x, *rest, **kwargs)
-        whole, other = _whole(x), _whole(rest[0]) if is_binary else None
-        if whole is None or (is_binary and (other is None or other.shape != whole.shape)):
-            return general(x, *rest, **kwargs)
-        values = call(whole, *([other] if is_binary else rest), **kwargs)
-        if not in_place:
-            return _held_like(x, values)
-        memory = memory_of(x)
-        memory.hold(Held(values), memory.reported_strides)
-        return x
+    def kernel(x: Tensor, *settings: Any, **kwargs: Any) -> Tensor:
+        memory = whole_float32(x)
+        if memory is None:
+            return general(x, *settings, **kwargs)
+        strides = None if in_place else _reported_strides(functional, x.shape, memory.reported_strides)
+        step = epilogues.activation(name, *settings) if memory.deferred else None
+        if step and (result := extended(x, memory, step, strides)) is not None:
+            return result
+        return _computed(x, memory, strides, functools.partial(call, _values(memory), *settings, **kwargs))
 
     return kernel
 
 
-def _is_held(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_cpu and memory_of(value).held is not None
+def _arithmetic(op: Any, general: Kernel) -> Kernel:
+    call, in_place, name = op._op, op._schema.is_mutable, op.overloadpacket.__name__.removesuffix("_")
+    functional = getattr(aten, name).Tensor
+
+    def kernel(x: Any, y: Any, **kwargs: Any) -> Tensor:
+        first, second = whole_float32(x), whole_float32(y)
+        if not (owned_memory(x) and owned_memory(y) and x.shape == y.shape and x.dtype == y.dtype == _F32):
+            return general(x, y, **kwargs)
+        strides = None if in_place else _reported_strides(functional, x.shape, x.stride(), y.stride())
+        if name == "add" and not kwargs:
+            swaps = not in_place and not (first and first.deferred)
+            target, memory, other = (y, second, x) if swaps else (x, first, y)
+            if memory and memory.deferred:
+                result = extended(target, memory, epilogues.sum_with(as_operand(other)), strides)
+                if result is not None:
+                    return result
+        if first is None or second is None:
+            return general(x, y, **kwargs)
+        return _computed(x, first, strides, functools.partial(call, _values(first), _values(second), **kwargs))
+
+    return kernel
+
+
+def _computed(x: Tensor, memory: Memory, strides: tuple[int, ...] | None, run: Kernel) -> Tensor:
+    """With no strides, `run` works in place."""
+    if strides is not None:
+        return holding(Held(run()), strides)
+    settle_all()
+    memory.hold(Held(run()), memory.reported_strides)
+    return x
+
+
+def elementwise(op: Any, general: Kernel, plain: Kernel) -> Kernel:
+    """For an activation, or for arithmetic on two tensors of one shape."""
+    on_held = (_arithmetic if op._overloadname == "Tensor" else _activation)(op, general)
+
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        if switches.mixing.dtype is not None:
+            return general(*args, **kwargs)
+        return (on_held if switches.auto_dnnl and any_held(args) else plain)(*args, **kwargs)
+
+    return kernel
+
+
+def _whole_in_inference(x: Tensor) -> Memory | None:
+    """For composite operators, whose kernels stand above autograd and every transform."""
+    usable = switches.auto_dnnl and not (torch.is_grad_enabled() or switches.mixing.dtype)
+    return whole_float32(x) if usable and type(x) is Tensor and not is_transformed() else None
 
 
 def _batch_norm(x: Tensor, *rest: Any) -> Tensor:
-    """In eval mode and without gradients, it spares the three empty tensors that the composite operator makes."""
+    """In eval mode it joins a deferred convolution, or at least spares the composite operator's empty tensors."""
     training, momentum, eps = rest[4:7]
-    usable = not (training or torch.is_grad_enabled() or switches.mixing.dtype) and switches.auto_dnnl
-    whole = _whole(x) if usable and type(x) is Tensor and not is_transformed() else None
-    if whole is None:
+    memory = None if training or x.dim() < 2 else _whole_in_inference(x)
+    if memory is None:
         return aten.batch_norm.default.decompose(x, *rest)
+    strides = _normalized_strides(x.shape, memory.reported_strides)
+    step = epilogues.batch_norm(x, rest[:4], eps) if memory.deferred else None
+    if step and (result := extended(x, memory, step, strides)) is not None:
+        return result
     weight, bias, mean, variance = (None if tensor is None else borrowed(tensor) for tensor in rest[:4])
-    return _held_like(x, torch.batch_norm(whole, weight, bias, mean, variance, False, momentum, eps, False))
+    values = torch.batch_norm(_values(memory), weight, bias, mean, variance, False, momentum, eps, False)
+    return holding(Held(values), strides)
+
+
+@functools.lru_cache(maxsize=4096)
+def _normalized_strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:
+    vectors = [Geometry(_F32, shape[1:2], (1,))] * 4
+    reported = foresee_described(
+        aten.native_batch_norm.default, (Geometry(_F32, shape, strides), *vectors, False, 1, 1)
+    )
+    assert reported
+    return reported[0].strides
+
+
+@functools.lru_cache(maxsize=256)
+def _pool_plan(source: Geometry, shape: torch.Size, geometry: PoolGeometry, threads: int) -> Plan:
+    example = torch.empty_strided(source.shape, source.strides, dtype=_F32, device="meta")
+    size, result = tuple(shape[2:]), Spec(tuple(shape), _F32)
+    return plan_alone(compute.pool, example, ("max", size, geometry), result, Settings(host_isa()))
+
+
+def _max_pool(op: Any, axes: int) -> Kernel:
+    """Without gradients nobody needs the indices, which the CPU's kernel always finds."""
+
+    def geometry(taps: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil: bool = False) -> Any:
+        sizes: Sequence[Any] = [tuple(each) * (axes // len(each)) for each in (taps, stride or taps, padding, dilation)]
+        return PoolGeometry(sizes[0], sizes[1], sizes[2], sizes[3], ceil)
+
+    def kernel(x: Tensor, *settings: Any) -> Tensor:
+        memory = _whole_in_inference(x) if x.dim() == axes + 2 and host_isa() else None
+        reported = foresee(op, (x, *settings), {}) if memory else None
+        if not memory or not reported or reported[0].dtype != _F32:
+            return op.decompose(x, *settings)
+        source = _values(memory)
+        described = Geometry(_F32, source.shape, source.stride())
+        plan = _pool_plan(described, reported[0].shape, geometry(*settings), torch.get_num_threads())
+        return holding(Held(plan.run([source])[0]), reported[0].strides)
+
+    return kernel
 
 
 def register(library: torch.library.Library) -> None:
-    for key in (AUTOGRAD_KEY, BACKEND_KEY):
-        library.impl(aten.batch_norm.default, _batch_norm, key)
+    pools = {op: _max_pool(op, axes) for op, axes in ((aten.max_pool2d.default, 2), (aten.max_pool3d.default, 3))}
+    for op, kernel in {aten.batch_norm.default: _batch_norm, **pools}.items():
+        for key in (AUTOGRAD_KEY, BACKEND_KEY):
+            library.impl(op, kernel, key)

@@ -42,7 +42,9 @@ class Single:
         plan = self._plans.get(key)
         if plan is None:
             graph = Graph()
-            weight, source, *others = (_placeholder(graph, position, tensor) for position, tensor in enumerate(tensors))
+            weight, source, *others = (
+                _placeholder(graph, position, tensor, not position) for position, tensor in enumerate(tensors)
+            )
             node = add_node(graph, self._operator, (source, weight, None, epilogue, others, *rest), result, {}, options)
             graph.output([(node, None)])
             with torch.inference_mode(False), torch.no_grad():
@@ -51,8 +53,18 @@ class Single:
         return plan
 
 
-def _placeholder(graph: Graph, position: int, tensor: Tensor) -> Node:
+def plan_alone(
+    operator: Callable[..., Tensor], x: Tensor, rest: tuple[Any, ...], result: Spec, settings: Settings
+) -> Plan:
+    """For an operator on one tensor. It runs on `[x]`."""
+    graph = Graph()
+    graph.output([(add_node(graph, operator, (_placeholder(graph, 0, x, False), *rest), result, {}, {}), None)])
+    with torch.inference_mode(False), torch.no_grad():
+        return Plan(graph, {0: x}, settings, Constants({}), SizeValues({}))
+
+
+def _placeholder(graph: Graph, position: int, tensor: Tensor, is_constant: bool) -> Node:
     node = graph.placeholder(f"tensor{position}")
-    level = Level.RUNTIME if position else Level.CONSTANT
+    level = Level.CONSTANT if is_constant else Level.RUNTIME
     node.meta.update(spec=Spec(tuple(tensor.shape), tensor.dtype), position=position, level=level, operators=())
     return node

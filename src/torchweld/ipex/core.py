@@ -57,6 +57,8 @@ def _dil_memory(tensor: _torch.Tensor) -> _memory.Memory | None:
     if not isinstance(tensor, _torch.Tensor):
         raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
     memory = _memory.memory_of(tensor) if tensor.device.type == _memory.NAME else None
+    if memory:
+        memory.settle()
     return memory if memory and memory.described else None
 
 
