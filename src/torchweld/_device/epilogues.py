@@ -29,10 +29,14 @@ def _clamp(x: Formula, low: float = -1.0, high: float = 1.0) -> Formula:
     return apply("at_most", apply("at_least", x, low), high)
 
 
-_ACTIVATIONS: dict[str, Callable[..., Formula]] = {  # those with no rounding of their own to differ in
+def _leak(x: Formula, slope: float = 0.01) -> Formula:
+    return select(x > 0, x, x * slope)
+
+
+_ACTIVATIONS: dict[str, Callable[..., Formula]] = {  # those whose formula rounds as the CPU's kernel does
     "relu": lambda x: apply("at_least", x, 0),
     "hardtanh": _clamp,
-    "leaky_relu": lambda x, slope=0.01: select(x > 0, x, x * slope),
+    "leaky_relu": _leak,
 }
 
 

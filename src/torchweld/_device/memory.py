@@ -240,7 +240,7 @@ def adopted(result: Tensor, is_dil: bool = False) -> Tensor:
     """`on_device` for a result that an operator has just allocated, and that nobody else has."""
     host, dtype, shape, strides = result.untyped_storage(), result.dtype, result.shape, result.stride()
     tensor = _new_device_tensor(shape, dtype)
-    storage = tensor.untyped_storage()
+    storage: Any = tensor.untyped_storage()
     storage._swap_data_ptr_(_storage_at(host.data_ptr(), device(), host.nbytes()))
     storage._memory = memory = Memory(host)
     if tensor.stride() != strides:
