@@ -29,7 +29,7 @@ def test_trains_as_the_stock_one_does(kernels_only, device, dim):
 
 def test_the_weight_comes_from_the_fused_operator():
     ours, _ = ours_and_stock(1)
-    assert "torchweld_weight_norm" in ours.weight.grad_fn.name()
+    assert "FusedWeightNorm" in ours.weight.grad_fn.name()
 
 
 def test_checkpoints_move_both_ways():

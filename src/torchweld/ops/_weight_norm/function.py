@@ -7,7 +7,7 @@ from typing import Literal, overload
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
-from . import definition, operators
+from . import definition, direct, operators
 from .arguments import check_forward, check_is_tensor, integer_dim
 
 
@@ -41,7 +41,9 @@ def weight_norm(
     check_is_tensor("v", v)
     check_is_tensor("g", g)
     dim = integer_dim(dim)
-    if _is_transformed(v, g):
+    if direct.applies(v, g):
+        weight, norms = direct.forward(v, g, dim)
+    elif _is_transformed(v, g):
         check_forward(v, g, dim)
         weight, norms = definition.forward(v, g, dim)
     else:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from . import cpu, cuda, definition
+from . import cpu, cuda, definition, elsewhere
 from .arguments import check_backward, check_forward, norm_dtype
 
 _Pair = tuple[torch.Tensor, torch.Tensor]
-_IMPLEMENTATIONS = {None: definition, "cpu": cpu, "cuda": cuda}  # None is every other device
+_IMPLEMENTATIONS = {None: elsewhere, "cpu": cpu, "cuda": cuda}
 
 
 def _checked(check: Callable[..., None], function: Callable[..., _Pair]) -> Callable[..., _Pair]:
@@ -50,19 +50,21 @@ forward = torch.ops.torchweld.weight_norm.default
 backward = torch.ops.torchweld.weight_norm_backward.default
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: _Pair) -> None:
+def save(ctx: Any, inputs: tuple[Any, ...], output: _Pair) -> None:
     v, g, ctx.dim = inputs
     ctx.save_for_backward(v, g, output[1])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad: torch.Tensor | None, grad_norms: torch.Tensor | None) -> tuple[Any, ...]:
+def differentiate(
+    ctx: Any, grad: torch.Tensor | None, grad_norms: torch.Tensor | None, fused: Callable[..., _Pair] = backward
+) -> tuple[Any, ...]:
     v, g, norms = ctx.saved_tensors
     grad = torch.zeros_like(v) if grad is None else grad
     # Grad mode is on here under create_graph, which needs a backward that autograd can see through.
     if grad_norms is not None or torch.is_grad_enabled():
         return *definition.backward(grad, v, g, norms, ctx.dim, grad_norms), None
-    return *backward(grad, v, g, norms, ctx.dim), None
+    return *fused(grad, v, g, norms, ctx.dim), None
 
 
-torch.library.register_autograd(forward, _differentiate, setup_context=_save)
+torch.library.register_autograd(forward, differentiate, setup_context=save)

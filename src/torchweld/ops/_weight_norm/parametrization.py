@@ -37,5 +37,7 @@ def apply_weight_norm(module: _Module, name: str = "weight", dim: int | None = 0
     # torch makes the parameters, and the hook that loads old `weight_g` and `weight_v` checkpoints.
     parametrizations.weight_norm(module, name, dim)
     registered: Any = module.parametrizations
-    registered[name][-1] = FusedWeightNorm(dim).train(module.training)
+    registered[name][-1] = FusedWeightNorm(dim)
+    # torch leaves its new containers in train mode, for which `optimize` would take the whole layer.
+    registered.training = registered[name].train(module.training).training
     return module
