@@ -18,6 +18,7 @@ from .deferred import defer
 from .epilogues import Step
 from .foresight import Geometry, foresee
 from .layers import host_isa, packed, run_layer, serves_one_call
+from .lowered import run_lowered
 from .memory import Held, held_by, holding, in_any_layout, memory_of, owned_memory
 from .operands import are_float32, tensors_in
 from .operators import aten
@@ -83,13 +84,15 @@ def _geometry(axes: int, options: Sequence[Any]) -> ConvGeometry:
     return ConvGeometry(stride, dilation, padding, after, groups, transposed)
 
 
-def _convolution(*args: Any) -> Tensor:
+def _convolution(*args: Any) -> Tensor | None:
     op, (x, weight, bias), options = aten._convolution.default, args[:3], args[3:9]
     kind = _kind_of_call(x, weight, bias, options)
     if kind and (call := memory_of(weight).derived.get(kind)):
         return _in_float32(call, x, bias)
     usable = switches.auto_dnnl and host_isa() and are_float32(tensors_in(args)) and 3 <= x.dim() <= 5
     is_worth_packing = mixing_now().dtype or not serves_one_call(weight)
+    if usable and not is_worth_packing and options[3] and (results := run_lowered(aten.convolution.default, args[:9])):
+        return results[0]
     reported = foresee(op, args, {}) if usable and is_worth_packing else None
     if not reported or 0 in reported[0].shape:
         return plain_kernel(op)(*args)
@@ -101,5 +104,12 @@ def _convolution(*args: Any) -> Tensor:
     return run_layer("Convolution", x, weight, bias, geometry, reported[0])
 
 
+def _convolution_backward(*args: Any) -> Any:
+    """A plain convolution in fp32 keeps the CPU's kernel, since IPEX's users assert bit-equal gradients."""
+    op, transposed, wanted = aten.convolution_backward.default, args[7], args[10]
+    results = run_lowered(op, args, wanted) if transposed or switches.mixing.dtype == torch.bfloat16 else None
+    return tuple(results) if results else plain_kernel(op)(*args)
+
+
 def kernels() -> dict[Any, Kernel]:
-    return {aten._convolution.default: _convolution}
+    return {aten._convolution.default: _convolution, aten.convolution_backward.default: _convolution_backward}

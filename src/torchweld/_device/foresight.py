@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +18,12 @@ class Geometry(NamedTuple):
     strides: tuple[int, ...]
 
 
-def _described(value: Any) -> Hashable:
+def described(value: Any) -> Any:
+    """As a key."""
     if isinstance(value, Tensor):
         return Geometry(value.dtype, value.shape, value.stride())
     if isinstance(value, (list, tuple)):
-        return tuple(map(_described, value))
+        return tuple(map(described, value))
     return 1.0 if type(value) is float else value  # a float's value decides no layout
 
 
@@ -40,9 +41,9 @@ def foresee_described(op: Any, args: Any, names: tuple[str, ...] = (), values: A
         result = op(*_zeros(args), **dict(zip(names, _zeros(values))))
     except (IndexError, RuntimeError, ValueError):
         return None
-    return [Geometry(t.dtype, t.shape, t.stride()) for t in (result if isinstance(result, tuple) else [result])]
+    return list(described(result if isinstance(result, tuple) else [result]))
 
 
 def foresee(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Geometry] | None:
     """Runs the CPU's operator on zeros, once for each set of shapes. None if it refuses them."""
-    return foresee_described(op, _described(args), tuple(kwargs), _described(list(kwargs.values())))
+    return foresee_described(op, described(args), tuple(kwargs), described(list(kwargs.values())))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._capture import adapters
-from . import accelerated, autocast, backend, composites, inductor, mixed_devices, shortcuts, storages, tiny
+from . import accelerated, autocast, backend, composites, inductor, mixed_devices, shortcuts, storages, tiny, transforms
 from .memory import CPU, NAME, borrowed, is_ours, on_device, on_host, with_cpu_kernel
 from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten, has_kernel, with_kernel_for
 from .plain import Kernel, as_tensor, plain_kernel, up
@@ -21,7 +21,7 @@ _GEOMETRY_ONLY = (
     *(aten.view_as_real.default, aten.view_as_complex.default, aten.set_.source_Tensor, aten.is_set_to.default),
 )
 # Composite operators that the CPU has kernels for. Not `convolution`: a tracer would bake its result in.
-_WHOLE = aten.convolution_backward.default, aten.native_layer_norm.default, aten.native_group_norm.default
+_WHOLE = aten.native_layer_norm.default, aten.native_group_norm.default
 # A sparse, nested or quantized CPU tensor together with a device tensor arrives at these.
 _OTHER_KINDS = "Sparse", "SparseCsr", "NestedTensor", "Quantized"
 
@@ -87,5 +87,6 @@ def register() -> list[torch.library.Library]:
     autocast.register(operators, fallbacks)
     storages.register()
     inductor.register()
+    transforms.register()
     adapters.register(NAME, on_host, lambda tensor: on_device(tensor, switches.auto_dnnl))
     return [operators, fallbacks]

@@ -1,0 +1,39 @@
+"""The shortcut for plain tensors calls methods, which must be the operators that they stand for."""
+
+import pytest
+import torch
+
+from torchweld._device import tiny
+from torchweld._device.operators import parameters, with_kernel_for
+from torchweld.ipex import DEVICE
+
+POINTWISE = [op for op in with_kernel_for("CPU") if tiny._method_of(op) and torch.Tag.pointwise in op.tags]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+@pytest.mark.parametrize("other_shape", [(3, 2), ()], ids=str)
+def test_every_pointwise_shortcut_gives_the_cpus_result(dtype, other_shape):
+    torch.manual_seed(0)
+    compared = 0
+    for op in POINTWISE:
+        if any(each.kwarg_only and not each.has_default_value() for each in parameters(op)):
+            continue
+        others = [torch.rand(other_shape) for each in parameters(op)[1:] if not each.kwarg_only]
+        inputs = [(tensor * 3 + 1).to(dtype) for tensor in (torch.rand(2, 3).t(), *others)]
+        twins = [tensor.to(DEVICE) for tensor in inputs]
+        try:
+            expected = op(*inputs)
+        except RuntimeError:  # no kernel for this dtype
+            continue
+        result = tiny.with_shortcut(op, lambda *_: pytest.fail("the longer path ran"))(*twins)
+        assert result.device.type == DEVICE and result.stride() == expected.stride(), op
+        torch.testing.assert_close([result.cpu(), twins[0].cpu()], [expected, inputs[0]], equal_nan=True, msg=str(op))
+        compared += 1
+    assert compared > 100
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int32, torch.bool], ids=str)
+def test_numbers_promote_as_on_the_cpu(dtype):
+    x = torch.arange(3).to(dtype)
+    for function in (lambda x: x * 0.1, lambda x: x + 2, lambda x: x / 3, lambda x: x * True, lambda x: 7 // (x + 1)):
+        torch.testing.assert_close(function(x.to(DEVICE)).cpu(), function(x), rtol=0, atol=0)
