@@ -13,6 +13,7 @@ from torch import nn
 
 from ._frontend import accounts, backend
 from ._frontend.clone import independent_copy
+from ._frontend.drivers import drivers_of, install_drivers
 from ._frontend.forward import forwards_of, install
 from ._frontend.python_runs import isa_or_warn
 from ._frontend.writes import note_writes
@@ -66,6 +67,7 @@ def optimize(
         check_recipe(recipe, fast)
     settings = Settings(isa_or_warn(), engine, None if dtype == torch.float32 else dtype, recipe)
     install(fast, settings)
+    install_drivers(fast)
     if calibration is not None:
         _calibrate(fast, settings, calibration, observer, max_error, metric)
     return fast  # type: ignore[return-value]
@@ -148,6 +150,7 @@ def explain(fast: nn.Module) -> Report:
     _require_optimized(fast, "explain")
     forwards = forwards_of(fast)
     steps = [step for path, forward in forwards.items() for step in accounts.forward_steps(forward, path)]
+    steps += [step for driver in drivers_of(fast) for step in accounts.driver_steps(driver)]
     isas = [forward.settings.isa for forward in forwards.values()]
     captures = sum(forward.gate.captures for forward in forwards.values())
     for graph, compiled in backend.graphs_of(fast):

@@ -24,7 +24,7 @@ class Step:
     shape: tuple[int, ...]
     seconds: float
     share: float
-    reason: str  # why it runs in ATen, or ""
+    reason: str  # why it runs in ATen or in Python, or ""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -43,8 +43,13 @@ class Report:
 
     @property
     def native_share(self) -> float:
-        """The share of the time that generated kernels took, from 0 to 1."""
-        return min(sum(step.share for step in self.steps if step.engine == "native"), 1.0)
+        """The share of the model's time that generated kernels took, from 0 to 1.
+
+        The code of `generate` or `encode` around the model, whose engine is "python", is not the model's time.
+        """
+        around = sum(step.share for step in self.steps if step.engine == "python")
+        native = sum(step.share for step in self.steps if step.engine == "native")
+        return min(native / (1 - around), 1.0) if around < 1 else 0.0
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data, ready for JSON."""
@@ -63,10 +68,12 @@ class Report:
             return Text(f"Nothing has run yet: call the model, then explain it.{error}")
         summary = f"Captures: {self.captures}. {len(self.steps)} steps, {len(self.fallbacks)} in ATen. "
         summary += f"Generated kernels ({self.isa}): "
-        table = Table(box=box.SIMPLE_HEAD, caption=Text(f"{summary}{self.native_share:.1%} of the time.{error}"))
+        table = Table(
+            box=box.SIMPLE_HEAD, caption=Text(f"{summary}{self.native_share:.1%} of the model's time.{error}")
+        )
         table.caption_justify = "left"
         for heading in ("module", "operators", "engine", "precision", "shape", "time", "reason"):
-            if heading != "reason" or self.fallbacks:
+            if heading != "reason" or any(step.reason for step in self.steps):
                 table.add_column(heading, justify="right" if heading == "time" else "left", overflow="fold")
         for step in self.steps:
             cells = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import logging
 import random
+import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,7 @@ import torch
 from torch.nn.modules import activation
 
 from .errors import Uncapturable
+from .generality import choosing_freely, deciding_flags
 from .symbols import FakeTensor
 
 _EFFECTS = ((builtins, "print"), (torch, "manual_seed"), (torch, "set_rng_state"), (torch.random, "manual_seed"))
@@ -42,6 +44,37 @@ def _while_tracing(owner: Any, name: str, stand_in: Callable[[], Any]) -> Any:
     return _replaced(vars(owner), name, lambda *args, **kwargs: stand_in() if is_tracing() else real(*args, **kwargs))
 
 
+def _wrapped(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Any:
+    return _replaced(vars(owner), name, wrap(getattr(owner, name)))
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """A trace switches torch's modes thousands of times, and Ctrl-C amid a switch would leave one on.
+
+    So it takes effect when the trace ends. A second one does not wait.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    pending: list[Any] = []
+
+    def defer(*arguments: Any) -> None:
+        if pending:
+            handler(*pending.pop())
+        else:
+            pending.append(arguments)
+
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pending:
+            handler(*pending.pop())
+
+
 @contextmanager
 def tracing() -> Iterator[None]:
     # Dynamo switches the same settings of the whole process. Importing it is slow and patches torch, so that waits.
@@ -49,7 +82,7 @@ def tracing() -> Iterator[None]:
 
     autocast_cached, grad = torch.is_autocast_cache_enabled(), torch.is_grad_enabled()
     effects: list[str] = []
-    with compile_lock, ExitStack() as stack:
+    with compile_lock, _interrupt_deferred(), ExitStack() as stack:
         for context in (
             _replaced(vars(_thread), "tracing", True),
             # Fake tensors log an error before they raise it.
@@ -59,6 +92,8 @@ def tracing() -> Iterator[None]:
             # Or MultiheadAttention would be one opaque operator.
             _while_tracing(activation, "_is_make_fx_tracing", lambda: True),
             *(_while_tracing(owner, name, lambda name=name: effects.append(name)) for owner, name in _EFFECTS),  # type: ignore[misc]
+            _wrapped(torch._C, "_select_conv_backend", choosing_freely),
+            _wrapped(torch.nn.functional, "scaled_dot_product_attention", deciding_flags),
             _no_python_randomness(),
         ):
             stack.enter_context(context)

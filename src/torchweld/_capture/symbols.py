@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import sympy
@@ -42,8 +42,14 @@ def as_expressions(tree: Any) -> Any:
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
     """The axes from the outermost in memory, as operators that keep the layout see them."""
-    strides = torch.empty_like(tensor, device="meta").stride()
-    return tuple(sorted(range(tensor.dim()), key=lambda axis: (-strides[axis], tensor.shape[axis] == 1)))
+    if tensor.is_contiguous() and 0 not in tensor.shape:
+        return _order_of(tuple(tensor.shape), tensor.stride())
+    return _order_of(tuple(tensor.shape), torch.empty_like(tensor, device="meta").stride())
+
+
+@functools.lru_cache(maxsize=256)
+def _order_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1)))
 
 
 def empty_in_order(shape: Sequence[Any], order: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -75,9 +81,27 @@ class ShapeGuard(NamedTuple):
             return None
         values = SizeValues({name: sizes[place] for name, place in self.symbols.items()})
         try:
-            return values if all(map(values, self.conditions)) else None
+            return values if values.all_hold(self.conditions) else None
         except ZeroDivisionError:
             return None
+
+    def objection(self, inputs: Sequence[Any]) -> str:
+        """Why `admit` refuses these inputs."""
+        sizes = sizes_of(inputs)
+        for place, size in self.fixed.items():
+            if sizes[place] != size:
+                return f"{_name_of(place)} is {sizes[place]}, and was traced as {size}"
+        values = SizeValues({name: sizes[place] for name, place in self.symbols.items()})
+        with suppress(ZeroDivisionError):
+            for broken in (condition for condition in self.conditions if not values(condition)):
+                used = sorted(str(symbol) for symbol in broken.free_symbols)
+                legend = (f"{name} = {sizes[self.symbols[name]]} is {_name_of(self.symbols[name])}" for name in used)
+                return f"the trace needs {broken}, where {' and '.join(legend)}"
+        return "a size is zero"
+
+
+def _name_of(place: Place) -> str:
+    return f"input {place[0]}" if place[1] is None else f"axis {place[1]} of input {place[0]}"
 
 
 class Symbols:
@@ -87,6 +111,8 @@ class Symbols:
         self._mode = fake_tensor.FakeTensorMode(shape_env=self._environment, static_shapes=True)
         self._symbols: dict[sympy.Symbol, Place] = {}
         self._fixed: dict[Place, int] = {}
+        self._shapes: dict[tuple[int, ...], list[Any]] = {}
+        self._ties: dict[Place, sympy.Symbol] = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -107,7 +133,15 @@ class Symbols:
         return self._environment.create_symintnode(symbol, hint=value)
 
     def input(self, tensor: torch.Tensor, position: int, order: Sequence[int]) -> torch.Tensor:
-        shape = [self.number(size, (position, axis)) for axis, size in enumerate(tensor.shape)]
+        places = [(position, axis) for axis in range(tensor.dim())]
+        # The layers of a key-value cache grow together, and a symbol for each would make tracing slow.
+        may_tie = tensor.dim() == 4 and tensor.numel() > 0 and all(place in self._varying for place in places)
+        shape = self._shapes.get(tuple(tensor.shape)) if may_tie else None
+        if shape:
+            self._ties.update(zip(places, (size.node._expr for size in shape)))
+        else:
+            shape = list(map(self.number, tensor.shape, places))
+            self._shapes.update({tuple(tensor.shape): shape} if may_tie else {})
         return empty_in_order(shape, order, tensor.dtype).requires_grad_(tensor.requires_grad)
 
     def settled(self, tree: Any) -> Any:
@@ -137,4 +171,8 @@ class Symbols:
         conditions += [guard.expr for guard in environment.guards]
         conditions += [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
         names = {symbol.name: place for symbol, place in self._symbols.items()}
+        for place, symbol in self._ties.items():
+            twin = sympy.Symbol(f"tied{place[0]}_{place[1]}")
+            names[twin.name] = place
+            conditions.append(sympy.Eq(twin, symbol, evaluate=False))
         return ShapeGuard(names, self._fixed, tuple(dict.fromkeys(conditions)))

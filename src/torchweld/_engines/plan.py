@@ -19,6 +19,7 @@ from .._settings import Settings
 from . import aten, native, onednn
 from .constants import Constants, Refusal
 from .planner import Planner, is_dense, precision_name
+from .stencils import Stencils, record
 from .views import VIEW_PLANS
 
 
@@ -55,9 +56,18 @@ class Placement(NamedTuple):
 
 class Plan:
     def __init__(
-        self, graph: Graph, inputs: Mapping[int, Any], settings: Settings, constants: Constants, sizes: SizeValues
+        self,
+        graph: Graph,
+        inputs: Mapping[int, Any],
+        settings: Settings,
+        constants: Constants,
+        sizes: SizeValues,
+        stencils: Stencils | None = None,
     ) -> None:
-        """`inputs` has a tensor for each run-time placeholder's position. Only its dtype and geometry matter."""
+        """`inputs` has a tensor for each run-time placeholder's position. Only its dtype and geometry matter.
+
+        `stencils` carry work over from one plan of the graph to the next.
+        """
         self.sizes, self._engines = sizes, _engines_for(settings)
         self.placements: list[Placement] = []
         self.positions: list[int] = []
@@ -65,9 +75,12 @@ class Plan:
         machine = Machine(settings.isa, torch.get_num_threads())
         planner = Planner(machine, constants, sizes)
         buffers: list[Buffer] = []
+        likenesses, all_sizes = (stencils.likenesses, sizes.shape(stencils.sizes)) if stencils else ({}, ())
         try:
             for node in graph.nodes:
-                if node.op == "output":
+                if stencils and node in likenesses:
+                    self._plan_or_repeat(planner, node, stencils, all_sizes)
+                elif node.op == "output":
                     results = self._plan_results(planner, arguments(node)[0], set(buffers))
                 elif level_of(node) is not Level.RUNTIME:
                     continue
@@ -83,8 +96,35 @@ class Plan:
         self._results = [planner.export(view) for view in results]
         outputs = [export.buffer for export in self._results]
         self.program = Program(planner.steps, buffers, outputs, list(planner.allocated.values()), *machine)
+        self.nbytes = self.program.nbytes + planner.sized_bytes()
+        if stencils:
+            stencils.age()
         in_aten = (placed for placed in self.placements if placed.engine == aten.NAME)
         self.fallback = next((f"{' + '.join(placed.operators)}: {placed.reason}" for placed in in_aten), "")
+
+    def _plan_or_repeat(self, planner: Planner, node: Node, stencils: Stencils, all_sizes: Sequence[Any]) -> None:
+        kind, own_sizes, sources = stencils.likenesses[node]
+        buffers: list[Buffer] = []
+        parts = [kind, planner.machine.threads, own_sizes(all_sizes)]
+        for source in sources:
+            view = planner.values.get(source) or planner.view(source)
+            buffer = view.buffer
+            buffers.append(buffer)
+            parts += view[1:], buffers.index(buffer), buffer.external, buffer.constant is None
+        key, first = tuple(parts), len(planner.steps)
+        stencil = stencils.recent.get(key)
+        if stencil is None and (stencil := stencils.older.get(key)):
+            stencils.recent[key] = stencil
+        if stencil is None:
+            nbytes, planner.is_repeatable = [buffer.nbytes for buffer in buffers], True
+            self._plan_node(planner, node)
+            if planner.is_repeatable:
+                stencils.recent[key] = record(planner, first, buffers, nbytes, planner.values[node])
+            return
+        planner.values[node] = view = stencil.apply(planner, buffers)
+        if stencil.launches:
+            operators = ("copy",) if node.target in VIEW_PLANS else node.meta["operators"]
+            self._note(planner, node, operators, native.NAME, "", view, first)
 
     def _plan_node(self, planner: Planner, node: Node) -> None:
         first, engine, reason, operators, planner.precision = len(planner.steps), "", "", node.meta["operators"], ""

@@ -32,12 +32,18 @@ class Export(NamedTuple):
         return tensor.as_strided(self.view.shape, self.view.strides, tensor.storage_offset() + self.view.offset)
 
 
+@functools.cache
 def precision_name(dtype: torch.dtype) -> str:
     """As `explain` shows it."""
     return str(dtype).removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp")
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return _is_dense(tuple(shape), tuple(strides))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
     return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense_strides(shape, order)))
 
@@ -54,6 +60,7 @@ class Planner:
         self.steps: list[Launch | TorchCall] = []
         self.allocated: dict[Buffer, View] = {}  # external tensors that launches write
         self.precision = ""  # of the node in hand, where an engine has more to say than its dtype
+        self.is_repeatable = True  # whether that node's steps follow from its inputs' views and its sizes alone
         self._tensors: dict[Buffer, View] = {}  # the geometry of each external buffer's tensor
         self._sized: dict[Node, Any] = {}
         self._copies: dict[tuple[View, tuple[int, ...], torch.dtype], View] = {}
@@ -65,6 +72,7 @@ class Planner:
         """The value of a node that does not depend on the inputs' values."""
         if level_of(node) is Level.CONSTANT:
             return self.constants.get(node)
+        self.is_repeatable = False
         if node not in self._sized:
             self._sized[node] = evaluate(node, self.known, self.sizes.within)
         return self._sized[node]
@@ -73,6 +81,11 @@ class Planner:
         if node not in self.values:
             self.values[node] = View.of_constant(self.known(node).resolve_neg())
         return self.values[node]
+
+    def sized_bytes(self) -> int:
+        """The memory of the values that were computed for these sizes, and that steps read."""
+        tensors = (self._sized[node] for node in self._sized if node in self.values)
+        return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
     def new(self, node: Node, order: Sequence[int] | None = None) -> View:
         """Room in the arena for the node's result."""
@@ -87,7 +100,7 @@ class Planner:
     def external(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> View:
         """A tensor that the caller or a torch call supplies."""
         view = View.new(dtype, shape, strides)
-        view.buffer.external = True
+        view.buffer.external, self.is_repeatable = True, False
         self._tensors[view.buffer] = view
         return view
 
@@ -110,7 +123,7 @@ class Planner:
         dtype = dtype or source.dtype
         if dtype == source.dtype and source.has_strides(strides):
             return source.restride(source.shape, strides)
-        key = source, tuple(strides), dtype
+        key, self.is_repeatable = (source, tuple(strides), dtype), False
         if key not in self._copies:
             self._copies[key] = self.copy(source, strides, dtype)
         return self._copies[key]
@@ -123,7 +136,7 @@ class Planner:
 
     def export(self, view: View) -> Export:
         """Moves the view's buffer out of the arena, so that torch may keep what it is given."""
-        buffer = view.buffer
+        buffer, self.is_repeatable = view.buffer, False
         if buffer.in_arena:
             elements = buffer.nbytes // view.dtype.itemsize
             whole = view if self.fills_buffer(view) else View(buffer, view.dtype, (elements,), (1,))
@@ -137,6 +150,7 @@ class Planner:
 
     def call(self, function: Callable[..., Sequence[Any]], reads: Sequence[View], writes: Sequence[Buffer]) -> None:
         """Adds a torch call. The function gets a tensor for each of `reads`."""
+        self.is_repeatable = False
         constants = {
             position: Export(view.buffer, view)(view.buffer.constant)
             for position, view in enumerate(reads)

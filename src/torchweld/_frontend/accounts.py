@@ -8,32 +8,28 @@ from collections.abc import Iterable, Iterator
 from .._report import Step
 from .backend import DynamoGraph
 from .compiled import Compiled
+from .drivers import Driver
 from .forward import Forward
 from .python_runs import PythonRuns
 
 
 def _compiled_steps(compiled: Compiled, prefix: str) -> Iterable[Step]:
     """A node's plans for different shapes make one step, which shows the newest shape."""
-    steps: dict[object, Step] = {}
-    for _, _, plan in compiled.plans.values():
-        seconds = plan.program.seconds()
-        for placed in plan.placements if any(seconds) else ():
-            key = placed.node, placed.operators, placed.engine
-            steps[key] = Step(
-                module=".".join(filter(None, (prefix, placed.node.meta["module"]))),
-                operators=placed.operators,
-                engine=placed.engine,
-                precision=placed.precision,
-                shape=placed.shape,
-                seconds=sum(seconds[placed.steps]) + (steps[key].seconds if key in steps else 0),
-                share=0.0,
-                reason=placed.reason,
-            )
-    return steps.values()
+    for placed, seconds in compiled.plans.times().values():
+        yield Step(
+            module=".".join(filter(None, (prefix, placed.node.meta["module"]))),
+            operators=placed.operators,
+            engine=placed.engine,
+            precision=placed.precision,
+            shape=placed.shape,
+            seconds=seconds,
+            share=0.0,
+            reason=placed.reason,
+        )
 
 
 def _python_steps(runs: PythonRuns, path: str) -> Iterator[Step]:
-    for reason, seconds in runs.seconds.items():
+    for reason, seconds in list(runs.seconds.items()):
         yield Step(
             module=path,
             operators=("forward",),
@@ -58,6 +54,11 @@ def forward_steps(forward: Forward, path: str) -> Iterator[Step]:
         yield from _compiled_steps(compiled, path)
     for graph in forward.dynamo_graphs:
         yield from graph_steps(graph, list(graph.compiled.values()), path)
+
+
+def driver_steps(driver: Driver) -> Iterator[Step]:
+    for step in _python_steps(driver.python, ""):
+        yield dataclasses.replace(step, operators=(driver.name,), engine="python")
 
 
 def with_shares(steps: list[Step]) -> list[Step]:

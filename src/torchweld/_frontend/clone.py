@@ -26,6 +26,10 @@ class StandsForForward:
     replaced: Any  # the instance's own forward, if it had one
 
 
+class StandsForMethod:
+    """A callable that takes the place of another of the class's methods. Copies do without it."""
+
+
 def is_wrapped(module: nn.Module) -> bool:
     """Whether the user has put a function of their own around the stand-in."""
     return "forward" in vars(module) and not isinstance(vars(module)["forward"], StandsForForward)
@@ -39,7 +43,9 @@ def _clone(modules: Sequence[nn.Module], memo: dict[int, Any], copy_value: Calla
     )
     for module in own:
         attributes = {
-            name: value for name, value in vars(module).items() if name not in ("_compiled_call_impl", STAND_IN)
+            name: value
+            for name, value in vars(module).items()
+            if name not in ("_compiled_call_impl", STAND_IN) and not isinstance(value, StandsForMethod)
         }
         if isinstance(attributes.get("forward"), StandsForForward):
             replaced = attributes.pop("forward").replaced

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import types
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -15,9 +14,11 @@ from torch.fx import GraphModule
 from .._capture.ambient import is_tracing
 from .._capture.errors import NeedsPython, TraceFailed, Uncapturable
 from .._engines.constants import Refusal
+from .._runtime.forks import new_lock
 from .._settings import Settings
 from . import arguments, hooks
 from .backend import DynamoGraph
+from .caches import Outcome
 from .clone import STAND_IN, StandsForForward, is_wrapped
 from .compiled import Compiled
 from .gate import Gate
@@ -29,6 +30,7 @@ from .snapshot import Snapshot
 _MAX_KINDS_OF_CALL = 16
 _FAILED_TRACE = 4  # counts as this many, so that a forward that counts its calls is soon left to Dynamo
 _KEPT_STATES = 3
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # set while Dynamo watches for frames
 TRAIN_MODE = "train mode runs in eager: call .eval() first"
 
 
@@ -69,7 +71,7 @@ class Forward(StandsForForward):
         self.dynamo_graphs: list[DynamoGraph] = []
         self._states: list[_State] = []
         self._kinds_of_call = 0
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._under_dynamo: Callable[..., Any] | None = None
 
     @property
@@ -90,9 +92,12 @@ class Forward(StandsForForward):
             if self.replaced is None:
                 return type(self.module).forward(self.module, *args, **kwargs)
             return self.replaced(*args, **kwargs)
-        return self._route(args, kwargs)
+        return self._route(args, kwargs) if _frame_callback() is None else self._route_unwatched(args, kwargs)
 
     @torch._disable_dynamo  # unlike torch.compiler.disable, it does not import Dynamo until it is called
+    def _route_unwatched(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self._route(args, kwargs)
+
     def _route(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.settings.isa is None or is_transformed():
             return self.python.run(
@@ -103,16 +108,21 @@ class Forward(StandsForForward):
             return self.python.run(state.in_python, self.__wrapped__, args, kwargs)
         key: Hashable = None
         try:
-            tensors, template, key = arguments.split(args, kwargs)
-            call = state.calls.get(key) or self._new_call(state, key, template)
+            containers: list[Any] = []
+            tensors, key = arguments.split_simple(args, kwargs)
+            call = state.calls.get(key)
+            if call is None:
+                tensors, template, key = arguments.split(args, kwargs, containers)
+                call = state.calls.get(key) or self._new_call(state, key, template)
             if isinstance(call, Compiled):
-                return booked(call, tensors, state.snapshot.tensors)
+                result = booked(call, tensors, state.snapshot.tensors)
+                return result.apply(containers) if type(result) is Outcome else result
             obstacle: Uncapturable | Refusal = call
         except (Refusal, Uncapturable) as error:
             obstacle = type(error)(str(error))  # without the frames, which hold the call's tensors
         # Outside the handler, so that an error of eager's comes alone.
         if isinstance(obstacle, (Refusal, TraceFailed)):
-            result = self.python.run(str(obstacle), self.__wrapped__, args, kwargs, all_eager=True)
+            result = self.python.run(str(obstacle), self.__wrapped__, args, kwargs, all_eager=True, may_be_bad=True)
             if isinstance(obstacle, TraceFailed):  # so the input was good
                 state.calls[key] = Uncapturable(str(obstacle))
             return result
@@ -131,6 +141,8 @@ class Forward(StandsForForward):
             if state.snapshot.holds():
                 return state
         with self._lock:
+            if self._states and self._states[0].snapshot.holds():  # another thread was first
+                return self._states[0]
             state = _State(self.module, self.replaced, self._trains())
             tensors = set(map(id, state.snapshot.tensors))
             # One that holds a replaced tensor would only keep it alive.
@@ -143,7 +155,7 @@ class Forward(StandsForForward):
     def _new_call(self, state: _State, key: Hashable, template: arguments.Template) -> Compiled | Uncapturable:
         with self._lock:
             if key not in state.calls:
-                self.gate.permit_capture(type(self.module).__name__, "a new kind of call")
+                self.gate.permit_capture(type(self.module).__name__, "other arguments, attributes or weights")
                 self._kinds_of_call += 1
                 if self._kinds_of_call > _MAX_KINDS_OF_CALL:
                     return Uncapturable("attributes or arguments keep changing")
@@ -160,7 +172,7 @@ class Forward(StandsForForward):
             if self._under_dynamo is None:
                 # Or all models of one library would share Dynamo's small limit on recompiles.
                 options: dict[str, Any] = {"isolate_recompiles": True}
-                self._under_dynamo = torch.compile(self.__wrapped__, backend=backend, **options)
+                self._under_dynamo = _with_eagers_errors(torch.compile(self.__wrapped__, backend=backend, **options))
             return self._under_dynamo
 
     def compiled(self) -> list[Compiled]:
@@ -184,6 +196,16 @@ class Forward(StandsForForward):
 
     def forget_traces(self) -> None:
         self._states, self._kinds_of_call = [], 0
+
+
+def _with_eagers_errors(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo meets bad input on stand-ins. It must then run that frame in Python, and not raise its own error."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(suppress_errors=True):
+            return compiled(*args, **kwargs)
+
+    return call
 
 
 def _on_this_cpu(module: nn.Module, replaced: Any, settings: Settings) -> Forward:

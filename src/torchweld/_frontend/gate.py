@@ -14,6 +14,7 @@ class StrictError(RuntimeError):
 class Gate:
     def __init__(self) -> None:
         self.is_strict = False
+        self.is_warming_up = False
         self.captures = 0
 
     def permit_capture(self, name: str, cause: str) -> None:

@@ -28,14 +28,28 @@ class PythonRuns:
         self._gate = gate
         self.seconds: Counter[str] = Counter()
 
-    def run(self, reason: str, function: Callable[..., Any], args: Any, kwargs: Any, all_eager: bool = False) -> Any:
-        """Books the call's time under the reason, less what compiled graphs and other runs inside it book."""
-        self._gate.permit_fallback(reason)
+    def run(
+        self,
+        reason: str,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        all_eager: bool = False,
+        may_be_bad: bool = False,
+    ) -> Any:
+        """Books the call's time under the reason, less what compiled graphs and other runs inside it book.
+
+        If the input `may_be_bad`, a strict model runs it too, so that eager's error comes before its own.
+        """
+        if not may_be_bad:
+            self._gate.permit_fallback(reason)
         outer, was_eager = thread.inner_seconds, thread.all_eager
         thread.inner_seconds, thread.all_eager = 0.0, all_eager or was_eager
         started = time.perf_counter()
         try:
             result = function(*args, **kwargs)
+            if may_be_bad:
+                self._gate.permit_fallback(reason)
             self.seconds[reason] += time.perf_counter() - started - thread.inner_seconds  # type: ignore[assignment]
             return result
         finally:

@@ -45,6 +45,8 @@ class _QuickCheck:
     def holds(self) -> bool:
         if not self._tripwire.is_intact() or list(map(len, self._sized)) != self._lengths:
             return False
+        if not self._keys:
+            return True
         now = _items(self._containers, self._keys)
         return now is not None and self._values is not None and all(map(operator.is_, now, self._values))
 

@@ -77,7 +77,7 @@ class WriteWatch:
     def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
         untouched = self._tripwire is not None and self._tripwire.is_intact()
         marks_hold = untouched or self._quick_marks(tensors) == self._marks
-        if not marks_hold or self._compared_values(tensors) != self._values:
+        if not marks_hold or (self._compared and self._compared_values(tensors) != self._values):
             note_writes(tensors[at] for at in self._buffers)
             return False
         last_write = _last_write

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import struct
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import torch
 
 from .._codegen.function import current
+from .._codegen.isa import Isa
+from .._codegen.jit import address_of
 from .._codegen.memory import Pointer
 from .._codegen.values import Value
 from .views import Buffer, View
@@ -42,19 +45,47 @@ class Launch(NamedTuple):
     scratch_bytes: int = 0
 
 
-def flatten(args: Any, words: list[int | View]) -> Hashable:
+class Flat(NamedTuple):
+    """A launch's arguments as words. Each pointer is an offset into its buffer, which a program has yet to place."""
+
+    entry: int
+    words: bytes
+    pointers: list[int]  # which of the words
+    buffers: list[Buffer]
+
+
+def flattened(launch: Launch, isa: Isa) -> Launch:
+    """The launch with Flat arguments."""
+    if type(launch.args) is Flat:
+        return launch
+    words: list[Any] = []
+    pointers: list[int] = []
+    entry = address_of(Entry(launch.kernel, _flatten(launch.args, words, pointers)), isa)
+    buffers = [words[at].buffer for at in pointers]
+    for at in pointers:
+        words[at] = words[at].offset * words[at].dtype.itemsize
+    flat = Flat(entry, array.array("q", words).tobytes(), pointers, buffers)
+    return Launch(launch.kernel, flat, launch.tasks, launch.scratch_bytes)
+
+
+def _flatten(args: Any, words: list[int | View], pointers: list[int]) -> Hashable:
     """Appends the arguments' words, and gives their layout."""
-    kind = type(args)
-    if kind is View:
-        words.append(args)
-        return args.dtype
-    if kind is float:
-        words.append(struct.unpack("q", struct.pack("d", args))[0])
-        return float
-    if kind is int or kind is bool:
-        words.append(args)
-        return int
-    return None if args is None else (kind, *[flatten(item, words) for item in args])
+    layout: list[Any] = [type(args)]
+    for item in args:
+        kind = type(item)
+        if kind is int or kind is bool:
+            words.append(item)
+            layout.append(int)
+        elif kind is View:
+            pointers.append(len(words))
+            words.append(item)
+            layout.append(item.dtype)
+        elif kind is float:
+            words.append(struct.unpack("q", struct.pack("d", item))[0])
+            layout.append(float)
+        else:
+            layout.append(None if item is None else _flatten(item, words, pointers))
+    return tuple(layout)
 
 
 def _unflatten(layout: Any, words: Iterator[Value], pointer: Callable[[Value, torch.dtype], Pointer]) -> Any:

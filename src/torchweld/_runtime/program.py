@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from .._codegen.isa import Isa
-from .._codegen.jit import address_of
-from .launch import ABSOLUTE_SLOT, ARENA_SLOT, FAULT, FAULT_SLOT, OFFSET_BITS, Entry, Launch, flatten
+from . import forks
+from .launch import ABSOLUTE_SLOT, ARENA_SLOT, FAULT, FAULT_SLOT, OFFSET_BITS, Flat, Launch, flattened
 from .memory import CACHE_LINE, map_pages, plan_arena, round_up
 from .threads import ENTRY, NANOSECONDS, STEP_WORDS, TASKS, WORDS, counter_bytes, runner
 from .views import Buffer, View
@@ -77,11 +77,11 @@ class Program:
         threads: int,
     ) -> None:
         """`exported` lists the external tensors that launches write, which each call allocates."""
+        forks.prepare()
         self._run_native = runner(isa)
         self._slots: dict[Buffer, int] = {FAULT.buffer: FAULT_SLOT}
         self._inputs = [self._slot(buffer) for buffer in inputs]
         self._outputs = [self._slot(buffer) for buffer in outputs]
-        self._table = np.zeros((len(steps), STEP_WORDS), np.int64)
         touched, arena_bytes = self._encode(steps, isa)
         self._stages = self._split(steps, touched, {view.buffer: view for view in exported}, threads)
         scratch = max((step.scratch_bytes for step in steps if isinstance(step, Launch)), default=0)
@@ -95,40 +95,48 @@ class Program:
     def _slot(self, buffer: Buffer) -> int:
         return self._slots.setdefault(buffer, FAULT_SLOT + len(self._slots))
 
-    def _encode(self, steps: Sequence[Launch | TorchCall], isa: Isa) -> tuple[list[list[Buffer]], int]:
+    def _encode(self, steps: Sequence[Launch | TorchCall], isa: Isa) -> tuple[list[Sequence[Buffer]], int]:
         """Fills the table and the words. Gives the buffers that each step touches, and the arena's size."""
-        words: list[Any] = []
-        touched: list[list[Buffer]] = []
-        lifetimes: dict[Buffer, tuple[int, int]] = {}
-        for index, step in enumerate(steps):
+        words, rows = bytearray(), []
+        pointers: list[int] = []
+        buffers: list[Buffer] = []
+        touched: list[Sequence[Buffer]] = []
+        for step in steps:
+            row = [0] * STEP_WORDS
+            rows += [row]
             if isinstance(step, TorchCall):
                 touched.append([*step.reads, *step.writes])
                 continue
-            start = len(words)
-            entry = address_of(Entry(step.kernel, flatten(step.args, words)), isa)
-            self._table[index, [ENTRY, TASKS, WORDS]] = entry, step.tasks, 8 * start
-            touched.append([word.buffer for word in words[start:] if type(word) is View])
-            for buffer in touched[-1]:
-                if buffer.in_arena:
-                    lifetimes[buffer] = lifetimes.get(buffer, (index,))[0], index
-        offsets, arena_bytes = plan_arena(lifetimes)
-
-        def pointer_word(view: View) -> int:
-            if view.buffer.constant is not None:
-                slot, start = ABSOLUTE_SLOT, view.buffer.constant.data_ptr()
-            else:
-                slot, start = (
-                    (self._slot(view.buffer), 0) if view.buffer.external else (ARENA_SLOT, offsets[view.buffer])
-                )
-            return (slot << OFFSET_BITS) + start + view.offset * view.dtype.itemsize
-
-        self._words = np.array([pointer_word(word) if type(word) is View else word for word in words], np.int64)
+            flat: Any = step.args if type(step.args) is Flat else flattened(step, isa).args
+            row[ENTRY], row[TASKS], row[WORDS] = flat.entry, step.tasks, len(words)
+            pointers += map((len(words) // 8).__add__, flat.pointers)
+            words += flat.words
+            buffers += flat.buffers
+            touched.append(flat.buffers)
+        last = {buffer: index for index, each in enumerate(touched) for buffer in each}
+        first = {buffer: index for index in reversed(range(len(steps))) for buffer in touched[index]}
+        offsets, arena_bytes = plan_arena({each: (first[each], at) for each, at in last.items() if each.in_arena})
+        starts = {buffer: (ARENA_SLOT << OFFSET_BITS) + offset for buffer, offset in offsets.items()}
+        self._constants = []  # the words point into these
+        for buffer in last:
+            if buffer.constant is not None:
+                starts[buffer] = (ABSOLUTE_SLOT << OFFSET_BITS) + buffer.constant.data_ptr()
+                self._constants.append(buffer.constant)
+            elif buffer.external:
+                starts[buffer] = self._slot(buffer) << OFFSET_BITS
+        self._words = np.frombuffer(words, np.int64).copy()
+        self._words[pointers] += np.array([starts[buffer] for buffer in buffers], np.int64)
+        self._table = np.array(rows, np.int64).reshape(len(steps), STEP_WORDS)
         self._table[:, WORDS] += self._words.ctypes.data
-        self._constants = [buffer.constant for buffers in touched for buffer in buffers]  # the words point into these
+        self.nbytes = self._words.nbytes + self._table.nbytes
         return touched, arena_bytes
 
     def _split(
-        self, steps: Sequence[Launch | TorchCall], touched: list[list[Buffer]], unmade: dict[Buffer, View], threads: int
+        self,
+        steps: Sequence[Launch | TorchCall],
+        touched: list[Sequence[Buffer]],
+        unmade: dict[Buffer, View],
+        threads: int,
     ) -> list[_Stage]:
         stages: list[_Stage] = []
         last_use: dict[int, _Stage] = {}

@@ -49,9 +49,11 @@ class Tripwire:
     def __init__(self, addresses: Sequence[int]) -> None:
         self._table = np.array([*((address, word_at(address)) for address in addresses), (0, 0)], np.int64)
         self._table[-1, 0] = self._table.ctypes.data
-        self._arguments = self._table.ctypes.data, len(addresses)
+        # Threads share this word. One that reads another's count reads a later one, which is as good.
+        self._count, self._unchanged = len(addresses), ctypes.c_int64()
+        arguments = self._table.ctypes.data, self._count, ctypes.addressof(self._unchanged)
+        self._check = functools.partial(_counter(), *map(ctypes.c_int64, arguments))
 
     def is_intact(self) -> bool:
-        unchanged = ctypes.c_int64()
-        _counter()(*self._arguments, ctypes.addressof(unchanged))
-        return unchanged.value == self._arguments[1]
+        self._check()
+        return self._unchanged.value == self._count

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -40,7 +41,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie from a view's first to its last."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+    return 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
 class View(NamedTuple):

@@ -11,9 +11,9 @@ from .._frontend.forward import forwards_of
 from .samples import samples_of
 
 
-def _set_strict(fast: nn.Module, is_strict: bool) -> None:
+def _set_gates(fast: nn.Module, is_strict: bool, is_warming_up: bool = False) -> None:
     for forward in forwards_of(fast).values():
-        forward.gate.is_strict = is_strict
+        forward.gate.is_strict, forward.gate.is_warming_up = is_strict, is_warming_up
 
 
 def warm_up(fast: nn.Module, examples: Iterable[Any], strict: bool) -> None:
@@ -22,7 +22,7 @@ def warm_up(fast: nn.Module, examples: Iterable[Any], strict: bool) -> None:
     try:
         # The second round finds the fallbacks now, and not at the first request.
         for is_strict in (False, True) if strict else (False,):
-            _set_strict(fast, is_strict)
+            _set_gates(fast, is_strict, is_warming_up=not is_strict)
             for index, sample in enumerate(samples):
                 try:
                     sample.run(fast)
@@ -30,5 +30,6 @@ def warm_up(fast: nn.Module, examples: Iterable[Any], strict: bool) -> None:
                     error.add_note(f"This was warmup batch {index}. A tuple or a list is passed as arguments.")
                     raise
     except BaseException:
-        _set_strict(fast, was_strict)
+        _set_gates(fast, was_strict)
         raise
+    _set_gates(fast, strict)

@@ -1,0 +1,1 @@
+"""Real clients, new shapes, threads and a busy neighbour, beside eager: `python -m benchmarks.serving`."""

@@ -1,0 +1,30 @@
+"""Places where torch would tie a trace to its sizes for no reason that matters to the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def choosing_freely(select_backend: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch picks another convolution at batch 16. Only on volumes does that change the result's layout."""
+
+    def select(source: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        batch = source.shape[0] if 0 < source.dim() <= 4 else None
+        if isinstance(batch, torch.SymInt) and (batch.node.hint or 0) > 0:
+            # The other sizes stay symbolic, since the choice also checks them against the weight.
+            source = source.new_empty_strided((batch.node.hint, *source.shape[1:]), source.stride())
+        return select_backend(source, *args, **kwargs)
+
+    return select
+
+
+def deciding_flags(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A flag such as `is_causal=length > 1` is symbolic, which the operator refuses. Asking makes it a guard."""
+
+    def decided(value: Any) -> Any:
+        return bool(value) if isinstance(value, torch.SymBool) else value
+
+    return lambda *args, **kwargs: function(*map(decided, args), **{name: decided(v) for name, v in kwargs.items()})
