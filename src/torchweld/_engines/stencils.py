@@ -47,7 +47,7 @@ class Stencil(NamedTuple):
             for place, nbytes in self.grown:
                 buffers[place].nbytes += nbytes
             for (kernel, flat, tasks, scratch), places in self.launches:
-                moved = Flat(*flat[:3], [buffers[place] for place in places])
+                moved = Flat(flat[0], flat[1], flat[2], [buffers[place] for place in places])
                 planner.steps.append(Launch(kernel, moved, tasks, scratch))
             planner.precision = self.precision
         return tuple.__new__(View, (buffers[self.result], *self.geometry))
@@ -87,7 +87,7 @@ class Stencils:
         inputs = [source for source in node.all_input_nodes if level_of(source) is not Level.CONSTANT]
         places: list[int] = []
 
-        def outline(tree: Any) -> Hashable:
+        def outline(tree: Any) -> Any:
             if isinstance(tree, Node):
                 return (inputs.index(tree), level_of(tree)) if tree in inputs else tree
             if isinstance(tree, sympy.Basic):

@@ -32,6 +32,8 @@ def edge_inputs(inputs: Sequence[Any], guard: ShapeGuard) -> list[Sequence[Any]]
             groups.setdefault((axis, inputs[position].shape[axis]), []).append(position)
     found = [inputs]
     for (axis, size), positions in sorted(groups.items())[:_MAX_GROUPS]:
-        if size == 1 or any(guard.admit(_resized(inputs, positions, axis, other)) for other in {size + 1, max(size - 1, 2)} - {size}):
+        if size == 1 or any(
+            guard.admit(_resized(inputs, positions, axis, other)) for other in {size + 1, max(size - 1, 2)} - {size}
+        ):
             found += [_resized(each, positions, axis, 2 if size == 1 else 1) for each in found]
     return found[1:]
