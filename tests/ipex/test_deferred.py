@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from tests.ipex.helpers import DEVICE, assert_agrees, through_convolution
 from torchweld._device import convolution, deferred, memory, shortcuts
@@ -115,6 +116,14 @@ def test_a_result_that_was_computed_in_inference_mode_can_be_written_outside_it(
     with torch.inference_mode():
         torch.dpcpp.synchronize()
     assert_agrees(result.sigmoid_(), x.sigmoid())
+
+
+def test_a_mode_that_came_later_has_no_say():
+    x = torch.randn(2, 4, 3, 3)
+    result = through_convolution(x.to(DEVICE))
+    with FakeTensorMode():
+        torch.dpcpp.synchronize()
+    assert_agrees(result, x)
 
 
 def test_bad_statistics_raise_at_once():

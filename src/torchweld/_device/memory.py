@@ -134,7 +134,7 @@ class Memory:
 
     def settle(self) -> None:
         if promise := self.deferred:
-            with promise.lock:
+            with promise.lock, torch._C._DisableTorchDispatch():  # the reader's modes are not the operator's
                 if self.deferred:  # another thread may have settled it meanwhile, or extended it
                     self.hold(Held(self.deferred.compute()), self.reported_strides)
                     self.deferred = None

@@ -11,15 +11,18 @@ from ..._frontend.python_runs import is_transformed
 from . import cpu, operators
 
 _keys_of = torch._C._dispatch_keys
-with torch.inference_mode(False):
-    _ORDINARY = _keys_of(torch.empty(0, device="cpu")).raw_repr()
+_CPU, _AUTOCAST, _COUNTED, _AUTOGRAD = (
+    torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+    for key in ("CPU", "AutocastCPU", "ADInplaceOrView", "AutogradCPU")
+)
+_ORDINARY = {(_CPU | _AUTOCAST).raw_repr(), (_CPU | _AUTOCAST | _COUNTED | _AUTOGRAD).raw_repr()}
 
 
 def applies(*tensors: Tensor) -> bool:
     """Whether these are dense CPU tensors, with no compiler, transform, mode or subclass to show the operator to."""
     if torch.compiler.is_compiling() or is_transformed() or torch.overrides.has_torch_function(tensors):
         return False
-    return all(_keys_of(tensor).raw_repr() == _ORDINARY for tensor in tensors)
+    return all(_keys_of(tensor).raw_repr() in _ORDINARY for tensor in tensors)
 
 
 def _backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
