@@ -37,3 +37,14 @@ def test_numbers_promote_as_on_the_cpu(dtype):
     x = torch.arange(3).to(dtype)
     for function in (lambda x: x * 0.1, lambda x: x + 2, lambda x: x / 3, lambda x: x * True, lambda x: 7 // (x + 1)):
         torch.testing.assert_close(function(x.to(DEVICE)).cpu(), function(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(3,), ()], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_numbers_and_cpu_operands_in_a_recorded_graph(dtype, shape):
+    results = []
+    for device in (DEVICE, "cpu"):
+        x = torch.full(shape, 3, dtype=dtype, device=device, requires_grad=True)
+        y = ((x * 0.1 + 2) / 3 * torch.full(shape, 5, dtype=dtype)).mul_(7)
+        results.append([tensor.cpu() for tensor in (y, *torch.autograd.grad(y.sum(), x))])
+    torch.testing.assert_close(*results)

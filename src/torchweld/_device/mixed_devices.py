@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from .memory import CPU, device
 from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten, parameters, with_kernel_for
-from .plain import Kernel, rewrapping
+from .plain import Kernel, as_tensor, rewrapping
 
 # These cross devices by design, or take a tensor that must stay on the CPU.
 _LEFT_ALONE = aten.copy_, aten._make_dual, aten._pack_padded_sequence, aten.set_, aten._backward, aten.set_data
@@ -50,16 +50,23 @@ def _with_moves(op: Any, backend: Kernel | None, ordinary: set[int]) -> Kernel:
     boxed = torch.library.get_kernel(op, AUTOGRAD_KEY).call_boxed
     original, in_place = rewrapping(op, boxed, skipped=1), parameters(op)[0].is_write
     shortcut = None if any(parameter.alias_info for parameter in parameters(op)) else backend
+    takes_number = [str(each.type) for each in parameters(op) if not each.kwarg_only] == ["Tensor", "Tensor"]
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         needs_gradient = False
         for arg in args:  # most calls have only device tensors, and need nothing moved
             if not isinstance(arg, Tensor) or arg.is_cpu or kwargs:
-                return mixed(keys, *args, **kwargs)
+                has_number = takes_number and type(arg) in (int, float) and arg is not args[0] and not kwargs
+                return (with_number if has_number else mixed)(keys, *args, **kwargs)
             needs_gradient = needs_gradient or arg.requires_grad
         if shortcut and not (needs_gradient and torch.is_grad_enabled()) and is_ordinary(keys):
             return shortcut(*args)
         return boxed(keys, *args, **kwargs)
+
+    def with_number(keys: torch.DispatchKeySet, x: Tensor, number: float) -> Any:
+        if shortcut and not (x.requires_grad and torch.is_grad_enabled()) and is_ordinary(keys):
+            return shortcut(x, number)
+        return boxed(keys, x, as_tensor(number, x))
 
     def is_ordinary(keys: torch.DispatchKeySet) -> bool:
         return keys.raw_repr() in ordinary and forward_ad._current_level < 0

@@ -56,7 +56,10 @@ def follow(tensor: Tensor, alias: Tensor) -> None:
 def as_tensor(number: complex, partner: Tensor) -> Tensor:
     """A number that C++ wrapped as a tensor reaches Python bare. This one promotes `partner` as that one did."""
     example, dtype = _NUMBERS[type(number)]
-    exact, promoted = torch.scalar_tensor(number, dtype=dtype, device=CPU), torch.result_type(partner, example)
+    exact = torch.scalar_tensor(number, dtype=dtype, device=CPU)
+    if partner.dim() and partner.dtype.is_floating_point and not dtype.is_complex:  # neither promotes it
+        return exact
+    promoted = torch.result_type(partner, example)
     return exact if torch.result_type(partner, exact) == promoted else exact.to(promoted)
 
 

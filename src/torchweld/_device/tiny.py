@@ -40,12 +40,12 @@ def with_shortcut(op: Any, general: Kernel) -> Kernel:
             return general(*args, **kwargs)
         aliases: list[Any] = []
         for arg in args:  # `borrowed`, spelt out
-            if type(arg) in passed_on and aliases:
+            if aliases and (type(arg) in passed_on or (type(arg) is Tensor and arg.is_cpu)):
                 aliases.append(arg)
                 continue
             try:
                 memory = arg.untyped_storage()._memory
-            except AttributeError:  # a CPU tensor, or a number that needs care
+            except AttributeError:  # a CPU tensor that may be written to, or a number that needs care
                 return general(*args)
             known = memory.alias
             geometry = arg.dtype, arg.storage_offset(), arg.shape, arg.stride(), arg.is_conj(), arg.is_neg()
