@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import tempfile
 
@@ -40,7 +41,7 @@ def test_a_read_only_folder_still_serves(monkeypatch):
     def refuse(**_):
         raise PermissionError  # a mode would not stop root
 
-    monkeypatch.setattr(tempfile, "NamedTemporaryFile", refuse)
+    monkeypatch.setattr(tempfile, "mkstemp", refuse)
     cache.write("other", b"code")
     assert (cache.read("key"), cache.read("other")) == (b"code", None)
 
@@ -57,3 +58,45 @@ def test_the_oldest_entry_makes_room(folder, monkeypatch):
     cache.write("second", b"code")
     cache.write("third", b"code")
     assert sorted(os.listdir(folder)) == ["second.o", "third.o"]
+
+
+def test_an_entry_that_is_read_stays_longest(folder, monkeypatch):
+    cache.write("second", b"code")
+    os.utime(folder / "key.o", (0, 0))
+    os.utime(folder / "second.o", (1, 1))
+    cache.read("key")
+    monkeypatch.setattr(cache, "MAX_BYTES", 2 * (folder / "key.o").stat().st_size)
+    cache.write("third", b"code")
+    assert sorted(os.listdir(folder)) == ["key.o", "third.o"]
+
+
+def test_only_the_user_can_read_it(folder):
+    assert not any(path.stat().st_mode & 0o077 for path in (folder, folder / "key.o"))
+
+
+def test_a_failed_write_leaves_no_draft(folder):
+    (folder / "other.o").mkdir()
+    cache.write("other", b"code")
+    assert sorted(os.listdir(folder)) == ["key.o", "other.o"]
+
+
+def test_two_processes_write_and_evict_at_once(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 1 << 16)
+
+    def churn():
+        hits = 0
+        for number in range(300):
+            key, code = f"key{number % 7}", bytes([number % 7]) * (1 << 14)
+            cache.write(key, code)
+            found = cache.read(key)
+            assert found in (None, code)
+            hits += found is not None
+        assert hits
+
+    workers = [multiprocessing.get_context("fork").Process(target=churn) for _ in range(2)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join(120)
+    assert [worker.exitcode for worker in workers] == [0, 0]
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= cache.MAX_BYTES

@@ -58,10 +58,13 @@ class Constants:
 
     def _value(self, node: Node, known: dict[Node, Any]) -> Any:
         if node.op == "placeholder":
-            return self._weights[node.meta["position"]][0]
+            return self._weight(node.meta["position"])
         if node not in known:
             known[node] = evaluate(node, lambda source: self._value(source, known))
         return known[node]
+
+    def _weight(self, position: int) -> torch.Tensor:
+        return self._weights[position][0]
 
     def _key(self, node: Node, sources: list[torch.Tensor], known: dict[Node, Hashable]) -> Hashable:
         if node.op == "placeholder" or node.target is movement.literal:

@@ -1,10 +1,12 @@
-"""Reading and writing the JSON files that users edit."""
+"""Reading the JSON files that users edit, and replacing a file in one step."""
 
 from __future__ import annotations
 
 import json
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +37,26 @@ def read_json(path: str | os.PathLike[str]) -> Any:
         raise RecipeError(f"it is not valid JSON: {error}") from None
 
 
-def write_text(path: str | os.PathLike[str], text: str) -> None:
-    """An older file at the path stays whole until the new one is."""
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Gives an empty draft to fill. An older file at the path stays whole until the new one is on the disk."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {os.fspath(path)}: there is no folder {target.parent}")
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+    if target.exists() and not target.is_file():
+        kind = IsADirectoryError if target.is_dir() else OSError
+        raise kind(f"cannot write {os.fspath(path)}: it is not a regular file")
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".torchweld-draft-") as folder:
         draft = Path(folder, target.name)
-        draft.write_text(text + "\n", encoding="utf-8")
+        draft.touch()
+        mode = (target if target.exists() else draft).stat().st_mode
+        yield draft
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        draft.chmod(mode)
         draft.replace(target)
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text + "\n", encoding="utf-8")

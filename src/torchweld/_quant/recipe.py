@@ -56,16 +56,14 @@ class Recipe:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON. An older file at the path stays whole until the new one is."""
-        layers = {name: dataclasses.asdict(layer) for name, layer in self._layers.items()}
-        document = {"format": FORMAT, "version": VERSION, "model": self._fingerprint, "layers": layers}
+        text = json.dumps(document_of(self), indent=2)
         # Each list of numbers goes on one line, so that a person can find the settings between them.
-        text = re.sub(r"\[\n[-+\d.e,\s]*\]", lambda found: "".join(found[0].split()), json.dumps(document, indent=2))
-        write_text(path, text)
+        write_text(path, re.sub(r"\[\n[-+\d.e,\s]*\]", lambda found: "".join(found[0].split()), text))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Recipe:
         try:
-            recipe = _parse(read_json(path))
+            recipe = parse_recipe(read_json(path))
         except RecipeError as error:
             raise RecipeError(f"recipe {os.fspath(path)}: {error}") from None
         recipe._origin = f"recipe {os.fspath(path)}"
@@ -77,6 +75,11 @@ class Recipe:
     def __repr__(self) -> str:
         used = list(self.precisions.values())
         return f"Recipe({', '.join(f'{used.count(name)} layers in {name}' for name in PRECISIONS if name in used)})"
+
+
+def document_of(recipe: Recipe) -> dict[str, Any]:
+    layers = {name: vars(layer) for name, layer in recipe._layers.items()}
+    return {"format": FORMAT, "version": VERSION, "model": recipe._fingerprint, "layers": layers}
 
 
 def _fields(value: Any, names: tuple[str, ...], where: str) -> list[Any]:
@@ -103,7 +106,7 @@ def _numbers(value: Any, where: str) -> tuple[Any, ...]:
     return tuple(value)
 
 
-def _parse(document: Any) -> Recipe:
+def parse_recipe(document: Any) -> Recipe:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise RecipeError(f'it is not a recipe: "format" must be "{FORMAT}"')
     if document.get("version") != VERSION:

@@ -1,10 +1,12 @@
-"""`bench` and `explain`. Each returns its findings twice: as data for `--json`, and as something to print."""
+"""`bench`, `explain` and `compile`. Each returns its findings as data for `--json`, and as something to print."""
 
 import argparse
 import math
 import statistics
+from pathlib import Path
 from typing import Any
 
+import torch
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -12,6 +14,7 @@ from rich.text import Text
 
 import torchweld
 from torchweld.cli import _measure, _terminal, _trial
+from torchweld.cli._errors import InputError, blame_file
 
 Findings = tuple[dict[str, Any], RenderableType]
 
@@ -21,7 +24,7 @@ def bench(options: argparse.Namespace) -> Findings:
     workload = trial.workload
     eager_times, fast_times = [], []
     for _ in _terminal.rounds(options.rounds):
-        eager_times.append(_measure.time_turn(lambda: workload.run(workload.model)))
+        eager_times.append(_measure.time_turn(trial.eager))
         fast_times.append(_measure.time_turn(lambda: workload.run(trial.fast)))
     eager_seconds, fast_seconds = statistics.median(eager_times), statistics.median(fast_times)
     # Per-round ratios cancel the machine's drift, which a ratio of the medians would keep.
@@ -58,6 +61,24 @@ def explain(options: argparse.Namespace) -> Findings:
     data = trial.settings | {"error": _error_for_json(trial.error), "report": report.to_dict()}
     error = Text(f"relative L2 error against eager: {_error_for_print(trial.error)}")
     return data, Group(Text(trial.heading()), report, error)
+
+
+def compile_model(options: argparse.Namespace) -> Findings:
+    output = Path(options.output)
+    if output.is_dir() or not output.parent.is_dir():  # before the long part
+        raise InputError(f"cannot write {output}: " + ("it is a folder" if output.is_dir() else "no such folder"))
+    trial = _trial.start(options)
+    with _terminal.working("Tracing the other usual calls"), torch.no_grad():
+        for kwargs in trial.workload.other_calls:
+            trial.fast(**kwargs)
+    with _terminal.working(f"Saving {output}"), blame_file():
+        torchweld.save(trial.fast, output)
+        loaded: Any = torchweld.load(output)
+    calls, size = loaded.forward.summary().splitlines()[1:], output.stat().st_size
+    data = trial.settings | {"error": _error_for_json(trial.error), "file": str(output), "bytes": size, "calls": calls}
+    lines = [trial.heading(), f"relative L2 error against eager: {_error_for_print(trial.error)}"]
+    lines += [f"wrote {output} ({size / 2**20:.1f} MiB), which takes:", *(f"  {call}" for call in calls)]
+    return data, Text("\n".join(lines))
 
 
 def _error_for_print(error: float | None) -> str:

@@ -18,3 +18,12 @@ def blame_input(context: str) -> Iterator[None]:
     except Exception as error:
         first_paragraph = str(error).strip().partition("\n\n")[0]
         raise InputError(f"{context}: {type(error).__name__}: {first_paragraph}") from error
+
+
+@contextmanager
+def blame_file() -> Iterator[None]:
+    """Surrounds torchweld's own reading or writing of a file that the user named."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}" if error.filename else str(error)) from error

@@ -44,6 +44,15 @@ def example_inputs(model: Any, batch: int, length: int | None) -> Inputs:
     return inputs
 
 
+def tokenizer_calls(model: Any, inputs: Inputs) -> tuple[Inputs, ...]:
+    """The inputs with the keywords that a tokenizer or a processor gives."""
+    plain = {name: value for name, value in inputs.items() if name != "use_cache"}
+    has_types = getattr(model.config, "type_vocab_size", 0) > 1 and "input_ids" in inputs
+    if has_types and "token_type_ids" in inspect.signature(model.forward).parameters:
+        return plain, plain | {"token_type_ids": torch.zeros_like(inputs["input_ids"])}
+    return (plain,)
+
+
 def _text(config: Any, batch: int, length: int | None) -> Inputs:
     config = config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or 0

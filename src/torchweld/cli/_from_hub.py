@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from torchweld.cli._errors import InputError, blame_input
-from torchweld.cli._example_inputs import example_inputs
+from torchweld.cli._example_inputs import example_inputs, tokenizer_calls
 from torchweld.cli._workload import Workload
 
 
@@ -20,7 +20,12 @@ def load_from_hub(name: str, batch: int, length: int | None) -> Workload:
             raise InputError(f"{name} needs its own code, which torchweld does not run: load it in a file.py:function")
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         model = _architecture(config).from_pretrained(name, config=config, dtype=torch.float32, trust_remote_code=False)
-    return Workload(model.eval(), (), example_inputs(model, batch, length))
+    # So that a saved model takes a tokenizer's output as it is, with no use_cache=False beside it.
+    for each in (model.config, model.config.get_text_config()):
+        if hasattr(each, "use_cache"):
+            each.use_cache = False
+    inputs = example_inputs(model, batch, length)
+    return Workload(model.eval(), (), inputs, tokenizer_calls(model, inputs))
 
 
 def _architecture(config: transformers.PreTrainedConfig) -> Any:

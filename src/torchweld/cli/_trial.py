@@ -1,18 +1,19 @@
-"""What both commands start with: load the model, run it in eager, then compile it."""
+"""What the commands start with: load the model, run it in eager, then compile it."""
 
 import argparse
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 import torchweld
+from torchweld._artifact.document import PRECISIONS
 from torchweld.cli import _measure, _sources, _terminal
-from torchweld.cli._errors import blame_input
+from torchweld.cli._errors import InputError, blame_file, blame_input
 from torchweld.cli._workload import Workload
 
-DTYPES = {"fp32": None, "bf16": torch.bfloat16, "int8": torch.int8}
 _CALIBRATION_NOTE = "the example input itself, so expect a larger error on other data"
 
 
@@ -20,6 +21,7 @@ _CALIBRATION_NOTE = "the example input itself, so expect a larger error on other
 class Trial:
     workload: Workload
     fast: torch.nn.Module
+    eager: Callable[[], Any]
     first_call_seconds: float
     error: float | None
     # What was run, ready for JSON.
@@ -28,6 +30,8 @@ class Trial:
     def heading(self) -> str:
         inputs = ", ".join(f"{name} {value}" for name, value in self.settings["inputs"].items())
         lines = ["{model} ({architecture}), {dtype}, threads: {threads}".format(**self.settings), f"inputs: {inputs}"]
+        if self.settings["saved"]:
+            lines.append("eager: the saved graph in ATen")
         if self.settings["calibration"]:
             lines.append(f"calibration: {self.settings['calibration']}")
         return "\n".join(lines)
@@ -36,25 +40,32 @@ class Trial:
 def start(options: argparse.Namespace) -> Trial:
     if options.threads:
         torch.set_num_threads(options.threads)
-    with _terminal.working(f"Loading {options.model}"):
+    with _terminal.working(f"Loading {options.model}"), blame_file():
+        is_saved = _sources.is_saved(options.model)
         workload = _sources.load(options.model, options.batch, options.length)
+    model: Any = workload.model
+    precision = model.forward.document.precision if is_saved else options.dtype or "fp32"
+    if options.dtype not in (None, precision):
+        raise InputError(f"{options.model} was saved in {precision}: compile the original with --dtype {options.dtype}")
     with _terminal.working("Running in eager"), blame_input("the model fails on its inputs in eager"):
-        expected = _measure.snapshot(workload.run(workload.model))
+        eager = model.forward.in_aten(workload.args, workload.kwargs) if is_saved else lambda: workload.run(model)
+        expected = _measure.snapshot(eager())
 
-    calibration = [workload.as_batch()] if options.dtype == "int8" else None
+    calibration = [workload.as_batch()] if precision == "int8" and not is_saved else None
     with _terminal.working("Compiling"):
         began = time.perf_counter()
-        fast = torchweld.optimize(workload.model, dtype=DTYPES[options.dtype], calibration=calibration)
+        fast = model if is_saved else torchweld.optimize(model, dtype=PRECISIONS[precision], calibration=calibration)
         output = workload.run(fast)
         first_call_seconds = time.perf_counter() - began
 
     settings = {
         "model": options.model,
-        "architecture": type(workload.model).__name__,
+        "architecture": model.forward.document.name if is_saved else type(model).__name__,
+        "saved": is_saved,
         "inputs": workload.describe_inputs(),
-        "dtype": options.dtype,
+        "dtype": precision,
         "threads": torch.get_num_threads(),
         "calibration": _CALIBRATION_NOTE if calibration else None,
     }
     error = _measure.relative_error(_measure.snapshot(output), expected)
-    return Trial(workload, fast, first_call_seconds, error, settings)
+    return Trial(workload, fast, eager, first_call_seconds, error, settings)

@@ -14,6 +14,7 @@ class Workload:
     model: torch.nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    other_calls: tuple[dict[str, Any], ...] = ()  # that a saved model should take too
 
     def run(self, module: torch.nn.Module) -> Any:
         """Calls the model, or an optimized version of it."""

@@ -1,0 +1,77 @@
+"""One saved trace, fused and planned. It is to a loaded model what `Compiled` is to an optimized one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph
+
+from .. import _pipeline
+from .._capture.trace import Output
+from .._engines.constants import Refusal
+from .._engines.plan import Plan
+from .._engines.stencils import Stencils
+from .._frontend.compiled import _check_writes, _plain_torch, _run
+from .._frontend.plan_store import PlanStore
+from .._frontend.results import builder_of
+from .._fused.sizes import SizeValues
+from .._settings import Settings
+from .constants import FileConstants
+from .decoding import SavedTrace
+from .errors import blaming
+from .interpreter import Interpreter
+from .packed import PackedWeights
+
+
+class Runner:
+    def __init__(
+        self, saved: SavedTrace, number: int, settings: Settings, read: Callable[[str], torch.Tensor], origin: str
+    ) -> None:
+        """`number` is the trace's place in the file, and `origin` names the file in errors."""
+        self.saved, self.settings = saved, settings
+        self.error: float | None = None
+        self.plans, self._build = PlanStore(), builder_of(saved.trace.structure)
+        self._number, self._read, self._origin = number, read, origin
+        self._names = {at: key for at, (key, _) in enumerate(saved.weights, len(saved.inputs))}
+        self._fused: tuple[Graph, FileConstants, Stencils] | None = None
+        outputs = [leaf for leaf in saved.trace.outputs if isinstance(leaf, Output) and not leaf.is_result]
+        self.returned_weights = {self._names[leaf.position] for leaf in outputs if leaf.position in self._names}
+        # Views of these inputs, and writes to them, hold only for the traced strides.
+        self.shared_inputs = {*saved.trace.written, *(leaf.position for leaf in outputs if leaf.view)}
+
+    def plan(
+        self, key: Hashable, values: Sequence[Any], sizes: SizeValues, packed: PackedWeights
+    ) -> tuple[Any, Any, Plan]:
+        """The caller holds the model's lock. Raises Refusal if these sizes have no program."""
+        if self._fused is None and not packed.has_mark(mark := f"rehearsed-{self._number}"):
+            # Kernels trust the graph's types, so ATen confirms them first. This changes no tensor.
+            with _plain_torch(), torch.random.fork_rng([]):
+                self.interpreter(sizes).run(values)
+            packed.set_mark(mark)
+        with _plain_torch(), blaming(self._origin):
+            if self._fused is None:
+                constants = FileConstants(self._names, self._read, packed, str(self.saved.default_dtype))
+                graph = _pipeline.fuse(self.saved.trace.graph, self.settings)
+                self._fused = graph, constants, Stencils(graph)
+            graph, constants, stencils = self._fused
+            plan = Plan(graph, dict(enumerate(values)), self.settings, constants, sizes, stencils)
+            if packed.share():
+                self._fused = graph, constants, Stencils(graph)
+                plan = Plan(graph, dict(enumerate(values)), self.settings, constants, sizes, self._fused[2])
+        self.plans.add(key, (self, constants, plan))
+        return self, constants, plan
+
+    def interpreter(self, sizes: SizeValues) -> Interpreter:
+        with blaming(self._origin):
+            return Interpreter(self.saved.trace.graph, sizes, lambda at: self._read(self._names[at]), self._origin)
+
+    def run(self, plan: Plan | Interpreter, values: Sequence[Any]) -> Any:
+        traced = self.saved.trace
+        if traced.written:
+            try:
+                _check_writes(traced.written, values)
+            except Refusal as refusal:
+                raise ValueError(f"{refusal}, which a loaded model cannot follow: clone it") from None
+        return self._build(_run(traced, plan, values))  # type: ignore[arg-type]
