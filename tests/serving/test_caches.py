@@ -53,11 +53,11 @@ def test_a_returned_cache_is_the_callers_and_a_refused_call_leaves_it_whole():
     model = tiny.gpt2()
     fast, prompt = torchweld.optimize(model), torch.randint(50, (2, 5))
     mine, again, theirs = (each(prompt).past_key_values for each in (fast, fast, model))
-    assert_same(fast(prompt[:, :1], past_key_values=mine).logits, model(prompt[:, :1], past_key_values=theirs).logits)
+    assert_same(fast(prompt[:, :1], mine).logits, model(prompt[:, :1], theirs).logits)
     assert (mine.get_seq_length(), again.get_seq_length()) == (6, 5)
     assert_only_kernels_ran(fast)
     before = copy.deepcopy(mine)
-    assert_same_error(fast, model, torch.full((2, 1), 99), past_key_values=mine)
+    assert_same_error(fast, model, torch.full((2, 1), 99), mine)
     assert_same(_contents(mine), _contents(before))
 
 

@@ -122,9 +122,16 @@ class Plan:
                 stencils.recent[key] = record(planner, first, buffers, nbytes, planner.values[node])
             return
         planner.values[node] = view = stencil.apply(planner, buffers)
-        if stencil.launches:
+        if not stencil.launches:
+            return
+        # Plans share their placements, or the garbage collector would have many more objects to go through.
+        last = stencils.placed.get(node)
+        if last and last[0] is stencil and last[1].steps.start == first:
+            self.placements.append(last[1])
+        else:
             operators = ("copy",) if node.target in VIEW_PLANS else node.meta["operators"]
             self._note(planner, node, operators, native.NAME, "", view, first)
+            stencils.placed[node] = stencil, self.placements[-1]
 
     def _plan_node(self, planner: Planner, node: Node) -> None:
         first, engine, reason, operators, planner.precision = len(planner.steps), "", "", node.meta["operators"], ""

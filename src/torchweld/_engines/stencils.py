@@ -80,6 +80,7 @@ class Stencils:
             if node.op == "call_function" and level_of(node) is Level.RUNTIME and node.target is not operator.getitem
         }
         self.sizes = list(self._places)
+        self.placed: dict[Node, tuple[Stencil, Any]] = {}  # each node's last use of a stencil, and its placement
         self.recent: dict[Hashable, Stencil] = {}
         self.older: dict[Hashable, Stencil] = {}
 

@@ -143,11 +143,7 @@ class Compiled:
             self.gate.permit_fallback(plan.fallback)
         if variant.trace.written:
             _check_writes(variant.trace.written, values)
-        reference = (
-            self._reference(variant.trace, inputs, state)
-            if self.settings.lowers_precision and self._awaits_measure()
-            else None
-        )
+        reference = self._reference(variant.trace, inputs, state) if self._awaits_measure() else None
         if variant.trace.lineage or (variant.differentiable and torch.is_grad_enabled()):
             leaves = self._run_with_gradients(variant, plan, values, len(inputs), len(state))
         else:
@@ -159,7 +155,7 @@ class Compiled:
 
     def _awaits_measure(self) -> bool:
         recipe = self.settings.recipe
-        return self.error is None and (recipe is None or recipe._error is None)
+        return self.error is None and self.settings.lowers_precision and (recipe is None or recipe._error is None)
 
     def _reference(self, traced: Trace, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Any:
         """Eager's leaves and their structure, with nothing changed by asking. None if that cannot be had."""
@@ -238,7 +234,7 @@ class Compiled:
                 variant.weights, variant.is_retargeted = weights, False
             given = dict(enumerate(values))
             plan = Plan(variant.graph, given, self.settings, weights.constants, sizes, weights.stencils)
-        # The outdated constants lived until now, so that those of unchanged weights were found again.
+        # The outdated constants have lived until now, so that those of unchanged weights were found again.
         if outdated is not weights:
             self.plans.keep_only(lambda owner, its: owner in self._variants and owner.weights is its)
         self.plans.add(key, (variant, weights, plan))

@@ -45,7 +45,7 @@ class PlanStore(dict[Hashable, tuple[Any, Any, Plan]]):
         _add_times(self._past, plan)
 
     def keep_only(self, is_current: Callable[[Any, Any], bool]) -> None:
-        """Forgets the others' times too, since their nodes may hold a graph that is no longer used."""
+        """Drops the plans whose variant or weights are outdated, and their times with them."""
         for key, (variant, weights, _) in list(self.items()):
             if not is_current(variant, weights):
                 self._nbytes -= self.pop(key)[2].nbytes

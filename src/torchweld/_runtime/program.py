@@ -103,7 +103,7 @@ class Program:
         touched: list[Sequence[Buffer]] = []
         for step in steps:
             row = [0] * STEP_WORDS
-            rows += [row]
+            rows.append(row)
             if isinstance(step, TorchCall):
                 touched.append([*step.reads, *step.writes])
                 continue
