@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import torchweld
 from tests.artifact.models import bert, mlp, saved, tokens
@@ -81,6 +82,15 @@ def test_a_warm_cache_reads_no_weight(path, expected, monkeypatch):
     loaded = torchweld.load(path)
     monkeypatch.delattr(container.ModelFile, "read")
     assert torch.equal(loaded(X), expected) and loaded(X[:1]).shape == (1, 8)
+
+
+def test_every_constant_of_an_image_model_is_shared(path, monkeypatch):
+    layers = nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64), nn.Conv2d(64, 64, 3, groups=64)
+    x = torch.randn(1, 64, 28, 28)
+    expected = saved(nn.Sequential(*layers).eval(), path, x)[1](x)
+    loaded = torchweld.load(path)
+    monkeypatch.delattr(container.ModelFile, "read")
+    assert torch.equal(loaded(x), expected)
 
 
 def test_other_weights_instruction_sets_and_code_have_their_own_entries(path, expected, folder, monkeypatch):
