@@ -9,7 +9,7 @@ from torch.fx import Graph
 
 from ._passes.choices import choose_precisions
 from ._passes.fold import fold_batch_norm, fold_padding
-from ._passes.fuse import fuse_elementwise, fuse_epilogues, fuse_reductions
+from ._passes.fuse import fuse_elementwise, fuse_epilogues, fuse_reductions, repeat_widenings
 from ._passes.lowering import lower
 from ._passes.merge import merge_linears
 from ._passes.precision import lower_precisions
@@ -29,6 +29,7 @@ def passes(settings: Settings) -> list[Pass]:
         drop_unused,
         share_repeats,
         *if_fusing(fold_padding, fold_batch_norm),
+        *if_fusing(fuse_elementwise, repeat_widenings),
         *fusions,
         hoist_constants,
         partial(settings.chooser or choose_precisions, settings=settings),  # type: ignore[call-arg]

@@ -25,6 +25,10 @@ class Step:
     seconds: float
     share: float
     reason: str  # why it runs in ATen or in Python, or ""
+    # Of a generated step: what it reached, and this CPU's measured peak in arithmetic or memory, whichever binds.
+    rate: float | None = None
+    peak: float | None = None
+    unit: str = ""  # "GOP/s" or "GB/s"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -72,9 +76,11 @@ class Report:
             box=box.SIMPLE_HEAD, caption=Text(f"{summary}{self.native_share:.1%} of the model's time.{error}")
         )
         table.caption_justify = "left"
-        for heading in ("module", "operators", "engine", "precision", "shape", "time", "reason"):
+        for heading in ("module", "operators", "engine", "precision", "shape", "time", "rate / peak", "reason"):
             if heading != "reason" or any(step.reason for step in self.steps):
-                table.add_column(heading, justify="right" if heading == "time" else "left", overflow="fold")
+                table.add_column(
+                    heading, justify="right" if heading in ("time", "rate / peak") else "left", overflow="fold"
+                )
         for step in self.steps:
             cells = (
                 step.module or "(model)",
@@ -83,6 +89,7 @@ class Report:
                 step.precision,
                 "x".join(map(str, step.shape)),
                 f"{step.share:.1%}",
+                f"{step.rate:.0f} / {step.peak:.0f} {step.unit}" if step.unit else "",
                 step.reason,
             )
             table.add_row(*map(Text, cells[: len(table.columns)]))  # as Text, a module's name is never markup

@@ -12,22 +12,8 @@ from torchweld._fused import compute, gradients
 from torchweld._fused.compute import SUM, ConvGeometry, PoolGeometry
 from torchweld._kernels.correlation import Correlation
 from torchweld._kernels.transpose import Transpose
-from torchweld._runtime.program import Program
 
 aten = torch.ops.aten
-
-
-@pytest.fixture
-def kernels(monkeypatch):
-    """The kernels of each program that is built."""
-    seen, build = [], Program.__init__
-
-    def record(self, steps, *args, **kwargs):
-        seen.extend(type(getattr(step, "kernel", None)) for step in steps)
-        build(self, steps, *args, **kwargs)
-
-    monkeypatch.setattr(Program, "__init__", record)
-    return seen
 
 
 def _check_filter_gradient(data, isa, groups, depth, columns):

@@ -72,7 +72,7 @@ def test_int8_convolution_is_exact_at_the_padding_too(row, case, zero_point):
 
 @pytest.mark.parametrize("row", INT8_ROWS)
 @pytest.mark.parametrize("channels", [15, 63, 64, 65, 144])
-def test_int8_depthwise_is_exact_around_its_blocks(row, channels):
+def test_int8_depthwise_is_exact_around_whole_vectors(row, channels):
     x, weight = int8_operands(ISAS["avx512_vnni"], (2, channels, 5, 7), (channels, 1, 3, 3))
     geometry = ConvGeometry((1, 2), (1, 1), (1, 1), (1, 0), channels, False)
     check_int8(compute.conv, x, weight, None, SUM, [], geometry, zero_point=128, isa=ISAS[row], tolerance=0)

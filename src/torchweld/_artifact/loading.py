@@ -13,10 +13,10 @@ from .._codegen.isa import Isa
 from .._engines.constants import Refusal
 from .._frontend.arguments import check_tensor
 from .._frontend.clone import STAND_IN
-from .._frontend.compiled import _plain_torch
 from .._frontend.forward import Forward
 from .._frontend.plan_store import MAX_PLANS
 from .._frontend.python_runs import NO_ISA, TRANSFORMED, booked, is_transformed, isa_or_warn
+from .._frontend.running import plain_torch
 from .._settings import Settings
 from .calls import pattern_of
 from .container import ModelFile
@@ -37,7 +37,7 @@ def load(path: str | os.PathLike[str]) -> nn.Module:
 
 def _open(path: str, digest: bytes | None = None) -> LoadedModel:
     isa = isa_or_warn()
-    with blaming(path), _plain_torch():
+    with blaming(path), plain_torch():
         file = ModelFile(path)
         require(digest in (None, file.digest), "it was replaced after the model that is being copied was loaded")
         model = LoadedModel()

@@ -13,9 +13,9 @@ from .._capture.trace import Output
 from .._engines.constants import Refusal
 from .._engines.plan import Plan
 from .._engines.stencils import Stencils
-from .._frontend.compiled import _check_writes, _plain_torch, _run
 from .._frontend.plan_store import PlanStore
 from .._frontend.results import builder_of
+from .._frontend.running import check_writes, plain_torch, run_plan
 from .._fused.sizes import SizeValues
 from .._settings import Settings
 from .constants import FileConstants
@@ -47,10 +47,10 @@ class Runner:
         """The caller holds the model's lock. Raises Refusal if these sizes have no program."""
         if self._fused is None and not packed.has_mark(mark := f"rehearsed-{self._number}"):
             # Kernels trust the graph's types, so ATen confirms them first. This changes no tensor.
-            with _plain_torch(), torch.random.fork_rng([]):
+            with plain_torch(), torch.random.fork_rng([]):
                 self.interpreter(sizes).run(values)
             packed.set_mark(mark)
-        with _plain_torch(), blaming(self._origin):
+        with plain_torch(), blaming(self._origin):
             if self._fused is None:
                 constants = FileConstants(self._names, self._read, packed, str(self.saved.default_dtype))
                 graph = _pipeline.fuse(self.saved.trace.graph, self.settings)
@@ -71,7 +71,7 @@ class Runner:
         traced = self.saved.trace
         if traced.written:
             try:
-                _check_writes(traced.written, values)
+                check_writes(traced.written, values)
             except Refusal as refusal:
                 raise ValueError(f"{refusal}, which a loaded model cannot follow: clone it") from None
-        return self._build(_run(traced, plan, values))  # type: ignore[arg-type]
+        return self._build(run_plan(traced, plan, values))  # type: ignore[arg-type]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +13,31 @@ class Lineage(NamedTuple):
 
     indices: list[int]  # one tensor may be returned more than once
     parents: list[int]  # the results that it was computed from, with no other result in between
+    sources: frozenset[int]  # the positions of the call's own tensors that its gradient reaches
 
 
-def lineage_of(leaves: Sequence[Any]) -> list[Lineage]:
+def saved_tensors_have_hooks() -> bool:
+    """As under checkpointing, which counts and recomputes what eager saves for backward."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def autograd_nodes(roots: Iterable[Any]) -> Iterator[Any]:
+    seen, waiting = {None}, list(roots)
+    while waiting:
+        node = waiting.pop()
+        if node not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+            yield node
+
+
+def lineage_of(leaves: Sequence[Any], values: Sequence[Any]) -> list[Lineage]:
     """Parents come before their children."""
     edges: dict[tuple[Any, int], list[int]] = {}
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
             edges.setdefault((leaf.grad_fn, leaf.output_nr), []).append(index)
-    found = []
+    found, positions = [], {id(value): at for at, value in enumerate(values)}
     for edge, indices in edges.items():
         parents, seen, waiting = [], set(), list(edge[0].next_functions)
         while waiting:
@@ -32,7 +48,8 @@ def lineage_of(leaves: Sequence[Any]) -> list[Lineage]:
                     parents.append(edges[source][0])
                 else:
                     waiting += source[0].next_functions
-        found.append(Lineage(indices, parents))
+        reached = (id(getattr(node, "variable", node)) for node in autograd_nodes([edge[0]]))
+        found.append(Lineage(indices, parents, frozenset(positions[each] for each in reached if each in positions)))
     ordered: dict[int, Lineage] = {}
     while len(ordered) < len(found):
         ordered |= {each.indices[0]: each for each in found if all(parent in ordered for parent in each.parents)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from .errors import Uncapturable
+from .lineage import autograd_nodes
 from .trace import Function, Output, Trace, flatten
 from .tracer import Tracer
 
@@ -31,7 +32,7 @@ class StepFunction:
         values = [value.clone() if at in self.forward.written else value for at, value in enumerate((*inputs, *state))]
         leaves, _ = flatten(self.function(values[: len(inputs)], values[len(inputs) :], module_path))
         results = [leaves[index] for index in self.graded]
-        for node in _autograd_nodes(results):
+        for node in autograd_nodes(result.grad_fn for result in results):
             _check_traceable(node)
             path = tracer.paths_of_gradients.get(node._sequence_nr(), "")
             node.register_prehook(lambda _, path=path: tracer.module_path.__setitem__(-1, path))
@@ -50,16 +51,6 @@ def result_indices(forward: Trace) -> list[int]:
 def _laid_out_as(source: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
     """Autograd keeps a gradient that has its tensor's strides, and copies any other."""
     return None if gradient is None else torch.empty_like(source).copy_(gradient)
-
-
-def _autograd_nodes(results: Sequence[torch.Tensor]) -> Iterator[Any]:
-    seen, waiting = {None}, [result.grad_fn for result in results]
-    while waiting:
-        node: Any = waiting.pop()
-        if node not in seen:
-            seen.add(node)
-            waiting += [source for source, _ in node.next_functions]
-            yield node
 
 
 def _check_traceable(node: Any) -> None:

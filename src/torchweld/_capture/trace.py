@@ -51,6 +51,12 @@ class Trace:
     lineage: list[Lineage]
     devices: dict[int, str] = field(default_factory=dict)  # of the results that eager has elsewhere than on the CPU
 
+    def release_constants(self, positions: Collection[int]) -> None:
+        """These tensors will be read at each call, and nothing is folded or packed from them ahead of it."""
+        for node in self.graph.find_nodes(op="placeholder"):
+            if node.meta["position"] in positions:
+                node.meta["level"] = Level.RUNTIME
+
 
 def flatten(tree: Any) -> tuple[list[Any], pytree.TreeSpec]:
     return pytree.tree_flatten(tree, is_leaf=lambda value: type(value) is torch.Size)
@@ -101,6 +107,9 @@ class _Call:
         """Python can change a tensor in ways that involve no operator."""
         if any(tensor._backward_hooks or tensor.retains_grad for tensor in self.tracer.tensors()):
             raise NeedsPython("the model watches the gradient of one of its tensors")
+        makers = {type(tensor.grad_fn).__name__ for tensor in self.tracer.tensors()}
+        if self.tracer.hooks_saved_tensors or "CheckpointFunctionBackward" in makers:
+            raise NeedsPython("the model uses checkpointing")
         for position in self.placeholders:
             real, fake = self.real[position], self.fake[position]
             if self.tracer.storage_of(fake).owner != position:
@@ -151,7 +160,7 @@ def trace(
         )
         call.check_untraced_changes()
         values, structure = flatten(returned)
-        lineage = lineage_of(values)
+        lineage = lineage_of(values, call.fake)
         written = [position for position in call.placeholders if tracer.storage_of(call.fake[position]).writes]
         results: dict[Any, Any] = {("written", at): (tracer.read(call.fake[at]), None) for at in written}
         outputs = [call.output(value, results) for value in values]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -23,6 +24,7 @@ from .adapters import is_adapted
 from .decompositions import batch_norm_in_training, decompositions
 from .errors import TraceFailed, Uncapturable
 from .layouts import as_on_cpu
+from .lineage import saved_tensors_have_hooks
 from .symbols import NEEDS_VALUES, FakeTensor, as_expressions, expression_of
 
 aten = torch.ops.aten
@@ -74,6 +76,7 @@ class Tracer(TorchDispatchMode):
         self.module_path = [""]
         self.paths_of_gradients: dict[int, str] = {}  # by the number of the autograd node
         self.is_random = False
+        self.hooks_saved_tensors = False
         self.obstacle = ""
         self._adopt = adopt
         self._storages: dict[torch.UntypedStorage, Storage] = {}
@@ -107,9 +110,8 @@ class Tracer(TorchDispatchMode):
     def pause(self, handed: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Gives stand-ins for the results' gradients."""
         stand_ins = [torch.empty_like(result) for result in results]
-        node = self._add(gradients.pause, ([self.read(tensor) for tensor in handed],), stand_ins)
-        layouts = as_expressions([tensor.stride() for tensor in handed])
-        node.kwargs = {"layouts": layouts}
+        arguments = [self.read(tensor) for tensor in handed], [tensor.stride() for tensor in handed]
+        node = self._add(gradients.pause, arguments, stand_ins)
         node.meta.update(has_effect=True, level=Level.RUNTIME)
         for index, stand_in in enumerate(stand_ins):
             del self._storages[stand_in.untyped_storage()]
@@ -127,6 +129,7 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.paths_of_gradients.setdefault(torch.autograd._get_sequence_nr() - 1, self.module_path[-1])
+        self.hooks_saved_tensors |= saved_tensors_have_hooks()
         try:
             return self._dispatch(func, args, kwargs)
         except NEEDS_VALUES as error:
@@ -170,6 +173,8 @@ class Tracer(TorchDispatchMode):
                 return batch_norm_in_training(*args)
         if operators.is_mutable(func):
             return self._trace_write(func, args, kwargs)
+        if func is aten.convolution.default and arguments["transposed"] and args[0].shape[1] != args[1].shape[0]:
+            raise TraceFailed("the channels of input and weight differ")  # asking also tells the trace that they agree
         result, random = func(*args, **kwargs), operators.is_random(func, arguments)
         if func.overloadpacket is aten.squeeze and result.dim() != _squeezed_rank(*args):
             raise TraceFailed("squeeze keeps an axis of one, since its size is symbolic")
@@ -222,7 +227,13 @@ class Tracer(TorchDispatchMode):
             raise Uncapturable(f"{func} changes its arguments")
         storage, before = self.storage_of(target), Geometry.of(target).known()
         with self:
-            value = twin(*args, **{name: item for name, item in kwargs.items() if name != "out"}).to(target.dtype)
+            options = {name: item for name, item in kwargs.items() if name != "out"}
+            if func is aten.bernoulli_.float:  # it draws in the order of memory, and its twin in that of the axes
+                order = sorted(range(target.dim()), key=lambda axis: -optimization_hint(target.stride()[axis]))
+                value = twin(target.permute(order), *args[1:], **options).movedim(tuple(range(len(order))), order)
+            else:
+                value = twin(*args, **options)
+            value = value.to(target.dtype)
         node = self.read(value)
         result = func(*args, **kwargs)
         geometry = Geometry.of(target)

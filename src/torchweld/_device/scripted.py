@@ -16,7 +16,7 @@ from .._engines.constants import Refusal
 from .._frontend import arguments
 from .._frontend.clone import STAND_IN, independent_copy
 from .._frontend.compiled import Compiled
-from .._frontend.forward import TRAIN_MODE, Forward, install
+from .._frontend.forward import Forward, install
 from .._frontend.python_runs import booked, is_transformed, isa_or_warn
 from .._frontend.writes import note_writes
 from .._settings import Settings
@@ -58,7 +58,7 @@ class _FollowsMode(Forward):
             return super()._route(args, kwargs) if is_unmixed() else self._eager("called by itself", args, kwargs)
         mixing = mixing_now()
         if self.module.training and (mixing.train or self._trains()):
-            return self._eager(TRAIN_MODE, args, kwargs)
+            return self._eager("train mode runs in eager: call .eval() first", args, kwargs)
         _note_uncounted_writes(self._states[0].snapshot.tensors if self._states else self._state().snapshot.tensors)
         if mixing.cursor:
             result = self._in_int8(mixing.cursor, args, kwargs)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from .._codegen.dots import Dot
+from .._codegen.dots import FP32, Dot
 from .._codegen.formula import Formula, number, operand
 from .._fused.compute import SUM, ConvGeometry
 from .._fused.graph import is_constant
@@ -24,6 +24,7 @@ from . import filters
 from .filters import Layer
 from .images import in_groups, rows_of_taps, takes_rows_of_taps
 from .planner import Planner, axis_last
+from .winograd import choose_method, plan_winograd
 
 _NO_INPUT = Window(start=-(1 << 40))
 
@@ -175,16 +176,15 @@ def plan_conv(
                 rows_of_taps(planner, source, windows[-1], result.shape[-1], dot, zero_point),
                 Window(),
             )
-        if depthwise:
-            launch, image, weights = (
-                launch_depthwise,
-                planner.innermost(image, 1),
-                filters.by_tap(planner, layer, chosen),
-            )
-        else:
-            launch, image = launch_contraction, _readable(planner, image, 1, dot)
-            weights = filters.packed(planner, layer, dot, chosen, run)
+        image = planner.innermost(image, 1) if depthwise else _readable(planner, image, 1, dot)
         padding = planner.filled(zero_point, image.dtype, image.shape[1] + dot.group)
-        image, *others, target = (in_groups(view, layer.groups) for view in (image, *parts))
+        image, *others, target = tensors = [in_groups(view, layer.groups) for view in (image, *parts)]
+        if dot is FP32 and (method := choose_method(planner, node, layer, windows, [each.spacing for each in phases])):
+            plan_winograd(planner, layer, method, chosen, windows, padding, formula, tensors)
+            continue
+        launch = launch_depthwise if depthwise else launch_contraction
+        weights = (
+            filters.by_tap(planner, layer, chosen) if depthwise else filters.packed(planner, layer, dot, chosen, run)
+        )
         planner.steps.append(launch(planner.machine, image, windows, padding, weights, formula, others, target))
     return result

@@ -14,7 +14,6 @@ from .._codegen.dots import BF16, FP32, Dot, has_bf16_dot, int8_dot
 from .._codegen.formula import HALF_DTYPES
 from .._fused.graph import dtype_of, is_constant
 from .._kernels.contraction import Filters
-from .._kernels.depthwise import pack_bytes
 from .._kernels.packing import launch_pack, pack_weights
 from .._kernels.tile import best_tile
 from .._runtime.memory import round_up
@@ -35,6 +34,8 @@ class Layer(NamedTuple):
 def choose_dot(planner: Planner, layer: Layer, source: torch.dtype, depth: int) -> Dot:
     """Also tells the report. `depth` is the length of each contiguous run of inputs."""
     stored, isa = dtype_of(layer.weight), planner.machine.isa
+    if source == torch.bfloat16 and not is_constant(layer.weight):
+        stored = source
     if stored == torch.int8:
         dot = int8_dot(isa)
     else:
@@ -44,7 +45,7 @@ def choose_dot(planner: Planner, layer: Layer, source: torch.dtype, depth: int) 
     return dot
 
 
-def _chosen(weight: torch.Tensor, taps: Sequence[range]) -> torch.Tensor:
+def chosen_taps(weight: torch.Tensor, taps: Sequence[range]) -> torch.Tensor:
     slices = [slice(each.start, each.stop, each.step) for each in taps]
     return weight[(slice(None), slice(None), *slices)]
 
@@ -54,10 +55,10 @@ def _paged(values: torch.Tensor, dtype: torch.dtype) -> View:
 
 
 def _cancelling(weight: torch.Tensor, layer: Layer, taps: Sequence[range]) -> torch.Tensor:
-    return _chosen(weight, taps).flatten(1).sum(1, dtype=torch.int32) * -layer.zero_point
+    return chosen_taps(weight, taps).flatten(1).sum(1, dtype=torch.int32) * -layer.zero_point
 
 
-def _starts(planner: Planner, layer: Layer, taps: Sequence[range], padded_columns: int, dtype: torch.dtype) -> View:
+def starts(planner: Planner, layer: Layer, taps: Sequence[range], padded_columns: int, dtype: torch.dtype) -> View:
     """Where each group's sums start: at the bias, or at what cancels the inputs' zero point."""
     columns = planner.shape(layer.weight)[0]
 
@@ -116,7 +117,7 @@ def packed(planner: Planner, layer: Layer, dot: Dot, taps: Sequence[range] = (),
     width = best_tile(planner.machine.isa, columns, dot).width
 
     def pack(weight: torch.Tensor) -> View:
-        filters = _chosen(weight, taps).movedim(1, -1).reshape(groups, columns, count, run * channels)
+        filters = chosen_taps(weight, taps).movedim(1, -1).reshape(groups, columns, count, run * channels)
         if dot.group > 1:
             filters = F.pad(filters, (0, -filters.shape[3] % dot.group))
             filters = filters.flatten().clone().view(dot.lane).view(groups, columns, count, -1)
@@ -126,29 +127,23 @@ def packed(planner: Planner, layer: Layer, dot: Dot, taps: Sequence[range] = (),
         panels = planner.constants.get(layer.weight, ("panels", groups, width, dot, tuple(taps), run), pack)
     else:
         panels = _panels_now(planner, _chosen_now(planner, layer, taps), count, width, dot)
-    return Filters(panels, _starts(planner, layer, taps, round_up(columns, width), dot.sums), dot)
+    return Filters(panels, starts(planner, layer, taps, round_up(columns, width), dot.sums), dot)
 
 
 def by_tap(planner: Planner, layer: Layer, taps: Sequence[range]) -> Filters:
-    """For the depthwise kernel, as (tap, channel). Without VNNI bytes are summed in float32, which is exact too."""
+    """For the depthwise kernel, as (tap, channel). Bytes that have no quick dot are summed in float32, exactly too."""
     isa, stored = planner.machine.isa, dtype_of(layer.weight)
     dot = int8_dot(isa) if stored == torch.int8 and not int8_dot(isa).spare_registers else FP32
     planner.precision = precision_name(stored) + " widened" * (stored in HALF_DTYPES)
 
     def transposed(weight: torch.Tensor) -> View:
-        values = _chosen(weight, taps).flatten(1).T
-        return _paged(values if dot is FP32 else pack_bytes(values, isa.lanes, shift=True), dot.lane)
-
-    def reordered(weight: torch.Tensor) -> View:
-        return _paged(pack_bytes(_cancelling(weight, layer, taps), isa.lanes, shift=False), dot.sums)
+        values = chosen_taps(weight, taps).flatten(1).T
+        return _paged(values if dot is FP32 else values.view(torch.uint8), dot.lane)
 
     if is_constant(layer.weight):
-        weights = planner.constants.get(layer.weight, ("by tap", tuple(taps), dot, isa.lanes), transposed)
+        weights = planner.constants.get(layer.weight, ("by tap", tuple(taps), dot), transposed)
     else:
         chosen = _chosen_now(planner, layer, taps)
         shape = (chosen.numel // chosen.shape[-1], chosen.shape[-1])
         weights = planner.copy(chosen, dense_strides(chosen.shape), dot.lane).restride(shape, dense_strides(shape))
-    if dot is FP32:
-        return Filters(weights, _starts(planner, layer, taps, weights.shape[1], torch.float32), dot)
-    form = "starts by tap", tuple(taps), layer.zero_point, isa.lanes
-    return Filters(weights, planner.constants.get(layer.weight, form, reordered), dot)
+    return Filters(weights, starts(planner, layer, taps, weights.shape[1], dot.sums), dot)

@@ -21,7 +21,9 @@ from .._kernels.rows import Lookup, ScatteredReduction, launch_rows
 from .._kernels.unpool import launch_unpool
 from .._runtime.views import ShapeMismatch, View, dense_strides
 from . import contractions
+from .draws import draws_as_torch, plan_coin_flips
 from .gradients import plan_filter_gradient
+from .pause import plan_pause
 from .planner import Planner, axis_last
 from .views import strided_part
 
@@ -29,6 +31,10 @@ NAME = "native"
 
 
 def decline(planner: Planner, node: Node) -> str | None:
+    if node.target is gradients.pause:
+        return None
+    if node.target is gradients.coin_flips and not draws_as_torch(planner.machine.isa):
+        return "this build of torch has a generator of its own"
     if node.target not in _PLANS or "reason" in node.meta:
         return node.meta["reason"]
     if any(0 in planner.shape(each) for each in (node, *node.all_input_nodes)):
@@ -156,7 +162,7 @@ def _unpool(
     return result
 
 
-_PLANS: dict[Any, Callable[..., View]] = {
+_PLANS: dict[Any, Callable[..., Any]] = {
     compute.rows: _rows,
     compute.linear: contractions.plan_linear,
     compute.matmul: contractions.plan_matmul,
@@ -165,6 +171,8 @@ _PLANS: dict[Any, Callable[..., View]] = {
     compute.pool: _pool,
     gradients.filter_gradient: plan_filter_gradient,
     gradients.unpool: _unpool,
+    gradients.coin_flips: plan_coin_flips,
+    gradients.pause: plan_pause,
     movement.concat: _concat,
     movement.pad: _pad,
     movement.overwrite: _overwrite,

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -72,7 +73,7 @@ class Plan:
         self.placements: list[Placement] = []
         self.positions: list[int] = []
         assert settings.isa
-        machine = Machine(settings.isa, torch.get_num_threads())
+        self.machine = machine = Machine(settings.isa, torch.get_num_threads())
         planner = Planner(machine, constants, sizes)
         buffers: list[Buffer] = []
         likenesses, all_sizes = (stencils.likenesses, sizes.shape(stencils.sizes)) if stencils else ({}, ())
@@ -188,6 +189,24 @@ class Plan:
         """`tensors` is indexed by position."""
         try:
             results = self.program.run([to_host(tensors[position]) for position in self.positions])
-        except IndexFault:
-            raise Refusal("an index is out of range, a divisor is 0, or an int8 layer met NaN or infinity") from None
+        except (IndexFault, torch.linalg.LinAlgError) as fault:
+            raise _refusal(fault) from None
         return [export(tensor) for export, tensor in zip(self._results, results)]
+
+    def walk(self, tensors: Sequence[Any]) -> Generator[Any, Any, None]:
+        """As `run`, for a training step. It yields at the pause, and then its results."""
+        try:
+            results = yield from self.program.walk([to_host(tensors[position]) for position in self.positions])
+        except (IndexFault, torch.linalg.LinAlgError) as fault:
+            raise _refusal(fault) from None
+        yield [export(tensor) for export, tensor in zip(self._results, results)]
+
+    @functools.cached_property
+    def read_after_pause(self) -> list[int]:
+        return [self.positions[index] for index in self.program.inputs_after_pause()]
+
+
+def _refusal(fault: Exception) -> Refusal:
+    if isinstance(fault, IndexFault):
+        return Refusal("an index is out of range, a divisor is 0, or an int8 layer met NaN or infinity")
+    return Refusal("a factorization failed, which the model may catch")

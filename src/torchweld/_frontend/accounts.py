@@ -10,12 +10,14 @@ from .backend import DynamoGraph
 from .compiled import Compiled
 from .drivers import Driver
 from .forward import Forward
+from .plan_store import Rate
 from .python_runs import PythonRuns
 
 
 def _compiled_steps(compiled: Compiled, prefix: str) -> Iterable[Step]:
     """A node's plans for different shapes make one step, which shows the newest shape."""
-    for placed, seconds in compiled.plans.times().values():
+    rates = compiled.plans.rates()
+    for key, (placed, seconds) in compiled.plans.times().items():
         yield Step(
             module=".".join(filter(None, (prefix, placed.node.meta["module"]))),
             operators=placed.operators,
@@ -25,6 +27,7 @@ def _compiled_steps(compiled: Compiled, prefix: str) -> Iterable[Step]:
             seconds=seconds,
             share=0.0,
             reason=placed.reason,
+            **rates.get(key, Rate())._asdict(),
         )
 
 

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.fx import Graph
 
 from .. import _pipeline
-from .._capture.adapters import from_host, to_host
+from .._capture.adapters import to_host
 from .._capture.errors import TraceFailed, Uncapturable
 from .._capture.symbols import Place, memory_order, sizes_of
-from .._capture.trace import Function, Output, Shape, Trace, flatten, trace
+from .._capture.trace import Function, Output, Trace, flatten, trace
 from .._engines.constants import Constants, Refusal
 from .._engines.plan import Plan
 from .._engines.planner import is_dense
 from .._engines.stencils import Stencils
+from .._fused.graph import is_constant
 from .._fused.sizes import SizeValues
 from .._quant.error import relative_error, warn_if_large
 from .._runtime.forks import new_lock
@@ -27,21 +28,16 @@ from .._settings import Settings
 from .caches import Outcome
 from .edge_sizes import edge_inputs
 from .gate import Gate
-from .gradients import with_gradients
 from .plan_store import PlanStore
 from .results import builder_of
+from .running import check_writes, plain_torch, run_plan
+from .steps import Graded, StepTrace
+from .training import Trainer
 from .writes import WriteWatch
 
 MAX_TRACES = 32
 _log = logging.getLogger("torchweld")
 _needs_gradient = operator.attrgetter("requires_grad")
-
-
-@contextmanager
-def _plain_torch() -> Iterator[None]:
-    """Constants outlive the call that computes them, so they take on none of its modes."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
-        yield
 
 
 def _description(tensor: torch.Tensor) -> Hashable:
@@ -52,10 +48,14 @@ def _kind_of(tensor: torch.Tensor, grad: bool) -> tuple[Hashable, ...]:
     return tensor.dtype, tensor.is_cpu, grad and tensor.requires_grad
 
 
-def _key_of(inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> tuple[Hashable, ...]:
+def _key_of(inputs: Sequence[Any], state: Sequence[torch.Tensor], trainer: Trainer) -> tuple[Any, ...]:
     """All that a plan is made for. The modes come first."""
     grad, autocast = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+    if grad:
+        trainer.check_usable()
     modes = (
+        # While they are being trained, weights are read at each call, however they were written.
+        tuple(map(_description, state)) if trainer.in_train_mode or (grad and trainer.expected) else None,
         tuple(map(_needs_gradient, state)) if grad else None,
         autocast and torch.get_autocast_dtype("cpu"),
         torch.get_default_dtype(),
@@ -87,9 +87,9 @@ class Variant:
     ) -> None:
         self.trace, self.kind, self.graph = traced, kind, _pipeline.fuse(traced.graph, settings)
         self.descriptions = [_description(tensor) for tensor in (*state, *traced.found)]
-        self.constant_positions = [
-            at for at in range(inputs, inputs + len(self.descriptions)) if at not in traced.written
-        ]
+        placeholders = traced.graph.find_nodes(op="placeholder")
+        self.constant_positions = [node.meta["position"] for node in placeholders if is_constant(node)]
+        self.steps: dict[Graded, list[StepTrace]] = {}
         self.weights: _Weights | None = None
         self.build = builder_of(traced.structure)
         self.checked_gaps = {frozenset[int]()}  # the sets of inputs with gaps in their memory that eager has accepted
@@ -104,7 +104,7 @@ class Variant:
         return [*inputs, *state, *self.trace.found]
 
     def constants_among(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if not self.trace.written and not self.trace.found:
+        if len(self.constant_positions) == len(state) and not self.trace.found:
             return state
         values = self.values_of(inputs, state)
         return [values[at] for at in self.constant_positions]
@@ -117,22 +117,24 @@ class Variant:
 class Compiled:
     """Raises Uncapturable if the function has no graph, and Refusal if this call must run in eager."""
 
-    def __init__(self, function: Function, name: str, settings: Settings, gate: Gate | None = None) -> None:
+    def __init__(
+        self, function: Function, name: str, settings: Settings, gate: Gate | None = None, trains: bool = False
+    ) -> None:
         self.name, self.settings, self.gate = name, settings, gate or Gate()
         self.error: float | None = None  # of lower precision, at the first call
         self.plans = PlanStore()
         self.latest: Variant | None = None  # of the last call
         self._function = function
         self._variants: list[Variant] = []
-        self._lock = new_lock()
-        self._is_trained = False
+        self.lock = new_lock()
+        self._trainer = Trainer(function, trains)
 
     def __call__(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Any:
         """`inputs` are tensors and ints. `state` is the same tensors at every call, though their values may change."""
-        key = _key_of(inputs, state)
+        key = _key_of(inputs, state, self._trainer)
         found = self.plans.get(key)
         if not found or not found[1].watch.holds(found[0].constants_among(inputs, state)):
-            with self._lock:
+            with self.lock:
                 found = self._prepare(key, key[0], inputs, state)
         variant, _, plan = found
         if self.gate.is_warming_up:
@@ -142,12 +144,12 @@ class Compiled:
         if plan.fallback:
             self.gate.permit_fallback(plan.fallback)
         if variant.trace.written:
-            _check_writes(variant.trace.written, values)
+            check_writes(variant.trace.written, values)
         reference = self._reference(variant.trace, inputs, state) if self._awaits_measure() else None
         if variant.trace.lineage or (variant.differentiable and torch.is_grad_enabled()):
-            leaves = self._run_with_gradients(variant, plan, values, len(inputs), len(state))
+            leaves = self._trainer.run(self, variant, plan, values, len(inputs))
         else:
-            leaves = _run(variant.trace, plan, values)
+            leaves = run_plan(variant.trace, plan, values)
         if reference is not None:
             self.error = relative_error([(reference[0], leaves)])
             warn_if_large(self.error, f"on the first call of {self.name}")
@@ -187,36 +189,17 @@ class Compiled:
 
     def retarget(self, settings: Settings) -> None:
         """Fuses the traces again under other settings."""
-        with self._lock:
+        with self.lock:
             self.settings, self.error, self.plans = settings, None, PlanStore()
             for variant in self._variants:
+                variant.steps = {}
                 variant.graph, variant.is_retargeted = _pipeline.fuse(variant.trace.graph, settings), True
 
     def found_tensors(self) -> list[torch.Tensor]:
         return [tensor for variant in self._variants for tensor in variant.trace.found]
 
-    def _run_with_gradients(
-        self, variant: Variant, plan: Plan, values: list[Any], inputs: int, state: int
-    ) -> list[Any]:
-        if self._is_trained:
-            raise Refusal("gradients are being taken, and eager need not run forward twice")
-        traced = variant.trace
-        aliases = any(isinstance(leaf, Output) and leaf.requires_grad and not leaf.is_result for leaf in traced.outputs)
-        if aliases or traced.writes_need_gradients:
-            raise Refusal("an argument or a weight that needs a gradient is returned or changed in place")
-        if not torch.is_grad_enabled():
-            raise Refusal("the model turns gradients on, and returns a tensor that needs one")
-        if any(at >= inputs + state for at in traced.written):
-            raise Refusal("a global tensor is changed in place while gradients are on")
-
-        def rerun(tensors: Sequence[Any]) -> Any:
-            self._is_trained = True
-            return self._function(tensors[:inputs], tensors[inputs:], None)
-
-        return with_gradients(traced, lambda: _run(traced, plan, values), rerun, values[: inputs + state])
-
     def _prepare(
-        self, key: Hashable, modes: Hashable, inputs: Sequence[Any], state: Sequence[torch.Tensor]
+        self, key: Hashable, modes: tuple[Any, ...], inputs: Sequence[Any], state: Sequence[torch.Tensor]
     ) -> tuple[Variant, _Weights, Plan]:
         variant, sizes = self._variant_for(modes, inputs, state)
         values = variant.values_of(inputs, state)
@@ -227,7 +210,7 @@ class Compiled:
             self._check_in_eager(variant.trace, inputs, state)
             variant.checked_gaps.add(gaps)
         tensors, outdated = variant.constants_among(inputs, state), variant.weights
-        with _plain_torch():
+        with plain_torch():
             weights = variant.weights
             if not weights or variant.is_retargeted or not weights.watch.holds(tensors):
                 weights = _Weights(variant.constant_positions, tensors, variant.graph)
@@ -242,13 +225,13 @@ class Compiled:
 
     def _prepare_edges(self, variant: Variant, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> None:
         for edge in edge_inputs(inputs, variant.trace.guard):
-            key = _key_of(edge, state)
+            key = _key_of(edge, state, self._trainer)
             if key not in self.plans:
-                with self._lock, suppress(Refusal, Uncapturable):  # the model need not take such sizes
+                with self.lock, suppress(Refusal, Uncapturable):  # the model need not take such sizes
                     self._prepare(key, key[0], edge, state)
 
     def _variant_for(
-        self, modes: Hashable, inputs: Sequence[Any], state: Sequence[torch.Tensor]
+        self, modes: tuple[Any, ...], inputs: Sequence[Any], state: Sequence[torch.Tensor]
     ) -> tuple[Variant, SizeValues]:
         grad = torch.is_grad_enabled()
         kind = (
@@ -271,6 +254,8 @@ class Compiled:
         if not traced.guard.admit(inputs):
             traced = trace(self._function, inputs, state, ())
         self._check_in_eager(traced, inputs, state)
+        if modes[0] is not None:
+            traced.release_constants(range(len(inputs), len(inputs) + len(state)))
         variant = Variant(traced, kind, len(inputs), state, self.settings)
         self._variants = [*self._variants[1 - MAX_TRACES :], variant]
         return variant, traced.guard.admit(inputs) or SizeValues({})
@@ -301,37 +286,3 @@ def _varying(inputs: Sequence[Any], earlier: Sequence[Variant], cached: Collecti
         return not axis or inputs[position].dim() < 4 or changed
 
     return {place for place, size in sizes_of(inputs).items() if varies(place, size)}
-
-
-def _check_writes(written: Sequence[int], values: Sequence[Any]) -> None:
-    storages = [value.untyped_storage().data_ptr() if isinstance(value, torch.Tensor) else None for value in values]
-    if any(storages.count(storages[at]) > 1 for at in written):
-        raise Refusal("a tensor that is changed in place shares its memory with another")
-
-
-def _run(traced: Trace, plan: Plan, values: Sequence[Any]) -> list[Any]:
-    if torch.is_autocast_enabled("cpu"):
-        with torch.autocast("cpu", enabled=False):  # the graph has its casts already
-            return _run(traced, plan, values)
-    if torch.is_grad_enabled():
-        with torch.no_grad():
-            return _run(traced, plan, values)
-    try:
-        results = plan.run(values)
-    except torch.linalg.LinAlgError:
-        raise Refusal("a factorization failed, which the model may catch") from None
-    for position, device in traced.devices.items():
-        results[position] = from_host(results[position], device)
-    for position, result in zip(traced.written, results):
-        values[position].copy_(result)
-    leaves = []
-    for leaf in traced.outputs:
-        if not isinstance(leaf, Output):
-            leaves.append(torch.Size(plan.sizes.shape(leaf.sizes)) if type(leaf) is Shape else plan.sizes(leaf))
-            continue
-        tensor = (results if leaf.is_result else values)[leaf.position]
-        if leaf.view:
-            shape, strides, offset = plan.sizes.within(leaf.view)
-            tensor = tensor.detach().as_strided(shape, strides, tensor.storage_offset() + offset)
-        leaves.append(tensor)
-    return leaves

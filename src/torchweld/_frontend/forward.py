@@ -31,7 +31,6 @@ _MAX_KINDS_OF_CALL = 16
 _FAILED_TRACE = 4  # counts as this many, so that a forward that counts its calls is soon left to Dynamo
 _KEPT_STATES = 3
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # set while Dynamo watches for frames
-TRAIN_MODE = "train mode runs in eager: call .eval() first"
 
 
 class _State:
@@ -39,7 +38,7 @@ class _State:
 
     def __init__(self, module: nn.Module, replaced: Any, trains: bool) -> None:
         self.snapshot = Snapshot(module)
-        self.in_python = TRAIN_MODE if trains else _why_in_python(self.snapshot, replaced)
+        self.trains, self.in_python = trains, _why_in_python(self.snapshot, replaced)
         self.calls: dict[Hashable, Compiled | Uncapturable] = {}
 
 
@@ -160,7 +159,9 @@ class Forward(StandsForForward):
                 if self._kinds_of_call > _MAX_KINDS_OF_CALL:
                     return Uncapturable("attributes or arguments keep changing")
                 function = ModuleFunction(self.module, state.snapshot.tensors, template)
-                state.calls[key] = Compiled(function, type(self.module).__name__, self.settings, self.gate)
+                state.calls[key] = Compiled(
+                    function, type(self.module).__name__, self.settings, self.gate, state.trains
+                )
             return state.calls[key]
 
     def _dynamo(self) -> Callable[..., Any]:

@@ -1,94 +1,130 @@
-"""Gradients of a compiled call. The forward pass keeps nothing, so backward runs the model again in eager.
+"""A compiled call in autograd's graph.
 
-Each result is a node of its own, linked to the results that it was computed from. So hooks, `retain_grad` and the
-gradient of one result by another work as in eager.
+One node runs the whole backward pass. Each result has a node of its own before that one, linked to the results that it
+was computed from. So hooks, `retain_grad` and the gradient of one result by another work as in eager.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from .._capture.errors import Uncapturable
 from .._capture.lineage import Lineage
-from .._capture.trace import Trace, flatten
-
-Rerun = Callable[[Sequence[Any]], Any]  # the call in eager, on other tensors
-
-
-class _Replay:
-    """The eager run, made when the first result's gradient is asked for and shared with the others."""
-
-    def __init__(self, traced: Trace, rerun: Rerun, values: Sequence[Any]) -> None:
-        self.saved = [
-            None
-            if not torch.is_tensor(value)
-            else value.clone()
-            if at in traced.written or value.is_inference()
-            else value
-            for at, value in enumerate(values)
-        ]
-        self._ints = [None if torch.is_tensor(value) else value for value in values]
-        self._rerun, self._written = rerun, traced.written
-        self._random_state = torch.get_rng_state() if traced.is_random else None
-        self._autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
-        self._done: tuple[list[Any], list[Any]] | None = None
-
-    def sources_and_results(self, saved: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        if self._done is None:
-            with torch.enable_grad(), torch.random.fork_rng([]), torch.autocast("cpu", *self._autocast):
-                if self._random_state is not None:
-                    torch.set_rng_state(self._random_state)
-                # Aliases stop the search for gradients here, even if one input was computed from another.
-                sources = [
-                    number if tensor is None else tensor.clone() if at in self._written else tensor.view_as(tensor)
-                    for at, (tensor, number) in enumerate(zip(saved, self._ints))
-                ]
-                self._done = sources, flatten(self._rerun(sources))[0]
-        return self._done
+from .._capture.trace import Trace
+from .._engines.constants import Refusal
+from .replay import Replay
+from .steps import Graded, Step
 
 
-def _stop_at(tensor: torch.Tensor) -> Any:
-    """The tensor's own node carries its gradient further."""
-    assert tensor.grad_fn
-    return tensor.grad_fn.register_prehook(
-        lambda gradients: tuple(None if at == tensor.output_nr else each for at, each in enumerate(gradients))
-    )
+class Call:
+    """What one call's backward pass may need. `step` is its forward pass, if that was kept for `step.graded`."""
+
+    def __init__(
+        self, replay: Replay, begin: Callable[[Graded, Sequence[Any]], Step], expect: Callable[[Graded], None]
+    ) -> None:
+        self.replay, self.begin, self.expect = replay, begin, expect
+        self.step: Step | None = None
+        self._parents: list[tuple[weakref.ref[torch.Tensor], Any]] = []
+
+    def watch(self, parent: torch.Tensor) -> None:
+        parent.register_hook(lambda _: None).remove()  # makes the dict of hooks, which may outlive the tensor
+        self._parents.append((weakref.ref(parent), parent._backward_hooks))
+
+    def shows_inner_gradients(self) -> bool:
+        """Whether somebody may look at the gradient that flows from one result to another."""
+        asks_for_some = not torch.autograd._is_checkpoint_valid()  # as `torch.autograd.grad` does
+        return asks_for_some or any(hooks or getattr(ref(), "retains_grad", False) for ref, hooks in self._parents)
 
 
-class Recomputed(torch.autograd.Function):
+class CompiledBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, replay: _Replay, lineage: Lineage, leaves: list[Any], *sources_then_parents: Any) -> Any:
-        ctx.replay, ctx.lineage = replay, lineage
-        ctx.save_for_backward(*replay.saved)
+    def forward(ctx: Any, call: Call, results: dict[int, torch.Tensor], *sources: Any) -> Any:
+        ctx.call, ctx.indices = call, list(results)
+        ctx.save_for_backward(*call.replay.saved)
+        ctx.set_materialize_grads(False)
+        return tuple(result.new_empty(()).expand(result.shape) for result in results.values())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        given = {index: gradient for index, gradient in zip(ctx.indices, gradients) if gradient is not None}
+        call, needed = ctx.call, ctx.needs_input_grad[2:]
+        step, call.step = call.step, None
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        # Gradients of gradients, and a batch of gradients under vmap, take eager's operators.
+        if not torch.is_grad_enabled() and all(map(_is_plain, given.values())):
+            with suppress(Refusal, Uncapturable):
+                if step is None or step.graded != tuple(given):
+                    step = None  # frees its memory first
+                    with call.replay.as_before():
+                        step = call.begin(tuple(given), call.replay.values(ctx.saved_tensors))
+                call.expect(step.graded)
+                return None, None, *(each if need else None for each, need in zip(step.finish(given.values()), needed))
+        return None, None, *call.replay.gradients(ctx.saved_tensors, given, (), needed)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_batched = torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._are_functorch_transforms_active()
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not is_batched
+
+
+class CompiledResult(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, lineage: Lineage, leaves: list[Any], _: Any, *sources_then_parents: Any) -> Any:
+        ctx.call, ctx.lineage = call, lineage
+        ctx.save_for_backward(*(call.replay.saved if lineage.parents else ()))
         ctx.set_materialize_grads(False)
         # Detached, a view may be changed in place later, which autograd refuses for a Function's own views.
         return leaves[lineage.indices[0]].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
-        if gradient is None:
-            return (None,) * len(ctx.needs_input_grad)
-        sources, results = ctx.replay.sources_and_results(ctx.saved_tensors)
-        parents, needed = [results[index] for index in ctx.lineage.parents], ctx.needs_input_grad[3:]
-        wanted = [value for value, need in zip((*sources, *parents), needed) if need]
-        with ExitStack() as stack:
-            for parent in parents:
-                stack.enter_context(_stop_at(parent))
-            options = {"allow_unused": True, "retain_graph": True, "create_graph": torch.is_grad_enabled()}
-            found = iter(torch.autograd.grad(results[ctx.lineage.indices[0]], wanted, gradient, **options))  # type: ignore[arg-type]
-        return None, None, None, *(next(found) if need else None for need in needed)
+        needed, (indices, parents, _) = ctx.needs_input_grad[4:], ctx.lineage
+        if gradient is None or not parents or not ctx.call.shows_inner_gradients():
+            return None, None, None, gradient, *[None] * len(needed)
+        return (
+            None,
+            None,
+            None,
+            None,
+            *ctx.call.replay.gradients(ctx.saved_tensors, {indices[0]: gradient}, parents, needed),
+        )
 
 
-def with_gradients(traced: Trace, run: Callable[[], list[Any]], rerun: Rerun, values: Sequence[Any]) -> list[Any]:
-    """`run` is the compiled call, which gives the output's leaves."""
-    replay = _Replay(traced, rerun, values)
-    leaves = run()
-    for lineage in traced.lineage:
-        result = Recomputed.apply(replay, lineage, leaves, *values, *(leaves[index] for index in lineage.parents))
+def connect(traced: Trace, call: Call, leaves: list[Any], values: Sequence[Any]) -> list[Any]:
+    """Gives the output's leaves their places in autograd's graph."""
+
+    def among(positions: Any) -> list[Any]:
+        return [value if at in positions else None for at, value in enumerate(values)]
+
+    results = {lineage.indices[0]: leaves[lineage.indices[0]] for lineage in traced.lineage}
+    tokens = CompiledBackward.apply(call, results, *among({at for each in traced.lineage for at in each.sources}))
+    for lineage, token in zip(traced.lineage, tokens):
+        edges = (*among(lineage.sources), *(leaves[index] for index in lineage.parents)) if lineage.parents else ()
+        result = CompiledResult.apply(call, lineage, leaves, token, *edges)
         for index in lineage.indices:
             leaves[index] = result
-    replay.saved = []  # autograd holds them now, and frees them after backward
+    for index in {index for lineage in traced.lineage for index in lineage.parents}:
+        call.watch(leaves[index])
+    call.replay.saved = []  # autograd holds them now, and frees them after backward
     return leaves
+
+
+def check_differentiable(traced: Trace, values: Sequence[Any]) -> None:
+    """Raises Refusal where only eager gives eager's gradients. `values` are the inputs and the state."""
+    outputs = [leaf for leaf in traced.outputs if getattr(leaf, "requires_grad", False)]
+    if traced.writes_need_gradients or not all(leaf.is_result for leaf in outputs):
+        raise Refusal("an argument or a weight that needs a gradient is returned or changed in place")
+    if not torch.is_grad_enabled():
+        raise Refusal("the model turns gradients on, and returns a tensor that needs one")
+    if any(at >= len(values) for at in traced.written):
+        raise Refusal("a global tensor is changed in place while gradients are on")
+    reached = [lineage.sources for lineage in traced.lineage]
+    # Such a hook would be called with None when that result goes unused.
+    if any(values[at]._backward_hooks for at in frozenset().union(*reached) - frozenset.intersection(*reached)):
+        raise Refusal("a tensor with a hook serves only some of the results")

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .._engines.plan import Placement, Plan
+from .._engines.rates import work_of
 
 MAX_PLANS = 256
 _MAX_BYTES = 32 << 20
+_RATED_PLANS = 16
 _LEAST_PLANS = 8  # however large they are
 
 # For each node and engine, where it last ran and its seconds so far.
 Times: TypeAlias = dict[Hashable, tuple[Placement, float]]
+
+
+class Rate(NamedTuple):
+    rate: float | None = None
+    peak: float | None = None
+    unit: str = ""
 
 
 def _add_times(times: Times, plan: Plan) -> None:
@@ -49,6 +57,22 @@ class PlanStore(dict[Hashable, tuple[Any, Any, Plan]]):
         for key, (variant, weights, _) in list(self.items()):
             if not is_current(variant, weights):
                 self._nbytes -= self.pop(key)[2].nbytes
+
+    def rates(self) -> dict[Hashable, Rate]:
+        """Over the newest plans, in the unit that binds the very newest."""
+        totals: dict[Hashable, tuple[str, float, float, float]] = {}
+        for _, _, plan in reversed(list(self.values())[-_RATED_PLANS:]):
+            seconds, runs = plan.program.seconds(), plan.program.runs
+            for placed, work in work_of(plan) if runs else ():
+                unit, amount, least, taken = totals.setdefault(placed[:3], (work.unit, 0, 0, 0))
+                if unit == work.unit:
+                    taken += sum(seconds[placed.steps])
+                    totals[placed[:3]] = unit, amount + work.amount * runs, least + work.least_seconds * runs, taken
+        return {
+            key: Rate(amount / taken / 1e9, amount / least / 1e9, unit)
+            for key, (unit, amount, least, taken) in totals.items()
+            if taken and least
+        }
 
     def times(self) -> Times:
         times = dict(self._past)

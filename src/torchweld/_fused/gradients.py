@@ -33,7 +33,6 @@ def unpool(gradient: Tensor, places: Tensor | None, size: Sequence[int], geometr
 
 
 def coin_flips(shape: Sequence[int], strides: Sequence[int], chance: float) -> Tensor:
-    """Drawn by torch, so that a seed gives eager's dropout."""
     return torch.empty_strided(shape, strides, dtype=torch.bool, device="cpu").bernoulli_(chance)
 
 

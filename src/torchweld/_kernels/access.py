@@ -57,3 +57,8 @@ def share(total: Number, parts: Value, index: Value) -> tuple[Value, Value]:
 def padded(values: Sequence[int], length: int, filler: int) -> tuple[int, ...]:
     """Lengthened at the front, for a kernel with a fixed number of axes."""
     return (filler,) * (length - len(values)) + tuple(values)
+
+
+def four_axes(values: Sequence[int], filler: int) -> tuple[int, ...]:
+    """The batch's value and three for space, from those of (batch, *space, channel)."""
+    return values[0], *padded(values[1:-1], 3, filler)

@@ -1,96 +1,119 @@
-"""Convolution in which each channel has one filter of its own."""
+"""Convolution in which each channel has one filter of its own. Neighbouring pixels share their loads."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import lanes, loop, spans
+from .._codegen.control import blocks, lanes, loop, spans, when
 from .._codegen.dots import Dot
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Span, Variable
-from .._codegen.values import Number, Value, shuffle, smaller
+from .._codegen.values import Value, constants, smaller, where
 from .._runtime.launch import Int, Launch, Memory
+from .._runtime.memory import round_up
 from .._runtime.views import View
-from .access import share
+from .access import four_axes, offset_of, share, unravel
 from .contraction import Filters
 from .machine import Machine, ceil_div
-from .windows import Epilogue, Pixels, PixelTable, Window, bind_pixels, tap_count, with_table
+from .windows import Epilogue, Tensor, Window, bind_epilogue
 
-_PIXELS = 6  # that share each load of a weight
-_BYTE_PIXELS = 4  # each of which has four sums
-_TABLE_ENTRIES = 2048  # so that the table stays in L1
+_RUN = 7  # pixels of a line. With as many weights and one input, their sums fit in sixteen registers.
+_TABLE_LANES = 8
+
+
+class _Axis(NamedTuple):
+    window: Window
+    size: Int  # of the input
+    stride: Int
 
 
 class _Args(NamedTuple):
-    pixels: Pixels
+    source: Memory
+    batch_stride: Int
+    axes: tuple[_Axis, ...]
+    padding: Memory
+    tensors: tuple[Tensor, ...]
+    sizes: tuple[Int, ...]  # of the result: the batch and three axes of space
     weights: Memory
     starts: Memory
     channels: Int
-    tasks: Int
-
-
-def pack_bytes(values: torch.Tensor, lanes: int, shift: bool) -> torch.Tensor:
-    """Weights, or the sums' starts, in the order and form that the dot instruction's kernel reads them.
-
-    It loads four vectors' worth of channels at once. Each of its four sums takes one byte of every lane, by weights
-    that are zero in the other three. The channels that are left over get a lane each.
-    """
-    values = values.to(torch.int32) & 0xFF if shift else values.to(torch.int32)
-    blocked = values.shape[-1] // (4 * lanes) * 4 * lanes
-    blocks = values[..., :blocked].unflatten(-1, (blocked // (4 * lanes), lanes, 4))
-    blocks = blocks << torch.arange(0, 32, 8, dtype=torch.int32) if shift else blocks
-    return torch.cat([blocks.transpose(-1, -2).flatten(-3), values[..., blocked:]], -1)
+    tasks: tuple[Int, ...]  # along the lines and the channels
 
 
 @dataclass(frozen=True)
 class Depthwise:
+    """Specialised on the window along a line, so that it is known which pixels meet which inputs."""
+
     epilogue: Epilogue
     dot: Dot
+    taps: int
+    step: int
+    dilation: int
+
+    @property
+    def reach(self) -> list[int]:
+        """The inputs of a line that a run of pixels reads, from the first pixel's first."""
+        return sorted({pixel * self.step + tap * self.dilation for pixel in range(_RUN) for tap in range(self.taps)})
+
+    @property
+    def pitch(self) -> int:
+        return round_up(len(self.reach), _TABLE_LANES)
 
     def emit(self, args: _Args, task: Value, scratch: Pointer) -> None:
-        first, stop = share(math.prod(args.pixels.sizes), args.tasks, task)
-        count = stop - first
-        table = PixelTable(args.pixels, self.epilogue, scratch, 0, first, count)
-        height = _PIXELS if self.dot.group == 1 else _BYTE_PIXELS
-        with loop(0, count, height) as top:
-            # Past the end, the last pixel is simply computed again.
-            rows = [smaller(top + row, count - 1) for row in range(height)]
-            blocked: Number = 0
-            if self.dot.group > 1:
-                blocked = args.channels & -(4 * lanes())
-                with loop(0, blocked, 4 * lanes()) as channel:
-                    self._emit_block(args, table, rows, channel)
-            for span in spans(blocked, args.channels):
-                sums = self._sums(args, table, rows, [span], lambda pixel, span=span: pixel[span].to(self.dot.lane))  # type: ignore[misc]
-                for row, (total,) in zip(rows, sums):
-                    table.finish(table.rows(row), span, total)
+        line_task, channel_task = unravel(task, args.tasks)
+        vectors = share((args.channels + (lanes() - 1)) // lanes(), args.tasks[1], channel_task)
+        channels = vectors[0] * lanes(), smaller(vectors[1] * lanes(), args.channels)
+        runs, table = (args.sizes[3] + (_RUN - 1)) // _RUN, scratch.view(torch.int64)
+        first, stop = share(math.prod(args.sizes[:3]) * runs, args.tasks[0], line_task)
+        with loop(first // runs, (stop + runs - 1) // runs) as line:
+            place, begun = unravel(line, args.sizes[:3]), line * runs
+            left, right = where(first > begun, first - begun, 0) * _RUN, smaller((stop - begun) * _RUN, args.sizes[3])
+            with blocks(left, right, _RUN) as (x, count):
+                self._fill(args, table, place, x)
+                origins = [tensor.start + offset_of([*place, x], tensor.pixels) for tensor in args.tensors]
+                for span in spans(*channels):
+                    for pixel, total in enumerate(self._sums(args, table, span)):
+                        rows = [origin + tensor.pixels[3] * pixel for origin, tensor in zip(origins, args.tensors)]
+                        with when(count > pixel):
+                            self.epilogue.finish(args.tensors, rows, span, total)
 
-    def _emit_block(self, args: _Args, table: PixelTable, rows: list[Value], channel: Value) -> None:
-        width = lanes()
-        parts = [Span(channel + part * width, width) for part in range(4)]
-        sums = self._sums(args, table, rows, parts, lambda pixel: pixel[Span(channel, 4 * width)].bits_as(torch.int32))
-        for row, (a, b, c, d) in zip(rows, sums):
-            halves, starts = (shuffle(a, b, range(2 * width)), shuffle(c, d, range(2 * width))), table.rows(row)
-            for part, span in enumerate(parts):
-                picks = [at % 4 * width + at // 4 for at in range(part * width, (part + 1) * width)]
-                table.finish(starts, span, shuffle(*halves, picks))
+    def _fill(self, args: _Args, table: Pointer, place: Sequence[Value], x: Value) -> None:
+        """For each line of the window, the addresses of the inputs that the run reads."""
+        deep, high, wide = args.axes
+        reach = self.reach + self.reach[-1:] * (self.pitch - len(self.reach))
+        with loop(0, deep.window.taps) as i, loop(0, high.window.taps) as j:
+            z, y = (
+                at * axis.window.step + tap * axis.window.dilation + axis.window.start
+                for at, tap, axis in zip(place[1:], (i, j), (deep, high))
+            )
+            line = args.source + offset_of([place[0], z, y], [args.batch_stride, deep.stride, high.stride])
+            limit = where((z >= 0) & (z < deep.size) & (y >= 0) & (y < high.size), wide.size, 0)
+            origin, nbytes = x * self.step + wide.window.start, wide.stride * line.dtype.itemsize
+            for at in range(0, self.pitch, _TABLE_LANES):
+                offsets = constants(reach[at : at + _TABLE_LANES], torch.int64)
+                inside = (offsets + origin >= 0) & (offsets + origin < limit)
+                addresses = offsets * nbytes + (line.address + origin * nbytes)
+                entries = Span((i * high.window.taps + j) * self.pitch + at, _TABLE_LANES)
+                table[entries] = where(inside, addresses, args.padding.address)
 
-    def _sums(
-        self, args: _Args, table: PixelTable, rows: list[Value], parts: list[Span], load: Callable[[Pointer], Value]
-    ) -> list[list[Value]]:
-        totals = [[Variable(args.starts[span]) for span in parts] for _ in rows]
-        with loop(0, tap_count(args.pixels)) as tap:
-            weights = [(args.weights + tap * args.channels)[span] for span in parts]
-            for row, row_totals in zip(rows, totals):
-                x = load(Pointer.at(table.inputs[tap * args.pixels.pitch + row], args.pixels.source.dtype))
-                for weight, total in zip(weights, row_totals):
-                    total.value = self.dot(total.value, x, weight)
-        return [[total.value for total in row_totals] for row_totals in totals]
+    def _sums(self, args: _Args, table: Pointer, span: Span) -> list[Value]:
+        totals = [Variable(args.starts[span]) for _ in range(_RUN)]
+        with loop(0, args.axes[0].window.taps * args.axes[1].window.taps) as line:
+            weights: dict[int, Value] = {}
+            for entry, offset in enumerate(self.reach):
+                x = Pointer.at(table[line * self.pitch + entry], args.source.dtype)[span].to(self.dot.lane)
+                for pixel, total in enumerate(totals):
+                    tap, between = divmod(offset - pixel * self.step, self.dilation)
+                    if not between and 0 <= tap < self.taps:
+                        if tap not in weights:
+                            weights[tap] = (args.weights + (line * self.taps + tap) * args.channels)[span]
+                        total.value = self.dot(total.value, x, weights[tap])
+        return [total.value for total in totals]
 
 
 def launch_depthwise(
@@ -103,17 +126,18 @@ def launch_depthwise(
     operands: Sequence[View],
     result: View,
 ) -> Launch:
-    """As `launch_contraction`, with one group, and weights of the axes (tap, channel)."""
+    """As `launch_contraction`, with one group, and weights of the axes (tap, channel). A byte gets a whole lane."""
     taps, channels = filters.panels.shape
-    pixels, epilogue = bind_pixels(source, windows, padding, formula, operands, result)
-    rows = math.prod(pixels.sizes)
-    wanted = machine.task_count(rows * ceil_div(channels, machine.isa.lanes) * (taps + 4))
-    fitting = ceil_div(rows, max(_TABLE_ENTRIES // taps, 4 * _PIXELS) * machine.threads) * machine.threads
-    tasks = min(max(wanted, fitting if wanted > 1 or rows * taps > _TABLE_ENTRIES else 1), ceil_div(rows, _PIXELS))
-    pixels, table_bytes = with_table(pixels, ceil_div(rows, tasks))
-    return Launch(
-        Depthwise(epilogue, filters.dot),
-        _Args(pixels, filters.panels, filters.starts, channels, tasks),
-        tasks,
-        table_bytes,
+    strides = [four_axes(view.expand(result.shape).strides[1:], 0) for view in (result, *operands)]
+    tensors, epilogue = bind_epilogue(formula, operands, result, strides)
+    slides, sizes = [Window()] * (3 - len(windows)) + list(windows), four_axes(result.shape[1:], 1)
+    axes = tuple(map(_Axis, slides, four_axes(source.shape[1:], 1)[1:], four_axes(source.strides[1:], 0)[1:]))
+    vectors, runs = ceil_div(channels, machine.isa.lanes), math.prod(sizes[:3]) * ceil_div(sizes[3], _RUN)
+    wanted = machine.task_count(runs * _RUN * vectors * (taps / 2 + 4))
+    # Few runs would not share out evenly.
+    tasks = (wanted, 1) if runs >= 3 * wanted else (min(ceil_div(wanted, vectors), runs), min(wanted, vectors))
+    kernel = Depthwise(epilogue, filters.dot, *windows[-1][:3])
+    args = _Args(
+        source, source.strides[1], axes, padding, tensors, sizes, filters.panels, filters.starts, channels, tasks
     )
+    return Launch(kernel, args, math.prod(tasks), 8 * kernel.pitch * (taps // kernel.taps))

@@ -16,7 +16,7 @@ from .._codegen.values import Value, constant, where
 from .._codegen.vector_math import maximum
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.views import View
-from .access import offset_of, padded, share, unravel
+from .access import four_axes, offset_of, share, unravel
 from .machine import Machine
 
 
@@ -74,11 +74,6 @@ class Pool:
                 pooled = best.value / count.to(torch.float32) if self.kind == "mean" else best.value
                 result = args.result + offset_of(pixel, args.result_strides)
                 result[span] = found.value if self.kind == "argmax" else pooled
-
-
-def four_axes(values: Sequence[int], filler: int) -> tuple[int, ...]:
-    """The batch's value and three for space, from those of (batch, *space, channel)."""
-    return values[0], *padded(values[1:-1], 3, filler)
 
 
 def three_ranges(ranges: Sequence[Ranges]) -> list[Ranges]:

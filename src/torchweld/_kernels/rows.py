@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,9 @@ from .machine import Machine, ceil_div
 
 _KEPT_AXES = 4
 _REDUCED_AXES = 2  # beside the one that the vectors may follow
+_GROUP = 4  # vectors that are combined before they meet the running total, which each must wait for
+_CHEAP = 30  # instructions. A dearer formula hides that wait.
+_Walk = Callable[[int], Iterator[list[Span]]]
 
 
 class ScatteredReduction(Exception):
@@ -74,6 +78,15 @@ def _reduction(term: Formula) -> tuple[Callable[[Value, Value], Value], Value]:
     return (maximum, constant(least, dtype)) if term.op == "amax" else (minimum, constant(most, dtype))
 
 
+def _groups(width: Value, count: int) -> Iterator[list[Span]]:
+    """Walks a row `count` vectors at a time, and what is left one by one."""
+    grouped = width & -(count * lanes()) if count > 1 else 0
+    if count > 1:
+        with loop(0, grouped, count * lanes()) as start:
+            yield [Span(start + at * lanes(), lanes()) for at in range(count)]
+    yield from ([span] for span in spans(grouped, width))
+
+
 @dataclass(frozen=True)
 class Rows:
     formula: Formula
@@ -93,25 +106,29 @@ class Rows:
             with loop(inner, inner + run) as position:
                 starts = [tensor.start + offset_of([*outer, position], tensor.kept) for tensor in args.tensors]
                 if self.reduces_lanes:
-                    self._emit_row(args, starts, lambda: spans(0, args.width), SCALAR)
+                    self._emit_row(args, starts, partial(_groups, args.width), SCALAR)
                 else:
                     for span in spans(left, right):
-                        self._emit_row(args, starts, lambda span=span: iter([span]), span)  # type: ignore[misc]
+                        self._emit_row(args, starts, lambda _, span=span: iter([[span]]), span)  # type: ignore[misc]
             row.value += run
 
-    def _emit_row(self, args: _Args, starts: list[Pointer], walk: Callable[[], Iterator[Span]], single: Span) -> None:
+    def _emit_row(self, args: _Args, starts: list[Pointer], walk: _Walk, single: Span) -> None:
         """One pass over the reduced axes for each depth of reduction, then one that writes the result."""
         known: dict[Formula, Value] = {}
         pending = [term for term in self.formula.terms if term.op in REDUCTIONS]
         while pending:
             ready = [term for term in pending if not any(other in term.args[0].terms for other in pending)]
             totals = {term: Variable(_reduction(term)[1].spread(lanes())) for term in ready}
+            is_cheap = cost_of(self.formula) <= _CHEAP
             with self._reduced_axes(args, starts) as rows:
-                for span in walk():
+                for group in walk(_GROUP if is_cheap else 1):
                     for term, total in totals.items():
                         combine, neutral = _reduction(term)
-                        value = self._evaluate(term.args[0], args, rows, span, known).to(neutral.dtype)
-                        value = value if span.mask is None else where(span.mask, value, neutral)
+                        values = [self._evaluate(term.args[0], args, rows, span, known) for span in group]
+                        while len(values) > 1:
+                            values = [combine(*pair) for pair in zip(values[::2], values[1::2])]
+                        value, mask = values[0].to(neutral.dtype), group[0].mask
+                        value = value if mask is None else where(mask, value, neutral)
                         total.value = combine(total.value, value.spread(lanes()))
             for term, total in totals.items():
                 value = fold_lanes(_reduction(term)[0], total.value) if self.reduces_lanes else total.value
@@ -124,7 +141,7 @@ class Rows:
 
         if known and self.keeps_shape:
             with self._reduced_axes(args, starts) as rows:
-                for span in walk():
+                for (span,) in walk(1):
                     write(rows, span)
         else:
             write(starts, single)

@@ -15,9 +15,9 @@ from .._codegen.memory import Pointer, Variable
 from .._codegen.values import Value, constant, where
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.views import View
-from .access import offset_of, share, unravel
+from .access import four_axes, offset_of, share, unravel
 from .machine import Machine
-from .pool import Ranges, four_axes, three_ranges
+from .pool import Ranges, three_ranges
 
 
 class _Tensor(NamedTuple):

@@ -1,4 +1,4 @@
-"""What contractions and depthwise convolutions share: a table of each output pixel's addresses, and the epilogue."""
+"""What the kernels of layers share: a table of each output pixel's addresses, and the epilogue."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class _Axis(NamedTuple):
     stride: Int
 
 
-class _Tensor(NamedTuple):
+class Tensor(NamedTuple):
     start: Memory
     group: Int
     pixels: tuple[Int, ...]
@@ -51,7 +51,7 @@ class Pixels(NamedTuple):
     source_batch: Int
     axes: tuple[_Axis, ...]
     padding: Memory  # a row that stands for every pixel outside the source
-    tensors: tuple[_Tensor, ...]  # the result, then the epilogue's operands
+    tensors: tuple[Tensor, ...]  # the result, then the epilogue's operands
     pitch: Int  # of the table
 
 
@@ -62,6 +62,33 @@ class Epilogue:
     formula: Formula
     accesses: tuple[Access, ...]
     varies: tuple[bool, ...]  # from pixel to pixel
+
+    def finish(self, tensors: Sequence[Tensor], rows: Sequence[Pointer], span: Span, total: Value) -> None:
+        """Puts a vector of sums through the formula, and stores it. `rows` are where one pixel's channels start."""
+
+        def visit(term: Formula, inputs: list[Value]) -> Value:
+            if term.op != "operand":
+                return emit_term(term, inputs, span.mask)
+            at = term.detail
+            return self.accesses[at].load(rows[at], tensors[at].channel, span) if at else total.to(torch.float32)
+
+        self.accesses[0].store(rows[0], tensors[0].channel, span, self.formula.fold(visit))
+
+
+def bind_epilogue(
+    formula: Formula, operands: Sequence[View], result: View, strides: Sequence[Sequence[int]] = ()
+) -> tuple[tuple[Tensor, ...], Epilogue]:
+    """Every view has the axes (group, *pixels, channel). `strides` may stand for those of the pixels."""
+    views = [result, *(view.expand(result.shape) for view in operands)]
+    strides = strides or [view.strides[1:-1] for view in views]
+    channel_strides = [1 if result.shape[-1] == 1 else view.strides[-1] for view in views]
+    tensors = tuple(
+        Tensor(view, view.strides[0], padded(each, PIXEL_AXES, 0), channel)
+        for view, each, channel in zip(views, strides, channel_strides)
+    )
+    # A bias stays out of the table. One pixel alone says nothing, so it takes the common case: no new kernel.
+    varies = tuple(view.buffer.constant is None or any(each) for view, each in zip(views, strides))
+    return tensors, Epilogue(formula, tuple(map(Access.of, channel_strides)), varies)
 
 
 def bind_pixels(
@@ -77,15 +104,8 @@ def bind_pixels(
     batch, *others = padded(source_strides, PIXEL_AXES, 0)
     slides = [Window()] * (PIXEL_AXES - 1 - len(windows)) + list(windows)
     axes = tuple(map(_Axis, slides, padded(source_sizes, PIXEL_AXES, 1)[1:], others))
-    channel_strides = [1 if result.shape[-1] == 1 else view.strides[-1] for view in views]
-    tensors = tuple(
-        _Tensor(view, view.strides[0], padded(each, PIXEL_AXES, 0), channel)
-        for view, each, channel in zip(views, strides, channel_strides)
-    )
-    pixels = Pixels(padded(sizes, PIXEL_AXES, 1), source, source.strides[0], batch, axes, padding, tensors, 0)
-    # A bias stays out of the table. One pixel alone says nothing, so it takes the common case: no new kernel.
-    varies = tuple(view.buffer.constant is None or any(each) for view, each in zip(views, strides))
-    return pixels, Epilogue(formula, tuple(map(Access.of, channel_strides)), varies)
+    tensors, epilogue = bind_epilogue(formula, operands, result, strides)
+    return Pixels(padded(sizes, PIXEL_AXES, 1), source, source.strides[0], batch, axes, padding, tensors, 0), epilogue
 
 
 def tap_count(pixels: Pixels) -> Int:
@@ -149,13 +169,4 @@ class PixelTable:
         ]
 
     def finish(self, rows: list[Pointer], span: Span, total: Value) -> None:
-        """Puts a vector of sums through the epilogue, and stores it."""
-        accesses, tensors = self._epilogue.accesses, self._pixels.tensors
-
-        def visit(term: Formula, inputs: list[Value]) -> Value:
-            if term.op != "operand":
-                return emit_term(term, inputs, span.mask)
-            at = term.detail
-            return accesses[at].load(rows[at], tensors[at].channel, span) if at else total.to(torch.float32)
-
-        accesses[0].store(rows[0], tensors[0].channel, span, self._epilogue.formula.fold(visit))
+        self._epilogue.finish(self._pixels.tensors, rows, span, total)

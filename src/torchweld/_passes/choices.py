@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, Node
 
+from .._codegen.dots import has_bf16_dot
 from .._fused import compute
 from .._fused.graph import Level, add_node, arguments, is_constant, level_of, nodes_of, shape_of
 from .._quant.recipe import Layer
@@ -60,6 +61,11 @@ def _choose(path: str, layer: Node, settings: Settings) -> Choice:
 
 def choose_precisions(graph: Graph, settings: Settings) -> None:
     """While calibrating, every layer's input goes to an observer instead."""
+    # Weights that change at each step are rounded at each step, which pays only with the dot instruction.
+    if settings.dtype == torch.bfloat16 and settings.isa and has_bf16_dot(settings.isa):
+        for layer in nodes_of(graph, compute.linear, compute.conv):
+            if not is_constant(arguments(layer)[1]) and settings.observations is None:
+                layer.meta["choice"] = Choice("bf16")
     for path, layer in _named_layers(graph, settings).items():
         if settings.observations is None:
             layer.meta["choice"] = _choose(path, layer, settings)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch.fx import Graph, Node
 
 from .._codegen.formula import REDUCTIONS, Formula, operand
@@ -111,6 +112,17 @@ def _fuse_rows(graph: Graph, join: Callable[[_Rows, _Rows], _Rows | None]) -> No
         for node in reversed(nodes_of(graph, compute.rows)):
             while any(absorb(node, source) for source in node.all_input_nodes):
                 changed = True
+
+
+def repeat_widenings(graph: Graph) -> None:
+    """Each reader of a cheap function of one mask computes it anew, so that only the mask is ever stored."""
+    for node in reversed(nodes_of(graph, compute.rows)):
+        rows = _Rows(*arguments(node))
+        is_of_a_mask = [dtype_of(source) for source in rows.operands] == [torch.bool] and not rows.axes
+        if is_of_a_mask and level_of(node) is Level.RUNTIME and cost_of(rows.formula) <= _CHEAP:
+            for user in [user for user in node.users if user.target is compute.rows][1:]:
+                with graph.inserting_before(user):
+                    user.replace_input_with(node, graph.node_copy(node))
 
 
 def fuse_elementwise(graph: Graph) -> None:

@@ -46,7 +46,8 @@ def lower_precisions(graph: Graph, settings: Settings) -> None:
 def _to_bf16(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
     x = arguments(layers[0])[0]
     for layer in layers:
-        layer.update_arg(1, b.cast(arguments(layer)[1], torch.bfloat16))
+        if is_constant(arguments(layer)[1]):  # any other is rounded as it is packed
+            layer.update_arg(1, b.cast(arguments(layer)[1], torch.bfloat16))
     # Without the dot instruction the arithmetic is fp32's, and narrow inputs would only lose digits.
     has_dot = settings.uses_onednn or (settings.isa is not None and has_bf16_dot(settings.isa))
     channels = shape_of(x)[1 if layers[0].target is compute.conv else -1]

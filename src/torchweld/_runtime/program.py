@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ class TorchCall(NamedTuple):
     function: Callable[..., Sequence[Any]]
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
+    pauses: bool = False  # the function is a generator, and `Program.walk` passes on what it yields
 
 
 @dataclass
@@ -90,6 +92,7 @@ class Program:
         self._scratch_at = counter_bytes(len(steps), threads)
         self._workspace_bytes = self._arena_at + arena_bytes
         self._addresses = ctypes.c_int64 * (FAULT_SLOT + len(self._slots) + 1)
+        self.runs = 0
         self._table_address = self._table.ctypes.data
 
     def _slot(self, buffer: Buffer) -> int:
@@ -166,9 +169,7 @@ class Program:
         """The inputs must have the dtypes, shapes and strides that the steps were planned for."""
         tensors: dict[int, Any] = dict(zip(self._inputs, inputs))
         workspace = _take_workspace(self._workspace_bytes)
-        addresses = self._addresses()
-        addresses[ARENA_SLOT] = workspace.address + self._arena_at
-        addresses[FAULT_SLOT] = ctypes.addressof(addresses) + 8 * (len(addresses) - 1)
+        addresses = self._begin_run(workspace)
         try:
             for stage in self._stages:
                 if stage.call:
@@ -180,6 +181,41 @@ class Program:
         finally:
             _idle_workspaces.append(workspace)
         return [tensors[slot] for slot in self._outputs]
+
+    def walk(self, inputs: Sequence[torch.Tensor]) -> Generator[Any, Any, list[Any]]:
+        """As `run`, for a program that pauses. It holds its workspace until it ends or is dropped."""
+        tensors: dict[int, Any] = dict(zip(self._inputs, inputs))
+        workspace = _take_workspace(self._workspace_bytes)
+        addresses = self._begin_run(workspace)
+        try:
+            for stage in self._stages:
+                if stage.call and stage.call.pauses:
+                    handed = (self._slots[buffer] for buffer in stage.call.reads)
+                    exchange: Any = stage.call.function(*map(tensors.__getitem__, handed))
+                    given = yield from exchange
+                    tensors.update(zip(map(self._slots.__getitem__, stage.call.writes), given))
+                elif stage.call:
+                    self._run_call(stage, stage.call, tensors)
+                else:
+                    self._run_launches(stage, tensors, addresses, workspace)
+                for slot in stage.drops:
+                    del tensors[slot]
+        finally:
+            _idle_workspaces.append(workspace)
+        return [tensors[slot] for slot in self._outputs]
+
+    def inputs_after_pause(self) -> list[int]:
+        """The indices of the inputs that are read then."""
+        later = itertools.dropwhile(lambda stage: not (stage.call and stage.call.pauses), self._stages)
+        slots = {slot for stage in later for slot in stage.binds}
+        return [index for index, slot in enumerate(self._inputs) if slot in slots]
+
+    def _begin_run(self, workspace: _Workspace) -> Any:
+        self.runs += 1
+        addresses = self._addresses()
+        addresses[ARENA_SLOT] = workspace.address + self._arena_at
+        addresses[FAULT_SLOT] = ctypes.addressof(addresses) + 8 * (len(addresses) - 1)
+        return addresses
 
     def _run_call(self, stage: _Stage, call: TorchCall, tensors: dict[int, Any]) -> None:
         started = time.perf_counter_ns()

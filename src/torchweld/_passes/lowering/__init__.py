@@ -13,7 +13,9 @@ from ..._fused.graph import Level, Spec, add_node, dtype_of, leaves, level_of, s
 
 # These register the rules.
 from . import elementwise, gradients, indexing, layers, norms, reductions, resampling, views  # noqa: F401
-from .builder import DRAWING_RULES, FREE_RULES, RULES, Builder, Declined, first_spec
+from .builder import EFFECT_RULES, FREE_RULES, RULES, Builder, Declined, first_spec
+
+_SKIP_EMPTY_INPUTS = indexing.cat, gradients.batch_norm
 
 
 def lower(captured: Graph) -> Graph:
@@ -37,13 +39,13 @@ def lower(captured: Graph) -> Graph:
 
 def _apply_rule(graph: Graph, node: Node, args: Any, kwargs: Any) -> Any:
     rule = RULES.get(node.target) or RULES.get(getattr(node.target, "overloadpacket", None))
-    if node.meta.get("has_effect") and rule not in DRAWING_RULES:
+    if node.meta.get("has_effect") and rule not in EFFECT_RULES:
         raise Declined("draws random numbers or may have side effects")
     if rule is None:
         raise Declined("no kernel for this operator")
     if rule not in FREE_RULES:
         inputs = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, Node)]
-        if rule not in DRAWING_RULES and all(level_of(source) is not Level.RUNTIME for source in inputs):
+        if rule not in EFFECT_RULES and all(level_of(source) is not Level.RUNTIME for source in inputs):
             raise Declined("known before the call")
         first: Spec = first_spec(node.meta["spec"])
         # A constant with no axes is a wrapped Python number, which takes on the others' dtype.
@@ -51,7 +53,7 @@ def _apply_rule(graph: Graph, node: Node, args: Any, kwargs: Any) -> Any:
         for dtype in (*dtypes, first.dtype):
             if dtype not in DTYPES:
                 raise Declined(f"no kernel for {dtype}")
-        if rule is not indexing.cat and any(0 in shape for shape in (first.shape, *map(shape_of, inputs))):
+        if rule not in _SKIP_EMPTY_INPUTS and any(0 in shape for shape in (first.shape, *map(shape_of, inputs))):
             raise Declined("a tensor is empty")
     return rule(Builder(graph, node), *args, **kwargs)
 

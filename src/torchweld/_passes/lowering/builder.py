@@ -18,22 +18,22 @@ _R = TypeVar("_R", bound=Rule)
 RULES: dict[Any, Rule] = {}
 # These rules take any dtype, and constants too. The others leave constants to torch, which computes them once.
 FREE_RULES: set[Rule] = set()
-DRAWING_RULES: set[Rule] = set()  # these draw the random numbers that their operator would
+EFFECT_RULES: set[Rule] = set()  # these keep their operator's effect, such as a draw of random numbers
 
 
 class Declined(Exception):
     """The rule cannot take this node, which then runs in ATen. The message is shown by `explain`."""
 
 
-def lowers(*ops: Any, free: bool = False, draws: bool = False) -> Callable[[_R], _R]:
+def lowers(*ops: Any, free: bool = False, effects: bool = False) -> Callable[[_R], _R]:
     """Registers a rule for overloads or whole packets. It takes a Builder, then the operator's own arguments."""
 
     def register(rule: _R) -> _R:
         RULES.update(dict.fromkeys(ops, rule))
         if free:
             FREE_RULES.add(rule)
-        if draws:
-            DRAWING_RULES.add(rule)
+        if effects:
+            EFFECT_RULES.add(rule)
         return rule
 
     return register

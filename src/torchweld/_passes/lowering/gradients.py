@@ -156,25 +156,33 @@ for _rank in (2, 3):
     lowers(getattr(aten, f"adaptive_max_pool{_rank}d_backward"))(partial(_adaptive_pool, _rank))
 
 
+@lowers(gradients.pause, free=True, effects=True)
+def pause(b: Builder, handed: Sequence[Node], layouts: Any) -> Node:
+    node = b.add(gradients.pause, handed, layouts, shape=(), dtype=torch.bool)
+    node.meta.update(spec=b.results, level=Level.RUNTIME, has_effect=True, operators=("hand over",))
+    return node
+
+
 def _coin_flips(b: Builder, spec: Spec, chance: Any) -> Node:
     if not isinstance(chance, (int, float)) or not 0 <= chance <= 1:
         raise Declined("the chance is not a number from 0 to 1")
     flips = b.add(gradients.coin_flips, spec.shape, spec.strides, chance, shape=spec.shape, dtype=torch.bool)
     flips.meta.update(spec=spec._replace(dtype=torch.bool), level=Level.RUNTIME, has_effect=True)
-    flips.meta.update(reason="torch draws the random numbers, so that a seed gives eager's")
     return flips
 
 
-@lowers(aten.bernoulli.p, draws=True)
+@lowers(aten.bernoulli.p, effects=True)
 def bernoulli(b: Builder, _: Node, chance: float, generator: None = None) -> Node:
     return b.cast(_coin_flips(b, b.result, chance), b.result.dtype)
 
 
-@lowers(aten.native_dropout.default, draws=True)
+@lowers(aten.native_dropout.default, effects=True)
 def dropout(b: Builder, x: Node, chance: float, training: bool | None) -> list[Node]:
     require_float(b, x)
-    if training is False or chance == 1:
-        raise Declined("drops nothing, or everything")
+    if training is False:
+        raise Declined("drops nothing")
+    if chance == 1:  # eager draws nothing then
+        return [b.map(lambda x: x * 0, x), b.expand(b.scalar(False, torch.bool), b.result.shape)]
     kept = _coin_flips(b, b.results[1], 1 - chance)
     return [scale_kept(b, x, kept, 1 / (1 - chance)), kept]
 

@@ -1,0 +1,160 @@
+"""When a convolution takes Winograd's way, and its weights as that kernel reads them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from .._codegen.dots import FP32
+from .._codegen.formula import Formula
+from .._fused.graph import Size, is_constant, shape_of
+from .._fused.sizes import SizeValues
+from .._kernels.contraction import Filters
+from .._kernels.machine import ceil_div
+from .._kernels.packing import pack_weights
+from .._kernels.patches import Axis, bind_grid, launch_points
+from .._kernels.tile import best_tile
+from .._kernels.toom_cook import MOST_POINTS, Scheme, matrices
+from .._kernels.windows import Window
+from .._kernels.winograd import Method, cycles, launch_winograd, with_fetching
+from .._runtime.memory import round_up
+from .._runtime.views import View, dense_strides
+from . import filters
+from .constants import PAGES
+from .filters import Layer
+from .planner import Planner
+
+_ALONE = Scheme(1, 1)
+_MOST_POINTS_IN_A_PLANE = 6  # along each axis, since the two axes' rounding errors multiply
+_LEAST_DEPTH = 16
+_WORTHWHILE = 0.85  # of the direct kernel's time
+# Plans of one trace share their weights. So by the layer's rank: the size that a varying input is taken to have, and
+# the least that the layer's result then is.
+_USUAL_SIZES = {1: (48, 128), 2: (224, 7)}
+_TRAINING_BATCH = 8
+
+
+def _methods(down: int, across: int) -> Iterator[Method]:
+    if down > 1:
+        for outputs in (2, 3, 4):
+            schemes = Scheme(outputs, down), Scheme(outputs, across) if across > 1 else _ALONE
+            if max(scheme.points for scheme in schemes) <= _MOST_POINTS_IN_A_PLANE:
+                yield Method(*schemes)
+    elif across > 1:
+        yield from (
+            Method(_ALONE, Scheme(outputs, across)) for outputs in (4, 6) if outputs + across - 1 <= MOST_POINTS
+        )
+        yield Method(_ALONE, Scheme(4, 4), ceil_div(across, 4))
+
+
+@functools.lru_cache(maxsize=1024)
+def _cheapest(
+    lanes: int, windows: tuple[Window, ...], batch: int, outputs: tuple[int, ...], depth: int, columns: int
+) -> Method | None:
+    def cost(method: Method) -> float:
+        down, across = (
+            (ceil_div(count, abs(window.dilation) * scheme.outputs) + more) * abs(window.dilation)
+            for count, window, scheme, more in zip(outputs, windows, method[:2], (0, method.pieces - 1))
+        )
+        weights = 4 * method.points * method.pieces * depth * columns
+        return with_fetching(cycles(method, lanes, batch * down * across, depth, columns), weights)
+
+    taps = math.prod(window.taps for window in windows)
+    direct = batch * math.prod(outputs) * (taps * depth + 8) * ceil_div(columns, lanes) / 2
+    best = min(_methods(*(window.taps for window in windows)), key=cost, default=None)
+    return best if best and cost(best) < _WORTHWHILE * with_fetching(direct, 4 * taps * depth * columns) else None
+
+
+def _two(windows: Sequence[Window]) -> tuple[Window, ...]:
+    return (Window(), *windows)[-2:]
+
+
+def _usual(size: Size, rank: int) -> int:
+    if isinstance(size, int):
+        return size
+    given, least = _USUAL_SIZES[rank]
+    try:
+        return max(SizeValues({symbol.name: given for symbol in size.free_symbols})(size), least)
+    except ZeroDivisionError:
+        return least
+
+
+def choose_method(
+    planner: Planner, node: Node, layer: Layer, windows: Sequence[Window], spacing: Sequence[int]
+) -> Method | None:
+    """`spacing` is that of the outputs which these windows give."""
+    columns, depth, *_ = planner.shape(layer.weight)
+    if len(windows) > 2 or depth < _LEAST_DEPTH or any(window.step != 1 for window in windows):
+        return None
+    sizes = [ceil_div(_usual(size, len(windows)), step) for size, step in zip(shape_of(node)[2:], spacing)]
+    batch = 1 if is_constant(layer.weight) else _TRAINING_BATCH
+    return _cheapest(planner.machine.isa.lanes, _two(windows), batch, (1, *sizes)[-2:], depth, columns // layer.groups)
+
+
+def _transformed(planner: Planner, layer: Layer, method: Method, taps: Sequence[range], flips: Sequence[bool]) -> View:
+    outputs, depth, *_ = planner.shape(layer.weight)
+    groups, columns = layer.groups, outputs // layer.groups
+    width = best_tile(planner.machine.isa, columns).width
+    down, across = (matrices(scheme).taps for scheme in method[:2])
+    counts = (1, *map(len, taps))[-2:]
+
+    def pack(weight: torch.Tensor) -> View:
+        chosen = filters.chosen_taps(weight, taps).reshape(outputs * depth, *counts).double()
+        chosen = chosen.flip([axis for axis, flipped in enumerate(flips, 1) if flipped])
+        pieces = F.pad(chosen, (0, method.pieces * method.across.taps - counts[1])).unflatten(2, (method.pieces, -1))
+        both = torch.kron(*(torch.tensor(matrix, dtype=torch.float64, device="cpu") for matrix in (down, across)))
+        points = (pieces.transpose(1, 2).flatten(2) @ both.T).float().view(groups, columns, depth, method.pieces, -1)
+        return View.of_constant(pack_weights(points.permute(0, 1, 4, 3, 2).flatten(2, 3), width, PAGES))
+
+    if is_constant(layer.weight):
+        return planner.constants.get(layer.weight, ("points", groups, width, method, tuple(taps), tuple(flips)), pack)
+    # Packed, each panel is an image of its taps, with all its weights for channels.
+    plain, size = filters.packed(planner, layer, FP32, taps).panels, depth * width
+    images = groups * plain.shape[1]
+    axes = [
+        Axis(patches, scheme.taps, -1 if flipped else 1, count - 1 if flipped else 0, count, stride)
+        for patches, scheme, flipped, count, stride in zip(
+            (1, method.pieces), method[:2], flips, counts, (counts[1] * size, size)
+        )
+    ]
+    source = plain.restride((images, size), (math.prod(counts) * size, 1))
+    shape = (images, method.pieces, method.points, size)
+    target = View.new(torch.float32, shape, dense_strides(shape, (0, 2, 1, 3)))
+    grid = bind_grid(source, images, axes, planner.filled(0, torch.float32, size))
+    planner.steps.append(launch_points(planner.machine, grid, down, across, target))
+    packed = (*plain.shape[:2], method.points * method.pieces, depth, width)
+    return target.restride(packed, dense_strides(packed))
+
+
+def _as_plane(view: View) -> View:
+    if len(view.shape) == 5:
+        return view
+    return view.restride((*view.shape[:2], 1, *view.shape[2:]), (*view.strides[:2], 0, *view.strides[2:]))
+
+
+def plan_winograd(
+    planner: Planner,
+    layer: Layer,
+    method: Method,
+    taps: Sequence[range],
+    windows: Sequence[Window],
+    padding: View,
+    formula: Formula,
+    tensors: Sequence[View],
+) -> None:
+    """`tensors` are the source, the epilogue's operands and the result, in groups."""
+    flips = [window.dilation < 0 for window in _two(windows)]
+    forwards = [
+        w._replace(dilation=-w.dilation, start=w.start + (w.taps - 1) * w.dilation) if w.dilation < 0 else w
+        for w in _two(windows)
+    ]
+    panels = _transformed(planner, layer, method, taps, flips)
+    source, *operands, result = map(_as_plane, tensors)
+    starts = filters.starts(planner, layer, taps, round_up(result.shape[-1], panels.shape[-1]), torch.float32)
+    work = source, forwards, padding, Filters(panels, starts, FP32), formula, operands, result
+    planner.steps.append(launch_winograd(planner.machine, *work, method))

@@ -1,0 +1,56 @@
+"""Running a plan for a caller: outside the caller's modes, and from results to what the function returns and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from .._capture.adapters import from_host
+from .._capture.trace import Output, Shape, Trace
+from .._engines.constants import Refusal
+from .._engines.plan import Plan
+from .._fused.sizes import SizeValues
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Constants outlive the call that computes them, so they take on none of its modes."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+        yield
+
+
+def run_plan(traced: Trace, plan: Plan, values: Sequence[Any]) -> list[Any]:
+    if torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=False):  # the graph has its casts already
+            return run_plan(traced, plan, values)
+    if torch.is_grad_enabled():
+        with torch.no_grad():
+            return run_plan(traced, plan, values)
+    return leaves_of(traced, plan.sizes, plan.run(values), values)
+
+
+def leaves_of(traced: Trace, sizes: SizeValues, results: list[Any], values: Sequence[Any]) -> list[Any]:
+    for position, device in traced.devices.items():
+        results[position] = from_host(results[position], device)
+    for position, result in zip(traced.written, results):
+        values[position].copy_(result)
+    leaves = []
+    for leaf in traced.outputs:
+        if not isinstance(leaf, Output):
+            leaves.append(torch.Size(sizes.shape(leaf.sizes)) if type(leaf) is Shape else sizes(leaf))
+            continue
+        tensor = (results if leaf.is_result else values)[leaf.position]
+        if leaf.view:
+            shape, strides, offset = sizes.within(leaf.view)
+            tensor = tensor.detach().as_strided(shape, strides, tensor.storage_offset() + offset)
+        leaves.append(tensor)
+    return leaves
+
+
+def check_writes(written: Sequence[int], values: Sequence[Any]) -> None:
+    storages = [value.untyped_storage().data_ptr() if isinstance(value, torch.Tensor) else None for value in values]
+    if any(storages.count(storages[at]) > 1 for at in written):
+        raise Refusal("a tensor that is changed in place shares its memory with another")

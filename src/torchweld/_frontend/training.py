@@ -1,0 +1,105 @@
+"""Runs the calls that record gradients.
+
+Which results will get a gradient is known only in backward. So the first call keeps nothing, and its backward runs a
+whole step from the start. Later calls begin the step that the last backward needed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .._capture.errors import Uncapturable
+from .._capture.lineage import saved_tensors_have_hooks
+from .._capture.step import StepFunction, result_indices
+from .._capture.trace import Function, Output, Trace
+from .._engines.constants import Refusal
+from .._engines.plan import Plan
+from .gradients import Call, check_differentiable, connect
+from .replay import Replay
+from .running import leaves_of, run_plan
+from .steps import Graded, Step, StepTrace
+
+if TYPE_CHECKING:
+    from .compiled import Compiled, Variant
+
+_PATIENCE = 16  # calls in a row with no backward, after which none is expected
+
+
+class Trainer:
+    def __init__(self, function: Function, in_train_mode: bool) -> None:
+        self.in_train_mode = in_train_mode
+        self.expected: Graded | None = None
+        self._function = function
+        self._obstacle = ""  # to compiled gradients. Once there is one, eager need not run forward twice.
+        self._calls_since_backward = 0
+
+    def check_usable(self) -> None:
+        if self._obstacle:
+            raise Refusal(self._obstacle)
+        if saved_tensors_have_hooks():
+            raise Refusal("saved tensors have hooks, as under checkpointing")
+
+    def run(self, compiled: Compiled, variant: Variant, plan: Plan, values: Sequence[Any], inputs: int) -> list[Any]:
+        """`plan` is of the forward pass alone. Gives the output's leaves."""
+        traced = variant.trace
+        own = values[: len(values) - len(traced.found)]
+        check_differentiable(traced, own)
+
+        def rerun(tensors: Sequence[Any]) -> Any:
+            self._obstacle = self._obstacle or "gradients were taken in a way that needs eager's backward pass"
+            return self._function(tensors[:inputs], tensors[inputs:], None)
+
+        def begin(graded: Graded, given: Sequence[Any]) -> Step:
+            try:
+                step_trace, step_plan = self._prepare(compiled, variant, graded, given, inputs)
+            except (Refusal, Uncapturable) as error:
+                self._obstacle = f"the backward pass needs eager: {error}"
+                raise Refusal(self._obstacle) from None
+            if step_plan.fallback:
+                compiled.gate.permit_fallback(step_plan.fallback)
+            return Step(step_trace, step_plan, graded, given)
+
+        call = Call(Replay(traced, rerun, own), begin, self._expect)
+        self._calls_since_backward += 1
+        graded = self.expected = self.expected if self._calls_since_backward <= _PATIENCE else None
+        if graded is None or not set(graded) <= {lineage.indices[0] for lineage in traced.lineage}:
+            return connect(traced, call, run_plan(traced, plan, values), own)
+        call.step = begin(graded, call.replay.values(call.replay.saved))
+        with torch.no_grad():
+            leaves = leaves_of(_as_handed_over(traced), plan.sizes, call.step.take_handed(), values)
+        return connect(traced, call, leaves, own)
+
+    def _expect(self, graded: Graded) -> None:
+        self.expected, self._calls_since_backward = graded, 0
+
+    def _prepare(
+        self, compiled: Compiled, variant: Variant, graded: Graded, values: Sequence[Any], inputs: int
+    ) -> tuple[Trace, Plan]:
+        geometry = (value if type(value) is int else (value.dtype, value.shape, value.stride()) for value in values)
+        key, settings = (variant, graded, torch.get_num_threads(), *geometry), compiled.settings
+        if settings.engine == "aten":
+            raise Refusal('engine="aten" was asked for')
+        with compiled.lock:
+            known = variant.steps.setdefault(graded, [])
+            step = next((step for step in known if step.trace.guard.admit(values[:inputs])), None)
+            if step is None:
+                compiled.gate.count_capture(compiled.name, "a backward pass")
+                function = StepFunction(self._function, variant.trace, graded)
+                known.append(step := StepTrace(function, values[:inputs], values[inputs:], settings))
+            if key not in compiled.plans:
+                compiled.plans.add(key, (variant, variant.weights, step.plan(values, inputs, settings)))
+            return step.trace, compiled.plans[key][2]
+
+
+def _as_handed_over(traced: Trace) -> Trace:
+    """A step hands over each result by itself, where the forward pass alone may give views of one."""
+    outputs, devices = list(traced.outputs), {}
+    for position, index in enumerate(result_indices(traced), len(traced.written)):
+        if device := traced.devices.get(outputs[index].position):
+            devices[position] = device
+        outputs[index] = Output(position, True, None, outputs[index].requires_grad)
+    return dataclasses.replace(traced, outputs=outputs, devices=devices)

@@ -1,0 +1,77 @@
+import math
+
+import pytest
+import torch
+
+from tests.support.harness import check, constant, run
+from tests.support.tensors import values
+from torchweld._codegen.formula import apply, operand
+from torchweld._engines import contractions
+from torchweld._fused import compute
+from torchweld._fused.compute import SUM, ConvGeometry
+from torchweld._fused.graph import Spec
+from torchweld._kernels.toom_cook import Scheme, matrices
+from torchweld._kernels.winograd import Method, Winograd
+
+RESIDUAL = apply("at_least", SUM + operand(1, torch.float32), 0)
+ALONE = Scheme(1, 1)
+METHODS = {
+    (3, 3): [Method(Scheme(outputs, 3), Scheme(outputs, 3)) for outputs in (2, 3, 4)],
+    (5, 2): [Method(Scheme(2, 5), Scheme(2, 2))],
+    (3, 1): [Method(Scheme(4, 3), ALONE)],
+    (2,): [Method(ALONE, Scheme(6, 2))],
+    (3,): [Method(ALONE, Scheme(6, 3))],
+    (11,): [Method(ALONE, Scheme(4, 4), 3)],
+}
+
+
+def _geometry(taps, dilation=1, groups=1, transposed=False):
+    ones = (1,) * len(taps)
+    return ConvGeometry(ones, (dilation,) * len(taps), tuple(k // 2 for k in taps), ones, groups, transposed)
+
+
+@pytest.mark.parametrize("scheme", [Scheme(m, r) for m in (2, 3, 4, 6) for r in (2, 3, 4, 5) if m + r <= 9], ids=str)
+def test_the_matrices_give_a_convolution(scheme):
+    inputs, taps, outputs = (torch.tensor(matrix, dtype=torch.float64) for matrix in matrices(scheme))
+    x, weight = values(scheme.points).double(), values(scheme.taps).double()
+    torch.testing.assert_close(outputs @ (taps @ weight * (inputs @ x)), x.unfold(0, scheme.taps, 1) @ weight)
+
+
+@pytest.mark.parametrize(("taps", "method"), [(taps, each) for taps in METHODS for each in METHODS[taps]], ids=str)
+def test_each_method(isa, kernels, monkeypatch, taps, method):
+    monkeypatch.setattr(contractions, "choose_method", lambda *_: method)
+    for dilation, groups, transposed, mark in (
+        (1, 1, False, constant),
+        (3, 2, True, constant),
+        (2, 2, True, torch.clone),
+    ):
+        geometry = _geometry(taps, dilation, groups, transposed)
+        x = values(2, 19 * groups, *((13, 10) if len(taps) == 2 else (101,)))
+        layer = x, mark(values(21 * groups, 19, *taps)), mark(values(21 * groups))
+        residual = values(*compute.conv(*layer, SUM, [], geometry).shape)
+        check(compute.conv, *layer, RESIDUAL, [residual], geometry, isa=isa, tolerance=5e-5)
+    assert kernels.count(Winograd) == 6
+
+
+@pytest.mark.parametrize(
+    ("taps", "size", "channels", "chosen"),
+    [((3, 3), 28, 64, True), ((7,), 500, 64, True), ((3, 3), 2, 256, False), ((1, 1), 28, 64, False)],
+)
+def test_it_is_chosen_where_it_saves_work_and_errs_little(isa, kernels, taps, size, channels, chosen):
+    layer = values(1, channels, *[size] * len(taps)).relu(), constant(values(channels, channels, *taps)), None
+    result = check(compute.conv, *layer, SUM, [], _geometry(taps), isa=isa).result
+    exact = compute.conv(*layer, SUM, [], _geometry(taps))
+    assert (Winograd in kernels) == chosen
+    assert (result - exact).norm() < 5e-6 * exact.norm()
+
+
+@pytest.mark.parametrize("special", [math.nan, math.inf])
+def test_a_special_value_shows_wherever_eager_has_one_and_stays_near(isa, kernels, special):
+    x, geometry = values(1, 32, 24, 24), _geometry((3, 3))
+    x[0, 5, 9, 14] = special
+    args = x, constant(values(32, 32, 3, 3)), None, SUM, [], geometry
+    expected = compute.conv(*args)
+    spoilt = ~run(compute.conv, *args, spec=Spec(expected.shape, expected.dtype), isa=isa).result.isfinite()
+    assert Winograd in kernels
+    assert spoilt[~expected.isfinite()].all()
+    assert spoilt.sum() <= 32 * 8 * 8
