@@ -38,7 +38,7 @@ def unwritten():
 def reloaded(value, **options):
     file = io.BytesIO()
     torch.save(value, file, **options)
-    return torch.load(io.BytesIO(file.getvalue()))
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=not options)  # newer torch refuses the old format
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from tests.support.modules import needs_torchscript
 from torchweld.ipex import DEVICE
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
@@ -58,7 +59,7 @@ def test_inductor_writes_to_inputs(place):
     assert x.tolist() == [2, 2, 2]
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "ScriptModule"), reason="this torch has no TorchScript")
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript_still_takes_cpu_modules():
     model, x = Model(), torch.randn(2, 2, 4, 4)

@@ -23,6 +23,7 @@ from tests.frontend.parity import (
     both_entry_points,
     net,
 )
+from tests.support.modules import needs_torchscript
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -124,7 +125,7 @@ def test_an_argument_with_gaps_cannot_be_viewed_flat():
 @pytest.mark.parametrize(
     "convert",
     [
-        lambda model, x: torch.jit.trace(model, x),
+        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=needs_torchscript),
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.compile(model, backend="eager", fullgraph=True),
     ],

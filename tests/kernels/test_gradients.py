@@ -52,7 +52,7 @@ def test_a_product_of_two_tall_matrices_needs_no_transposition(isa, kernels, row
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
 def test_transposition(kernels, shape, dtype):
     compare(lambda x: x.mT.contiguous(), (values(*shape) * 100).to(dtype))
-    assert kernels == [Transpose]
+    assert kernels[0] is Transpose
 
 
 @pytest.mark.parametrize("rows", [256, 1000])

@@ -145,7 +145,8 @@ def test_lanes_past_the_end_raise_no_fault(isa):
 
 
 def test_a_float_out_of_range_is_no_valid_index(isa):
+    no_integer = math.inf if isa.is_arm else math.nan  # on Arm, eager too turns NaN into 0
     formula = Formula("take", torch.float32, (Y.to(torch.int64),), (0, True))
-    args = (formula, [values(7), torch.tensor([0, math.nan, 1])], (3,), (), False)
+    args = (formula, [values(7), torch.tensor([0, no_integer, 1])], (3,), (), False)
     with pytest.raises(Refusal):
         run(compute.rows, *args, spec=Spec((3,), torch.float32), isa=isa)

@@ -109,7 +109,7 @@ def test_sizes_as_numbers():
 @pytest.mark.parametrize(
     ("function", "dtype"),
     [
-        (lambda x: x.clamp(max=300), torch.uint8),
+        (lambda x: x.clamp(min=300), torch.uint8),
         (lambda x: x.masked_fill(x > 0, -1e9), torch.float16),
         (lambda x: torch.add(x, x, alpha=0.5), torch.int64),
         (lambda x: F.pad(x, (1, 1), value=math.inf), torch.int64),

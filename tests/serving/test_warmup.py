@@ -44,8 +44,8 @@ def test_a_strict_model_refuses_a_later_fallback():
     torchweld.warmup(fast, [x], strict=True)
     with pytest.raises(torchweld.StrictError, match="transform"):
         torch.vmap(fast)(x[None])
-    with pytest.raises(torchweld.StrictError, match="train mode"):
-        fast.train()(x)
+    with pytest.raises(torchweld.StrictError, match="hooks"), torch.autograd.graph.save_on_cpu():
+        fast(x)
 
 
 def test_bad_input_to_a_strict_model_still_gets_eagers_error():

@@ -1,10 +1,14 @@
 """Compares `torchweld.optimize` with eager on small modules and functions."""
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 import torchweld
 from tests.support.harness import assert_same
+
+# Not `script`, which IPEX's names put back.
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "freeze"), reason="this torch has no TorchScript")
 
 
 class Function(torch.nn.Module):

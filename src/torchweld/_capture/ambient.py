@@ -16,7 +16,7 @@ import torch
 from torch.nn.modules import activation
 
 from .errors import Uncapturable
-from .generality import choosing_freely, deciding_flags
+from .generality import choosing_freely, deciding_flags, matching_sizes
 from .symbols import FakeTensor
 
 _EFFECTS = ((builtins, "print"), (torch, "manual_seed"), (torch, "set_rng_state"), (torch.random, "manual_seed"))
@@ -75,6 +75,12 @@ def _interrupt_deferred() -> Iterator[None]:
             handler(*pending.pop())
 
 
+def _as_if_compiling() -> Any:
+    if hasattr(torch.compiler, "_is_compiling_flag"):
+        return _replaced(vars(torch.compiler), "_is_compiling_flag", True)
+    return torch.compiler._compile_session_context()  # type: ignore[attr-defined]  # newer torch keeps it by thread
+
+
 @contextmanager
 def tracing() -> Iterator[None]:
     # Dynamo switches the same settings of the whole process. Importing it is slow and patches torch, so that waits.
@@ -88,12 +94,13 @@ def tracing() -> Iterator[None]:
             # Fake tensors log an error before they raise it.
             _replaced(vars(logging.getLogger(FakeTensor.__module__)), "disabled", True),
             # Libraries skip their checks on values while "compiling".
-            _replaced(vars(torch.compiler), "_is_compiling_flag", True),
+            _as_if_compiling(),
             # Or MultiheadAttention would be one opaque operator.
             _while_tracing(activation, "_is_make_fx_tracing", lambda: True),
             *(_while_tracing(owner, name, lambda name=name: effects.append(name)) for owner, name in _EFFECTS),  # type: ignore[misc]
             _wrapped(torch._C, "_select_conv_backend", choosing_freely),
             _wrapped(torch.nn.functional, "scaled_dot_product_attention", deciding_flags),
+            _wrapped(torch.nn.functional, "scaled_dot_product_attention", matching_sizes),
             _no_python_randomness(),
         ):
             stack.enter_context(context)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,3 +28,23 @@ def deciding_flags(function: Callable[..., Any]) -> Callable[..., Any]:
         return bool(value) if isinstance(value, torch.SymBool) else value
 
     return lambda *args, **kwargs: function(*map(decided, args), **{name: decided(v) for name, v in kwargs.items()})
+
+
+def matching_sizes(attention: Callable[..., Any]) -> Callable[..., Any]:
+    """Newer torch takes its fused attention only for sizes already known to match. Asking makes them guards."""
+
+    def matched(tensor: Any, sizes: Sequence[Any]) -> Any:
+        for axis in range(-min(tensor.dim(), len(sizes)), 0):
+            size = tensor.shape[axis]
+            if not bool(size == sizes[axis]) and isinstance(size, torch.SymInt) and size == 1:
+                tensor = tensor.narrow(axis, 0, 1)
+        return tensor
+
+    def attend(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if query.dim() == key.dim() == value.dim() == 4:
+            for other in (key, value):
+                bool(other.shape[0] == query.shape[0])
+            attn_mask = attn_mask if attn_mask is None else matched(attn_mask, (*query.shape[:3], key.shape[2]))
+        return attention(query, key, value, attn_mask, *args, **kwargs)
+
+    return attend if torch.__version__ >= "2.14" else attention

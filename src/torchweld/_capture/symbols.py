@@ -146,10 +146,13 @@ class Symbols:
 
     def settled(self, tree: Any) -> Any:
         """The tree's sizes with all that the trace has learnt put in, so that equal sizes look equal."""
+        # Newer torch guards that a size is one, but does not put that in.
+        guards = {guard.expr for guard in self._environment.guards}
+        ones = {symbol: sympy.S.One for symbol in self._symbols if sympy.Eq(symbol, 1) in guards}
 
         @functools.cache
         def simplest(size: sympy.Basic) -> Size:
-            size = self._environment.simplify(size)
+            size = self._environment.simplify(size).xreplace(ones)
             return (
                 size if size.free_symbols else int(size) if size.is_Integer else float(size) if size.is_Number else size
             )

@@ -107,7 +107,7 @@ def _start_autograd_without_threads() -> None:
 
 def register() -> None:
     accelerator = torch.accelerator.current_accelerator()
-    if accelerator is None:
+    if accelerator is None or not torch.accelerator.device_count():  # a CUDA build may have no GPU
         _start_autograd_without_threads()
     _setup_privateuseone_for_python_backend(NAME, backend_module=_Module(), device_guard=_Guard())
     Variable._execution_engine = _Engine()

@@ -54,12 +54,12 @@ def _key_of(inputs: Sequence[Any], state: Sequence[torch.Tensor], trainer: Train
     if grad:
         trainer.check_usable()
     modes = (
-        # While they are being trained, weights are read at each call, however they were written.
-        tuple(map(_description, state)) if trainer.in_train_mode or (grad and trainer.expected) else None,
         tuple(map(_needs_gradient, state)) if grad else None,
         autocast and torch.get_autocast_dtype("cpu"),
         torch.get_default_dtype(),
         torch._C._get_deterministic_algorithms(),
+        # While they are being trained, weights are read at each call, however they were written.
+        tuple(map(_description, state)) if trainer.in_train_mode or (grad and trainer.expected) else None,
     )
     geometry = [
         value
@@ -254,7 +254,7 @@ class Compiled:
         if not traced.guard.admit(inputs):
             traced = trace(self._function, inputs, state, ())
         self._check_in_eager(traced, inputs, state)
-        if modes[0] is not None:
+        if modes[-1] is not None:
             traced.release_constants(range(len(inputs), len(inputs) + len(state)))
         variant = Variant(traced, kind, len(inputs), state, self.settings)
         self._variants = [*self._variants[1 - MAX_TRACES :], variant]
