@@ -13,6 +13,7 @@ from ._passes.fuse import fuse_elementwise, fuse_epilogues, fuse_reductions, rep
 from ._passes.lowering import lower
 from ._passes.merge import merge_linears
 from ._passes.precision import lower_precisions
+from ._passes.rescale import fold_result_scales
 from ._passes.results import mark_results
 from ._passes.simplify import drop_unused, hoist_constants, share_repeats
 from ._settings import Settings
@@ -36,6 +37,7 @@ def passes(settings: Settings) -> list[Pass]:
         *if_fusing(merge_linears),
         partial(lower_precisions, settings=settings),
         *fusions,
+        *if_fusing(fold_result_scales),
         mark_results,
     ]
 

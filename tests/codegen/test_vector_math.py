@@ -29,3 +29,11 @@ def test_against_float64(isa, name):
     floor = 1e-13 if name in ("sin", "cos") else 2 * _TINY  # pi has only float64's digits
     torch.testing.assert_close(actual, expected, rtol=RELATIVE_ERRORS[name], atol=floor, equal_nan=True)
     assert torch.equal(actual[x == 0].signbit(), expected[x == 0].signbit())
+
+
+def test_the_normal_distribution_is_near_and_reaches_its_limits(isa):
+    x = _arguments()
+    args = (apply("normal_cdf", operand(0, torch.float32)), [x], x.shape, (), False)
+    actual = run(compute.rows, *args, spec=Spec(tuple(x.shape), x.dtype), isa=isa).result
+    torch.testing.assert_close(actual, torch.special.ndtr(x.double()).float(), rtol=0, atol=2e-7, equal_nan=True)
+    assert torch.equal(actual[x.abs() > 12], (x[x.abs() > 12] > 0).float())

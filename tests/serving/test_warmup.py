@@ -44,7 +44,7 @@ def test_a_strict_model_refuses_a_later_fallback():
     torchweld.warmup(fast, [x], strict=True)
     with pytest.raises(torchweld.StrictError, match="transform"):
         torch.vmap(fast)(x[None])
-    with pytest.raises(torchweld.StrictError, match="hooks"), torch.autograd.graph.save_on_cpu():
+    with pytest.raises(torchweld.StrictError, match="hooks"), torch.enable_grad(), torch.autograd.graph.save_on_cpu():
         fast(x)
 
 

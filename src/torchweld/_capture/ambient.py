@@ -99,8 +99,9 @@ def tracing() -> Iterator[None]:
             _while_tracing(activation, "_is_make_fx_tracing", lambda: True),
             *(_while_tracing(owner, name, lambda name=name: effects.append(name)) for owner, name in _EFFECTS),  # type: ignore[misc]
             _wrapped(torch._C, "_select_conv_backend", choosing_freely),
-            _wrapped(torch.nn.functional, "scaled_dot_product_attention", deciding_flags),
-            _wrapped(torch.nn.functional, "scaled_dot_product_attention", matching_sizes),
+            _wrapped(
+                torch.nn.functional, "scaled_dot_product_attention", lambda real: matching_sizes(deciding_flags(real))
+            ),
             _no_python_randomness(),
         ):
             stack.enter_context(context)

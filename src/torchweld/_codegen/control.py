@@ -78,6 +78,15 @@ def spans(start: Number, stop: Value) -> Iterator[Span]:
         yield partial_span(tail, stop - tail)
 
 
+def span_groups(width: Value, count: int) -> Iterator[list[Span]]:
+    """Walks a row `count` vectors at a time, and what is left one by one."""
+    grouped = width & -(count * lanes()) if count > 1 else 0
+    if count > 1:
+        with loop(0, grouped, count * lanes()) as start:
+            yield [Span(start + at * lanes(), lanes()) for at in range(count)]
+    yield from ([span] for span in spans(grouped, width))
+
+
 def _typed(arguments: tuple[Number | Pointer, ...]) -> list[str]:
     return [str(a if isinstance(a, Pointer) else unify(a)[0]) for a in arguments]
 

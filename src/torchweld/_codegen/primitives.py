@@ -76,6 +76,7 @@ PRIMITIVES = {
     "ceil": Primitive(torch.ceil, partial(intrinsic, "ceil")),
     "trunc": Primitive(torch.trunc, partial(intrinsic, "trunc")),
     "round": Primitive(torch.round, partial(intrinsic, "rint")),
+    "normal_cdf": Primitive(torch.special.ndtr, vector_math.normal_cdf, 20),
     **{name: Primitive(getattr(torch, name), getattr(vector_math, name), 20) for name in _VECTORISED},
     **{name: Primitive(getattr(torch, name), partial(vector_math.libm, f"{name}f"), 300) for name in _FROM_LIBM},
 }

@@ -55,6 +55,39 @@ def exp_of_negative(x: Value) -> Value:
     return where(x < _LEAST_NORMAL_EXPONENT, 0.0, fma(p, scale, scale))
 
 
+@functools.cache
+def _powers_of_two() -> list[float]:
+    """A fit of 2**r from -1/2 to 1/2, with no constant term to fit, so that whole powers are exact."""
+    r = np.cos(np.linspace(0, np.pi, 200)) / 2
+    return [1.0, *np.polynomial.polynomial.polyfit(r, (2**r - 1) / r, 4, w=abs(r) / 2**r).tolist()]
+
+
+def _two_to_the(x: Value) -> Value:
+    """For x up to 127. The result is zero from -126.5 down, and good to 2e-7 otherwise."""
+    x = larger(-127.0, x)
+    shifted = x + (1.5 * 2**23 + 127)  # leaves the biased exponent in the low bits
+    rest = x - (shifted - (1.5 * 2**23 + 127))
+    return _polynomial(rest, _powers_of_two()) * (shifted.bits_as(torch.int32) << 23).bits_as(torch.float32)
+
+
+def share_of_peak(x: Value) -> Value:
+    """A cheaper exp still, for softmax: its error is small beside one, not beside a tiny result."""
+    return _two_to_the(x * math.log2(math.e))
+
+
+@functools.cache
+def _normal_tail_exponent() -> list[float]:
+    """A fit of log2 of the normal distribution's tail, weighted by the tail. It keeps falling beyond the fit."""
+    x = np.linspace(1e-3, 6, 600)
+    tail = np.array([math.erfc(point / math.sqrt(2)) / 2 for point in x])
+    return [-1.0, *np.polynomial.polynomial.polyfit(x, (np.log2(tail) + 1) / x, 7, w=x * (tail + 1e-6)).tolist()]
+
+
+def normal_cdf(x: Value) -> Value:
+    tail = _two_to_the(_polynomial(abs(x), _normal_tail_exponent()))
+    return where(x < 0.0, tail, 1.0 - tail)
+
+
 def _bounded_expm1(x: Value) -> Value:
     n, p = _split_exponential(x)
     scale = _two_to(n)

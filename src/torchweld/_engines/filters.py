@@ -70,9 +70,9 @@ def starts(planner: Planner, layer: Layer, taps: Sequence[range], padded_columns
 
     form = "starts", layer.groups, padded_columns, dtype
     if layer.bias is not None:
-        return planner.constants.get(layer.bias, form, by_group)
+        return planner.packed(layer.bias, form, by_group)
     if layer.zero_point:
-        return planner.constants.get(layer.weight, (form, tuple(taps), layer.zero_point), cancelling)
+        return planner.packed(layer.weight, (form, tuple(taps), layer.zero_point), cancelling)
     return planner.filled(0, dtype, padded_columns).restride((layer.groups, padded_columns), (0, 1))
 
 
@@ -124,7 +124,7 @@ def packed(planner: Planner, layer: Layer, dot: Dot, taps: Sequence[range] = (),
         return View.of_constant(pack_weights(filters, width, PAGES))
 
     if is_constant(layer.weight):
-        panels = planner.constants.get(layer.weight, ("panels", groups, width, dot, tuple(taps), run), pack)
+        panels = planner.packed(layer.weight, ("panels", groups, width, dot, tuple(taps), run), pack)
     else:
         panels = _panels_now(planner, _chosen_now(planner, layer, taps), count, width, dot)
     return Filters(panels, starts(planner, layer, taps, round_up(columns, width), dot.sums), dot)
@@ -141,7 +141,7 @@ def by_tap(planner: Planner, layer: Layer, taps: Sequence[range]) -> Filters:
         return _paged(values if dot is FP32 else values.view(torch.uint8), dot.lane)
 
     if is_constant(layer.weight):
-        weights = planner.constants.get(layer.weight, ("by tap", tuple(taps), dot), transposed)
+        weights = planner.packed(layer.weight, ("by tap", tuple(taps), dot), transposed)
     else:
         chosen = _chosen_now(planner, layer, taps)
         shape = (chosen.numel // chosen.shape[-1], chosen.shape[-1])

@@ -20,7 +20,7 @@ from .._settings import Settings
 from . import aten, native, onednn
 from .constants import Constants, Refusal
 from .planner import Planner, is_dense, precision_name
-from .stencils import Stencils, record
+from .stencils import Stencils
 from .views import VIEW_PLANS
 
 
@@ -104,7 +104,7 @@ class Plan:
         self.fallback = next((f"{' + '.join(placed.operators)}: {placed.reason}" for placed in in_aten), "")
 
     def _plan_or_repeat(self, planner: Planner, node: Node, stencils: Stencils, all_sizes: Sequence[Any]) -> None:
-        kind, own_sizes, sources = stencils.likenesses[node]
+        kind, own_sizes, sources, _, packed = like = stencils.likenesses[node]
         buffers: list[Buffer] = []
         parts = [kind, planner.machine.threads, own_sizes(all_sizes)]
         for source in sources:
@@ -116,13 +116,16 @@ class Plan:
         stencil = stencils.recent.get(key)
         if stencil is None and (stencil := stencils.older.get(key)):
             stencils.recent[key] = stencil
-        if stencil is None:
+        repeated = stencil and stencil.apply(planner, buffers, packed)
+        if stencil is None or repeated is None:
             nbytes, planner.is_repeatable = [buffer.nbytes for buffer in buffers], True
             self._plan_node(planner, node)
-            if planner.is_repeatable:
-                stencils.recent[key] = record(planner, first, buffers, nbytes, planner.values[node])
+            if planner.is_repeatable and (
+                new := stencils.record(planner, like, first, buffers, nbytes, planner.values[node])
+            ):
+                stencils.recent[key] = new
             return
-        planner.values[node] = view = stencil.apply(planner, buffers)
+        planner.values[node] = view = repeated
         if not stencil.launches:
             return
         # Plans share their placements, or the garbage collector would have many more objects to go through.

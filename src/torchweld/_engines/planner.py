@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -61,6 +61,7 @@ class Planner:
         self.allocated: dict[Buffer, View] = {}  # external tensors that launches write
         self.precision = ""  # of the node in hand, where an engine has more to say than its dtype
         self.is_repeatable = True  # whether that node's steps follow from its inputs' views and its sizes alone
+        self.origins: dict[Buffer, tuple[Node, Hashable, View]] = {}  # of the buffers that were made from a node
         self._tensors: dict[Buffer, View] = {}  # the geometry of each external buffer's tensor
         self._sized: dict[Node, Any] = {}
         self._copies: dict[tuple[View, tuple[int, ...], torch.dtype], View] = {}
@@ -79,8 +80,15 @@ class Planner:
 
     def view(self, node: Node) -> View:
         if node not in self.values:
-            self.values[node] = View.of_constant(self.known(node).resolve_neg())
+            self.values[node] = view = View.of_constant(self.known(node).resolve_neg())
+            self.origins[view.buffer] = node, None, view
         return self.values[node]
+
+    def packed(self, node: Node, form: Hashable, pack: Callable[[torch.Tensor], View]) -> View:
+        """A constant as a kernel reads it. `form` names what `pack` does."""
+        view = self.constants.get(node, form, pack)
+        self.origins[view.buffer] = node, form, view
+        return view
 
     def sized_bytes(self) -> int:
         """The memory of the values that were computed for these sizes, and that steps read."""

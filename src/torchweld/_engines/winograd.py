@@ -112,7 +112,7 @@ def _transformed(planner: Planner, layer: Layer, method: Method, taps: Sequence[
         return View.of_constant(pack_weights(points.permute(0, 1, 4, 3, 2).flatten(2, 3), width, PAGES))
 
     if is_constant(layer.weight):
-        return planner.constants.get(layer.weight, ("points", groups, width, method, tuple(taps), tuple(flips)), pack)
+        return planner.packed(layer.weight, ("points", groups, width, method, tuple(taps), tuple(flips)), pack)
     # Packed, each panel is an image of its taps, with all its weights for channels.
     plain, size = filters.packed(planner, layer, FP32, taps).panels, depth * width
     images = groups * plain.shape[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import operator
 from collections.abc import Collection, Hashable, Sequence
@@ -36,6 +37,7 @@ from .training import Trainer
 from .writes import WriteWatch
 
 MAX_TRACES = 32
+_LARGE_GRAPH = 400
 _log = logging.getLogger("torchweld")
 _needs_gradient = operator.attrgetter("requires_grad")
 
@@ -257,6 +259,8 @@ class Compiled:
         if modes[-1] is not None:
             traced.release_constants(range(len(inputs), len(inputs) + len(state)))
         variant = Variant(traced, kind, len(inputs), state, self.settings)
+        if len(traced.graph.nodes) > _LARGE_GRAPH:
+            gc.collect()  # or so many new objects bring on a full collection during some later call
         self._variants = [*self._variants[1 - MAX_TRACES :], variant]
         return variant, traced.guard.admit(inputs) or SizeValues({})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from dataclasses import dataclass
@@ -9,12 +10,12 @@ from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import blocks, lanes, loop, partial_span, spans
+from .._codegen.control import blocks, lanes, loop, partial_span, span_groups, spans, when
 from .._codegen.memory import Pointer, Span, Variable, stack_array
-from .._codegen.values import Value, constant, fold_lanes, larger, smaller, where
-from .._codegen.vector_math import exp_of_negative
+from .._codegen.values import Number, Value, constant, fold_lanes, larger, smaller, where
+from .._codegen.vector_math import share_of_peak
 from .._runtime.launch import Float, Int, Launch, Memory
-from .._runtime.memory import round_up
+from .._runtime.memory import CACHE_LINE, round_up
 from .._runtime.views import View
 from .access import Access, offset_of, share, unravel
 from .machine import Machine, ceil_div
@@ -22,7 +23,6 @@ from .tile import EvenTiles, TileShape, best_tile, call_tile, tile_shape, tile_t
 from .transpose import emit_square
 
 _BLOCK = 48  # queries: a whole number of tiles of 6 or of 8 rows
-_SCORE_VECTORS = 2  # narrow panels waste little on any number of keys
 
 
 class _Tensor(NamedTuple):
@@ -33,9 +33,13 @@ class _Tensor(NamedTuple):
         return self.start + offset_of([batch, head], self.strides[:2])
 
 
-class Matrix(NamedTuple):
-    rows: Int
-    columns: Int
+class _Panels(NamedTuple):
+    """Some columns of a packed matrix."""
+
+    start: Pointer
+    rows: Value
+    left: Number
+    right: Value
 
 
 class _Scratch(NamedTuple):
@@ -67,14 +71,18 @@ class _Args(NamedTuple):
     query_tasks: Int
     score_pitch: Int
     sum_pitch: Int
-    score_tiles: Memory
+    wide_tiles: Memory
+    narrow_tiles: Memory
     value_tiles: Memory
     scratch: _Scratch
 
 
 @dataclass(frozen=True)
 class Attention:
-    score_shape: TileShape
+    """Keys are packed in wide panels, and those that are left over in panels of one vector."""
+
+    wide: TileShape
+    narrow: TileShape
     value_shape: TileShape
     mask_access: Access | None
 
@@ -82,9 +90,11 @@ class Attention:
         batch, head, part = unravel(task, [task, args.heads, args.query_tasks])
         at = _Scratch(*(scratch.view(torch.float32) + offset for offset in args.scratch))
         key, value, key_head = args.key, args.value, head // args.heads_per_key
-        transposed, values = Matrix(args.features, args.keys), Matrix(args.keys, args.value_features)
-        _pack_transposed(at.keys, key.head(batch, key_head), key.strides[2], transposed, self.score_shape.width)
-        _pack(at.values, value.head(batch, key_head), value.strides[2], values, self.value_shape.width)
+        in_wide = args.keys // self.wide.width * self.wide.width
+        key_panels = (self.wide, args.wide_tiles, 0, in_wide), (self.narrow, args.narrow_tiles, in_wide, args.keys)
+        for shape, _, left, right in key_panels:
+            _pack_keys(at.keys, key.head(batch, key_head), key.strides[2], args.features, left, right, shape.width)
+        _pack_values(at.values, value.head(batch, key_head), value.strides[2], args, self.value_shape.width)
         query_rows = at.table.view(torch.int64)
         score_rows = query_rows + _BLOCK
         with loop(0, _BLOCK) as row:
@@ -92,61 +102,85 @@ class Attention:
             score_rows[row] = (at.scores + row * args.score_pitch).address
 
         with blocks(*share(args.queries, args.query_tasks, part), _BLOCK) as (first, count):
+            seen = where(args.causal.ne(0), smaller(first + count, args.keys), args.keys)
             with loop(0, count) as row:
                 query = args.query.head(batch, head) + (first + row) * args.query.strides[2]
                 for span in spans(0, args.features):
-                    (at.queries + row * args.features)[span] = query[span]
-            _multiply(
-                args.score_tiles, self.score_shape, query_rows, count, at.keys, transposed, at.scores, args.score_pitch
-            )
+                    (at.queries + row * args.features)[span] = query[span] * args.scale
+            for shape, tiles, left, right in key_panels:
+                keys = _Panels(at.keys, args.features, left, smaller(right, seen))
+                _multiply(tiles, shape, query_rows, count, args.features, keys, at.scores, args.score_pitch)
             with loop(0, count) as row:
-                at.scales[row] = self._exponentiate(args, at.scores + row * args.score_pitch, batch, head, first + row)
-            _multiply(args.value_tiles, self.value_shape, score_rows, count, at.values, values, at.sums, args.sum_pitch)
+                _fetch_ahead(args, batch, head, first + row)
+                scores = at.scores + row * args.score_pitch
+                at.scales[row] = self._exponentiate(args, scores, batch, head, first + row, seen)
+            values = _Panels(at.values, args.keys, 0, args.value_features)
+            _multiply(args.value_tiles, self.value_shape, score_rows, count, seen, values, at.sums, args.sum_pitch)
             with loop(0, count) as row:
                 result = args.result.head(batch, head) + (first + row) * args.result.strides[2]
                 scale = at.scales[row]
                 for span in spans(0, args.value_features):
                     result[span] = (at.sums + row * args.sum_pitch)[span] * scale
 
-    def _exponentiate(self, args: _Args, scores: Pointer, batch: Value, head: Value, query: Value) -> Value:
+    def _exponentiate(
+        self, args: _Args, scores: Pointer, batch: Value, head: Value, query: Value, keys: Value
+    ) -> Value:
         """Turns a row of products into softmax's numerators, and gives the factor that normalises them."""
         seen = where(args.causal.ne(0), smaller(query + 1, args.keys), args.keys)
         peaks = Variable(constant(-math.inf, torch.float32, lanes()))
-        for span in spans(0, seen):
-            score = scores[Span(span.start, lanes())] * args.scale
-            if args.mask and self.mask_access:
-                row = args.mask.head(batch, head) + query * args.mask.strides[2]
-                score = score + self.mask_access.load(row, args.mask.strides[3], span).to(torch.float32)
-            score = score if span.mask is None else where(span.mask, score, -math.inf)
-            scores[Span(span.start, lanes())] = score
-            peaks.value = larger(score, peaks.value)
+        for group in span_groups(seen, 4):
+            found = []
+            for span in group:
+                score = scores[Span(span.start, lanes())]
+                if args.mask and self.mask_access:
+                    row = args.mask.head(batch, head) + query * args.mask.strides[2]
+                    score = score + self.mask_access.load(row, args.mask.strides[3], span).to(torch.float32)
+                found.append(score if span.mask is None else where(span.mask, score, -math.inf))
+                if args.mask or span.mask is not None:
+                    scores[Span(span.start, lanes())] = found[-1]
+            # A NaN may hide the others here. It reaches the total all the same.
+            peaks.value = larger(functools.reduce(larger, found), peaks.value)
         peak = fold_lanes(larger, peaks.value)
         peak = where(peak.eq(-math.inf), 0.0, peak)
         totals = Variable(constant(0, torch.float32, lanes()))
         with loop(0, seen, lanes()) as key:
-            weight = exp_of_negative(scores[Span(key, lanes())] - peak)
+            weight = share_of_peak(scores[Span(key, lanes())] - peak)
             scores[Span(key, lanes())] = weight
             totals.value += weight
-        with loop((seen + (lanes() - 1)) & -lanes(), args.keys, lanes()) as key:
+        with loop((seen + (lanes() - 1)) & -lanes(), keys, lanes()) as key:
             scores[Span(key, lanes())] = 0.0
         total = fold_lanes(operator.add, totals.value)
         return where(total.eq(0.0), 0.0, 1.0 / total)  # a fully masked row is zero, as in torch
 
 
-def _pack(target: Pointer, source: Pointer, pitch: Value, matrix: Matrix, width: int) -> None:
-    with loop(0, matrix.columns, width) as left, loop(0, matrix.rows) as row:
+def _fetch_ahead(args: _Args, batch: Value, head: Value, position: Value) -> None:
+    """This thread's next task is most likely the next head, which another core wrote."""
+    for tensor in (args.query, args.key, args.value, args.result):
+        is_result = tensor is args.result
+        row = tensor.head(batch, head + int(not is_result)) + position * tensor.strides[2]
+        with loop(0, args.features, CACHE_LINE // row.dtype.itemsize) as feature:
+            (row + feature).prefetch(write=is_result)
+
+
+def _pack_values(target: Pointer, source: Pointer, pitch: Value, args: _Args, width: int) -> None:
+    with loop(0, args.value_features, width) as left, loop(0, args.keys) as key:
         for lane in range(0, width, lanes()):
-            vector = (source + row * pitch)[partial_span(left + lane, matrix.columns - left - lane)]
-            target[Span(left * matrix.rows + row * width + lane, lanes())] = vector
+            vector = (source + key * pitch)[partial_span(left + lane, args.value_features - left - lane)]
+            target[Span(left * args.keys + key * width + lane, lanes())] = vector
 
 
-def _pack_transposed(target: Pointer, source: Pointer, pitch: Value, matrix: Matrix, width: int) -> None:
-    last_panel = target + (matrix.columns & -width) * matrix.rows
-    with loop(0, where((matrix.columns & (width - 1)).ne(0), matrix.rows, 0)) as row:
-        last_panel[Span(row * width, width)] = 0.0  # whatever lay there might be slow to multiply
-    with blocks(0, matrix.columns, lanes()) as (column, count), blocks(0, matrix.rows, lanes()) as (row, depth):
-        corner = target + ((column & -width) * matrix.rows + row * width + (column & (width - 1)))
-        emit_square(source + (column * pitch + row), pitch, corner, width, count, depth)
+def _pack_keys(
+    target: Pointer, source: Pointer, pitch: Value, features: Value, left: Number, right: Value, width: int
+) -> None:
+    with loop(left, right, width) as first:
+        panel = target + first * features
+        with when(first + width > right), loop(0, features) as feature:
+            panel[Span(feature * width, width)] = 0.0  # whatever lay there might be slow to multiply
+        with (
+            blocks(first, smaller(first + width, right), lanes()) as (key, count),
+            blocks(0, features, lanes()) as (at, depth),
+        ):
+            emit_square(source + (key * pitch + at), pitch, panel + (at * width + key - first), width, count, depth)
 
 
 def _multiply(
@@ -154,18 +188,18 @@ def _multiply(
     shape: TileShape,
     rows: Pointer,
     count: Value,
-    packed: Pointer,
-    matrix: Matrix,
+    depth: Value,
+    panels: _Panels,
     sums: Pointer,
     pitch: Value,
 ) -> None:
     cut, zeros = EvenTiles(count, shape.rows), stack_array(torch.float32, shape.width)
     zeros[Span(0, shape.width)] = 0.0
-    with loop(0, matrix.columns, shape.width) as left, loop(0, cut.count) as index:
+    with loop(panels.left, panels.right, shape.width) as left, loop(0, cut.count) as index:
         row, height = cut[index]
-        panel = packed + left * matrix.rows
+        panel = panels.start + left * panels.rows
         target = sums + (row * pitch + left)
-        call_tile(tiles, height, rows + row, 0, 1, 0, matrix.rows, panel, target, pitch, zeros, 0, panel, 0, panel)
+        call_tile(tiles, height, rows + row, 0, 1, 0, depth, panel, target, pitch, zeros, 0, panel, 0, panel)
 
 
 def launch_attention(
@@ -173,9 +207,9 @@ def launch_attention(
 ) -> Launch:
     """The axes are (batch, head, position, feature), with contiguous features. The mask is added to the scores."""
     isa, (batch, heads, queries, features), (_, key_heads, keys, value_features) = machine.isa, query.shape, value.shape
-    score_shape, value_shape = tile_shape(isa, _SCORE_VECTORS), best_tile(isa, value_features)
-    key_room, sum_pitch = round_up(keys, score_shape.width), round_up(value_features, value_shape.width)
-    score_pitch = key_room + 16  # rows that are a power of two apart would fight over one set of the cache
+    shapes = tile_shape(isa, isa.registers // 8), tile_shape(isa, 1), best_tile(isa, value_features)
+    key_room, sum_pitch = round_up(keys, isa.lanes), round_up(value_features, shapes[2].width)
+    score_pitch = key_room | 16  # rows that are a power of two apart would fight over one set of the cache
     sizes = (key_room * features, keys * sum_pitch, _BLOCK * features, _BLOCK * score_pitch, _BLOCK * sum_pitch, _BLOCK)
     offsets = [0]
     for size in sizes:
@@ -186,10 +220,10 @@ def launch_attention(
     mask = None if mask is None else mask.expand((batch, heads, queries, keys))
     tensors: Int = [None if view is None else _Tensor(view, view.strides) for view in (query, key, value, mask, result)]
     counts = heads, heads // key_heads, queries, keys, features, value_features
-    tiles = tile_table(isa, score_shape), tile_table(isa, value_shape)
+    tiles = [tile_table(isa, shape) for shape in shapes]
     args = _Args._make(
         (*tensors, *counts, float(scale), causal, query_tasks, score_pitch, sum_pitch, *tiles, _Scratch(*offsets))
     )
     mask_access = None if mask is None else Access.of(1 if keys == 1 else mask.strides[3])
-    kernel = Attention(score_shape, value_shape, mask_access)
+    kernel = Attention(*shapes, mask_access)
     return Launch(kernel, args, batch * heads * query_tasks, 4 * offsets[-1] + 16 * _BLOCK)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import blocks, lanes, loop, partial_span, when
+from .._codegen.control import blocks, loop, when
 from .._codegen.dots import Dot
 from .._codegen.formula import Formula
-from .._codegen.memory import Pointer, Span
+from .._codegen.memory import Pointer
 from .._codegen.values import Value, smaller, where
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.memory import CACHE_LINE
@@ -103,17 +103,14 @@ class Contraction:
                         *(ahead.view(torch.uint8) + index * tap_run * depth * pace, pace, widened),
                     )
                     with when(last):
-                        self._finish(table, sums, row, height, panel * width, args.columns)
+                        self._finish(args, table, sums, row, height, panel * width)
 
-    def _finish(self, table: PixelTable, sums: Pointer, row: Value, height: Value, left: Value, columns: Value) -> None:
-        width = self.shape.width
-        with when(left + width <= columns), loop(0, height) as line:
-            rows = table.rows(row + line)
-            for lane in range(0, width, lanes()):
-                table.finish(rows, Span(left + lane, lanes()), sums[Span(line * width + lane, lanes())])
-        with when(left + width > columns), loop(0, height) as line, blocks(left, columns, lanes()) as (column, count):
-            total = sums[Span(line * width + column - left, lanes())]
-            table.finish(table.rows(row + line), partial_span(column, count), total)
+    def _finish(self, args: _Args, table: PixelTable, sums: Pointer, row: Value, height: Value, left: Value) -> None:
+        width, tensors = self.shape.width, args.pixels.tensors
+        with when(left + width <= args.columns), loop(0, height) as line:
+            self.epilogue.finish(tensors, table.rows(row + line), sums + line * width, left, width)
+        with when(left + width > args.columns), loop(0, height) as line:
+            self.epilogue.finish_part(tensors, table.rows(row + line), sums + line * width, left, args.columns)
 
 
 def _either(condition: Value, first: Pointer, second: Pointer) -> Pointer:

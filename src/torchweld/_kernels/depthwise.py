@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import blocks, lanes, loop, spans, when
+from .._codegen.control import blocks, lanes, loop, spans
 from .._codegen.dots import Dot
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Span, Variable
@@ -20,7 +20,7 @@ from .._runtime.views import View
 from .access import four_axes, offset_of, share, unravel
 from .contraction import Filters
 from .machine import Machine, ceil_div
-from .windows import Epilogue, Tensor, Window, bind_epilogue
+from .windows import Epilogue, Sum, Tensor, Window, bind_epilogue
 
 _RUN = 7  # pixels of a line. With as many weights and one input, their sums fit in sixteen registers.
 _TABLE_LANES = 8
@@ -76,11 +76,13 @@ class Depthwise:
             with blocks(left, right, _RUN) as (x, count):
                 self._fill(args, table, place, x)
                 origins = [tensor.start + offset_of([*place, x], tensor.pixels) for tensor in args.tensors]
+                # Pixels past the end of the line share the last one's place, and are stored before it.
+                pixels = [smaller(pixel, count - 1) for pixel in range(_RUN)]
+                rows = [[row + t.pixels[3] * pixel for row, t in zip(origins, args.tensors)] for pixel in pixels]
                 for span in spans(*channels):
-                    for pixel, total in enumerate(self._sums(args, table, span)):
-                        rows = [origin + tensor.pixels[3] * pixel for origin, tensor in zip(origins, args.tensors)]
-                        with when(count > pixel):
-                            self.epilogue.finish(args.tensors, rows, span, total)
+                    sums = [Sum(row, span, total) for row, total in zip(rows, self._sums(args, table, span))]
+                    for each, value in reversed(list(zip(sums, self.epilogue.values(args.tensors, sums)))):
+                        self.epilogue.store(args.tensors, each, value)
 
     def _fill(self, args: _Args, table: Pointer, place: Sequence[Value], x: Value) -> None:
         """For each line of the window, the addresses of the inputs that the run reads."""

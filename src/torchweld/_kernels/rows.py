@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import fault_if, lanes, loop, repeat_while, spans
+from .._codegen.control import fault_if, lanes, loop, repeat_while, span_groups, spans
 from .._codegen.formula import REDUCTIONS, Formula
 from .._codegen.memory import SCALAR, Pointer, Span, Variable
 from .._codegen.primitives import cost_of, emit_term
@@ -78,15 +78,6 @@ def _reduction(term: Formula) -> tuple[Callable[[Value, Value], Value], Value]:
     return (maximum, constant(least, dtype)) if term.op == "amax" else (minimum, constant(most, dtype))
 
 
-def _groups(width: Value, count: int) -> Iterator[list[Span]]:
-    """Walks a row `count` vectors at a time, and what is left one by one."""
-    grouped = width & -(count * lanes()) if count > 1 else 0
-    if count > 1:
-        with loop(0, grouped, count * lanes()) as start:
-            yield [Span(start + at * lanes(), lanes()) for at in range(count)]
-    yield from ([span] for span in spans(grouped, width))
-
-
 @dataclass(frozen=True)
 class Rows:
     formula: Formula
@@ -106,7 +97,7 @@ class Rows:
             with loop(inner, inner + run) as position:
                 starts = [tensor.start + offset_of([*outer, position], tensor.kept) for tensor in args.tensors]
                 if self.reduces_lanes:
-                    self._emit_row(args, starts, partial(_groups, args.width), SCALAR)
+                    self._emit_row(args, starts, partial(span_groups, args.width), SCALAR)
                 else:
                     for span in spans(left, right):
                         self._emit_row(args, starts, lambda _, span=span: iter([[span]]), span)  # type: ignore[misc]

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import loop, repeat_while
+from .._codegen.control import blocks, lanes, loop, partial_span, repeat_while
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Span, Variable
+from .._codegen.narrowing import nearest_bytes
 from .._codegen.primitives import emit_term
 from .._codegen.values import Number, Value, iota, smaller, where
 from .._runtime.launch import Int, Memory
@@ -55,6 +56,12 @@ class Pixels(NamedTuple):
     pitch: Int  # of the table
 
 
+class Sum(NamedTuple):
+    rows: Sequence[Pointer]  # where its pixel's channels start, in the result and in each operand
+    span: Span
+    total: Value
+
+
 @dataclass(frozen=True)
 class Epilogue:
     """Operand 0 of the formula is the sum. The others, and the result, lie as `Pixels.tensors` says."""
@@ -63,16 +70,39 @@ class Epilogue:
     accesses: tuple[Access, ...]
     varies: tuple[bool, ...]  # from pixel to pixel
 
-    def finish(self, tensors: Sequence[Tensor], rows: Sequence[Pointer], span: Span, total: Value) -> None:
-        """Puts a vector of sums through the formula, and stores it. `rows` are where one pixel's channels start."""
+    def values(self, tensors: Sequence[Tensor], sums: Sequence[Sum]) -> list[Value]:
+        """Puts vectors of sums through the formula."""
+        is_byte = self.formula.op == "byte"
 
-        def visit(term: Formula, inputs: list[Value]) -> Value:
-            if term.op != "operand":
-                return emit_term(term, inputs, span.mask)
-            at = term.detail
-            return self.accesses[at].load(rows[at], tensors[at].channel, span) if at else total.to(torch.float32)
+        def value(rows: Sequence[Pointer], span: Span, total: Value) -> Value:
+            def visit(term: Formula, inputs: list[Value]) -> Value:
+                if term.op != "operand":
+                    return emit_term(term, inputs, span.mask)
+                at = term.detail
+                return self.accesses[at].load(rows[at], tensors[at].channel, span) if at else total.to(torch.float32)
 
-        self.accesses[0].store(rows[0], tensors[0].channel, span, self.formula.fold(visit))
+            return (self.formula.args[0] if is_byte else self.formula).fold(visit)
+
+        values = [value(*each) for each in sums]
+        return nearest_bytes(values) if is_byte else values
+
+    def store(self, tensors: Sequence[Tensor], place: Sum, value: Value) -> None:
+        self.accesses[0].store(place.rows[0], tensors[0].channel, place.span, value)
+
+    def finish(
+        self, tensors: Sequence[Tensor], rows: Sequence[Pointer], sums: Pointer, left: Value, width: int
+    ) -> None:
+        """A whole panel of one pixel's sums."""
+        vectors = [Sum(rows, Span(left + at, lanes()), sums[Span(at, lanes())]) for at in range(0, width, lanes())]
+        for place, value in zip(vectors, self.values(tensors, vectors)):
+            self.store(tensors, place, value)
+
+    def finish_part(
+        self, tensors: Sequence[Tensor], rows: Sequence[Pointer], sums: Pointer, left: Value, right: Value
+    ) -> None:
+        with blocks(left, right, lanes()) as (column, count):
+            place = Sum(rows, partial_span(column, count), sums[Span(column - left, lanes())])
+            self.store(tensors, place, *self.values(tensors, [place]))
 
 
 def bind_epilogue(
@@ -167,6 +197,3 @@ class PixelTable:
             Pointer.at(self._tensors[self._pixels.pitch * position + row], start.dtype) if varies else start
             for position, (start, varies) in enumerate(zip(self._starts, self._epilogue.varies))
         ]
-
-    def finish(self, rows: list[Pointer], span: Span, total: Value) -> None:
-        self._epilogue.finish(self._pixels.tensors, rows, span, total)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import blocks, lanes, loop, partial_span, when
+from .._codegen.control import lanes, loop, when
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Span, stack_array
 from .._codegen.values import Value, smaller
@@ -121,20 +121,10 @@ class Winograd:
                 rows = [origin + offset_of([i, j], step) for origin, step in zip(origins, steps)]
                 finish(rows, outputs + (i * self.across.outputs + j) * width)
 
-        def whole_panel(rows: list[Pointer], totals: Pointer) -> None:
-            for at in range(0, width, lanes()):
-                self.epilogue.finish(args.tensors, rows, Span(left + at, lanes()), totals[Span(at, lanes())])
-
-        def last_panel(rows: list[Pointer], totals: Pointer) -> None:
-            with blocks(left, args.columns, lanes()) as (column, count):
-                self.epilogue.finish(
-                    args.tensors, rows, partial_span(column, count), totals[Span(column - left, lanes())]
-                )
-
         with when(left + width <= args.columns):
-            each_pixel(whole_panel)
+            each_pixel(lambda rows, totals: self.epilogue.finish(args.tensors, rows, totals, left, width))
         with when(left + width > args.columns):
-            each_pixel(last_panel)
+            each_pixel(lambda rows, totals: self.epilogue.finish_part(args.tensors, rows, totals, left, args.columns))
 
 
 def cycles(method: Method, lanes: int, patches: float, depth: int, columns: int) -> float:

@@ -68,7 +68,7 @@ def _power(x: Term, exponent: Term) -> Formula:
 def gelu(x: Formula, approximate: str = "none") -> Formula:
     if approximate == "tanh":
         return x * apply("sigmoid", x * (x * x * 0.044715 + 1) * (2 * math.sqrt(2 / math.pi)))
-    return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1)
+    return x * apply("normal_cdf", x)
 
 
 def _softplus(x: Formula, beta: Term = 1, threshold: Term = 20) -> Formula:
