@@ -88,3 +88,13 @@ def test_convolution_backward(transposed, groups, channels):
     compare(
         lambda *tensors: aten.convolution_backward(*tensors, [channels], *settings, [True] * 3), gradient, x, weight
     )
+
+
+@pytest.mark.parametrize("taps", [(5,), (3, 2)])
+def test_few_pixels_are_unfolded_and_changing_weights_stay_in_place(isa, kernels, taps):
+    geometry = ConvGeometry(*[(each,) * len(taps) for each in (2, 2, 2, 1)], 1, False)
+    x, weight = values(2, 5, *[9] * len(taps)), values(70, 5, *taps)
+    outcome = check(compute.conv, x, weight, None, apply("at_least", SUM, 0), [], geometry, isa=isa)
+    assert outcome.result.stride(1) == outcome.result.numel() // 70
+    gradient = values(*outcome.result.shape).contiguous()
+    assert check(gradients.filter_gradient, x, gradient, taps, geometry, isa=isa).result.is_contiguous()

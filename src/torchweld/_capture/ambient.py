@@ -16,7 +16,7 @@ import torch
 from torch.nn.modules import activation
 
 from .errors import Uncapturable
-from .generality import choosing_freely, deciding_flags, matching_sizes
+from .generality import choosing_freely, deciding_flags, ignoring_idle_length_checks, matching_sizes
 from .symbols import FakeTensor
 
 _EFFECTS = ((builtins, "print"), (torch, "manual_seed"), (torch, "set_rng_state"), (torch.random, "manual_seed"))
@@ -46,6 +46,16 @@ def _while_tracing(owner: Any, name: str, stand_in: Callable[[], Any]) -> Any:
 
 def _wrapped(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Any:
     return _replaced(vars(owner), name, wrap(getattr(owner, name)))
+
+
+@contextmanager
+def _method_wrapped(kind: type, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    real = getattr(kind, name)
+    setattr(kind, name, wrap(real))
+    try:
+        yield
+    finally:
+        setattr(kind, name, real)
 
 
 @contextmanager
@@ -102,6 +112,7 @@ def tracing() -> Iterator[None]:
             _wrapped(
                 torch.nn.functional, "scaled_dot_product_attention", lambda real: matching_sizes(deciding_flags(real))
             ),
+            _method_wrapped(torch.SymBool, "__bool__", ignoring_idle_length_checks),
             _no_python_randomness(),
         ):
             stack.enter_context(context)

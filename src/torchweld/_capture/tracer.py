@@ -225,7 +225,7 @@ class Tracer(TorchDispatchMode):
         twin, target = operators.functional_twin(func), kwargs.get("out", args[0] if args else None)
         if twin is None or not isinstance(target, torch.Tensor) or func.overloadpacket in (aten.resize_, aten.set_):
             raise Uncapturable(f"{func} changes its arguments")
-        storage, before = self.storage_of(target), Geometry.of(target).known()
+        storage, before = self.storage_of(target), Geometry.of(target)
         with self:
             options = {name: item for name, item in kwargs.items() if name != "out"}
             if func is aten.bernoulli_.float:  # it draws in the order of memory, and its twin in that of the axes
@@ -238,9 +238,9 @@ class Tracer(TorchDispatchMode):
         result = func(*args, **kwargs)
         geometry = Geometry.of(target)
         if torch.Tag.inplace_view in func.tags:
-            if storage.owner is not None and geometry.known() != before:
+            if storage.owner is not None and geometry.known() != before.known():
                 raise Uncapturable(f"{func} may change the shape of an input")
-        elif storage.reinterpreted or geometry.known() != before:
+        elif storage.reinterpreted or geometry.known() != before.known():
             raise Uncapturable(f"{func} resizes its result, or writes to memory that is also read in another way")
         elif _fills_storage(target):
             storage.value, storage.whole, storage.writes = node, geometry, storage.writes + 1

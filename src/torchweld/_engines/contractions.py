@@ -22,7 +22,7 @@ from .._kernels.windows import Window
 from .._runtime.views import ShapeMismatch, View, dense_strides
 from . import filters
 from .filters import Layer
-from .images import in_groups, rows_of_taps, takes_rows_of_taps
+from .images import in_groups, rows_of_taps, takes_rows_of_taps, unfolded, windows_of
 from .planner import Planner, axis_last
 from .winograd import choose_method, plan_winograd
 
@@ -139,6 +139,20 @@ def _phases(geometry: ConvGeometry, axis: int, taps: int) -> list[_Phase]:
     return phases
 
 
+def _with_weights_in_place(
+    planner: Planner, node: Node, source: View, weights: View, epilogue: Formula, geometry: ConvGeometry
+) -> View:
+    """Few pixels and weights that change: the pixels are packed, and each filter is a row of the product."""
+    columns, _, *taps = weights.shape
+    result, planner.precision = planner.new(node, (1, 0, *range(2, len(weights.shape)))), "fp32"
+    inputs = unfolded(planner, source, windows_of(geometry, taps), result.shape[2:]).permute((0, 2, 1))
+    _, depth, pixels = inputs.shape
+    rows = planner.laid_out(weights, dense_strides(weights.shape)).restride((1, columns, depth), (0, depth, 1))
+    target = result.restride((1, columns, pixels), (0, pixels, 1))
+    _multiply(planner, rows, filters.packed_now(planner, inputs), epilogue, [], target)
+    return result
+
+
 def plan_conv(
     planner: Planner,
     node: Node,
@@ -154,6 +168,9 @@ def plan_conv(
     source, result = planner.view(x), planner.new(node, axis_last(len(taps) + 2, 1))
     if source.shape[:2] != (result.shape[0], depth * geometry.groups) or columns != result.shape[1]:
         raise ShapeMismatch(f"a convolution cannot turn {source.shape} into {result.shape}")
+    is_plain = geometry.groups == 1 and not geometry.transposed and bias is None and not operands
+    if is_plain and not is_constant(weight) and result.numel // columns < columns and source.dtype == torch.float32:
+        return _with_weights_in_place(planner, node, source, planner.view(weight), epilogue, geometry)
     formula, views = _epilogue(planner, epilogue, operands, bias, len(taps))
     depthwise = depth == 1 and columns == geometry.groups > 1
     layer = Layer(weight, bias if is_constant(bias) else None, 1 if depthwise else geometry.groups, zero_point)

@@ -103,6 +103,8 @@ def _panels_now(planner: Planner, matrices: View, taps: int, width: int, dot: Do
 def _chosen_now(planner: Planner, layer: Layer, taps: Sequence[range]) -> View:
     """A weight that is known only at run time, as (group, *taps, channel, column)."""
     view = planner.view(layer.weight)
+    if taps and taps[-1].step > 2:  # each of the many phases would read every line of the weights
+        view = planner.laid_out(view, dense_strides(view.shape, (*range(2, len(view.shape)), 1, 0)))
     for axis, each in enumerate(taps, 2):
         view = view.narrow(axis, each.start, len(each), each.step)
     columns, step = view.shape[0] // layer.groups, view.strides[0]

@@ -13,11 +13,10 @@ from .._codegen.formula import apply, operand
 from .._fused import movement
 from .._fused.compute import ConvGeometry
 from .._kernels.correlation import launch_correlation
-from .._kernels.pad import launch_pad
 from .._kernels.rows import launch_rows
 from .._kernels.windows import Window
 from .._runtime.views import ShapeMismatch, View, dense_strides
-from .images import in_groups, rows_of_taps, takes_rows_of_taps
+from .images import in_groups, patches, rows_of_taps, takes_rows_of_taps, unfolded, windows_of
 from .planner import Planner, axis_last
 from .views import VIEW_PLANS
 
@@ -31,12 +30,16 @@ def plan_filter_gradient(
     columns, depth, *_ = planner.shape(node)
     if source.shape[:2] != (factor.shape[0], depth * groups) or factor.shape[1] != columns:
         raise ShapeMismatch(f"{factor.shape} is no gradient of a convolution of {source.shape}")
-    windows = [
-        Window(count, step, dilation if count > 1 else 1, -before)
-        for count, step, dilation, before in zip(taps, geometry.stride, geometry.dilation, geometry.before)
-    ]
+    windows = windows_of(geometry, taps)
     if depth == 1 and columns == groups > 1:
         return _depthwise(planner, node, source, windows, factor)
+    if groups == 1 and factor.numel // columns < columns:
+        inputs, result = unfolded(planner, source, windows, factor.shape[2:]), planner.new(node)
+        rows = planner.laid_out(factor, dense_strides(factor.shape, axis_last(len(factor.shape), 1)), _F32)
+        rows = rows.restride((*inputs.shape[:2], columns), (0, columns, 1))
+        target = result.restride((1, columns, 1, inputs.shape[2]), (0, inputs.shape[2], 0, 1))
+        planner.steps += launch_correlation(planner.machine, rows, (), rows, inputs, target)
+        return result
     dtype, each, run = node.meta["spec"].dtype, columns // groups, 1
     if takes_rows_of_taps(geometry, depth):
         source, run = rows_of_taps(planner, source, windows[-1], factor.shape[-1], FP32, 0), taps[-1]
@@ -57,19 +60,14 @@ def plan_filter_gradient(
 def _depthwise(planner: Planner, node: Node, source: View, windows: Sequence[Window], factor: View) -> View:
     """Each line of pixels is summed for every tap while it is in the cache, and then the lines are."""
     batch, channels, *pixels = factor.shape
-    reach = [(count - 1) * w.step + (w.taps - 1) * w.dilation + 1 for count, w in zip(pixels, windows)]
-    shape, taps = (batch, channels, *reach), [window.taps for window in windows]
-    padded = View.new(source.dtype, shape, dense_strides(shape, axis_last(len(shape), 1)))
-    planner.steps += launch_pad(planner.machine, source, padded, (0, 0, *(-window.start for window in windows)), 0)
+    taps, rank = [window.taps for window in windows], len(windows)
+    seen = patches(planner, planner.innermost(source, 1), windows, pixels)
+    shifted = seen.permute((0, *range(rank + 2, 2 * rank + 2), *range(1, rank + 2)))
     whole = (batch, *taps, *pixels, channels)
-    by_tap, by_pixel = ([step * stride for step, stride in zip(steps, padded.strides[2:])] for steps in (
-        [window.dilation for window in windows], [window.step for window in windows]
-    ))  # fmt: skip
-    shifted = padded.restride(whole, (padded.strides[0], *by_tap, *by_pixel, 1))
     repeated = factor.restride(whole, (factor.strides[0], *[0] * len(taps), *factor.strides[2:], 1))
     summed = range(1 + len(taps), len(whole) - 1)[-2:]
     partial = View.new(_F32, [1 if axis in summed else size for axis, size in enumerate(whole)])
-    product = operand(0, padded.dtype).to(_F32) * operand(1, factor.dtype).to(_F32)
+    product = operand(0, shifted.dtype).to(_F32) * operand(1, factor.dtype).to(_F32)
     planner.steps += launch_rows(planner.machine, apply("sum", product), [shifted, repeated], partial, whole, summed)
     result = View.new(node.meta["spec"].dtype, (1, *taps, *[1] * len(taps), channels))
     total, rest = apply("sum", operand(0, _F32)).to(result.dtype), (0, *range(1 + len(taps), len(whole) - 1))

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
+import torch
+
 from .._codegen.dots import Dot
 from .._fused.compute import ConvGeometry
 from .._kernels.pad import launch_pad
@@ -38,3 +43,33 @@ def rows_of_taps(planner: Planner, source: View, window: Window, outputs: int, d
     source = planner.laid_out(source, dense_strides(source.shape, order), dot.source)
     shape = (source.shape[0], channels * window.taps, *source.shape[2:-1], outputs)
     return source.restride(shape, (*source.strides[:-1], channels * window.step))
+
+
+def windows_of(geometry: ConvGeometry, taps: Sequence[int]) -> list[Window]:
+    """Of a convolution that is not transposed."""
+    axes = zip(taps, geometry.stride, geometry.dilation, geometry.before)
+    return [Window(count, step, dilation if count > 1 else 1, -before) for count, step, dilation, before in axes]
+
+
+def patches(planner: Planner, source: View, windows: Sequence[Window], pixels: Sequence[int]) -> View:
+    """A padded copy of the source, seen as (batch, *pixels, channel, *taps)."""
+    reach = [(count - 1) * w.step + (w.taps - 1) * w.dilation + 1 for count, w in zip(pixels, windows)]
+    shape = (*source.shape[:2], *reach)
+    padded = View.new(source.dtype, shape, dense_strides(shape, source.order))
+    planner.steps += launch_pad(planner.machine, source, padded, (0, 0, *(-window.start for window in windows)), 0)
+    batch, channel, *space = padded.strides
+    by_pixel, by_tap = zip(*((w.step * stride, w.dilation * stride) for w, stride in zip(windows, space)))
+    return padded.restride(
+        (shape[0], *pixels, shape[1], *(w.taps for w in windows)), (batch, *by_pixel, channel, *by_tap)
+    )
+
+
+def unfolded(planner: Planner, source: View, windows: Sequence[Window], pixels: Sequence[int]) -> View:
+    """As (1, pixel, channel and tap), which is the order of a filter's own weights.
+
+    With fewer pixels than filters, this copy is smaller than a rearranged copy of the weights.
+    """
+    seen = patches(planner, source, windows, pixels)
+    rows = source.shape[0] * math.prod(pixels)
+    shape = (1, rows, seen.numel // rows)
+    return planner.copy(seen, dense_strides(seen.shape), torch.float32).restride(shape, dense_strides(shape))

@@ -137,10 +137,13 @@ class Compiled:
         found = self.plans.get(key)
         if not found or not found[1].watch.holds(found[0].constants_among(inputs, state)):
             with self.lock:
+                known = self._variants[-1:]
                 found = self._prepare(key, key[0], inputs, state)
+                if known != self._variants[-1:] and key[0][-1] is None and not self.settings.observations:
+                    self._prepare_edges(found[0], inputs, state, may_capture=False)
         variant, _, plan = found
         if self.gate.is_warming_up:
-            self._prepare_edges(variant, inputs, state)
+            self._prepare_edges(variant, inputs, state, may_capture=True)
         values = variant.values_of(inputs, state)
         self.latest = variant
         if plan.fallback:
@@ -225,10 +228,12 @@ class Compiled:
         self.plans.add(key, (variant, weights, plan))
         return variant, weights, plan
 
-    def _prepare_edges(self, variant: Variant, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> None:
+    def _prepare_edges(
+        self, variant: Variant, inputs: Sequence[Any], state: Sequence[torch.Tensor], may_capture: bool
+    ) -> None:
         for edge in edge_inputs(inputs, variant.trace.guard):
             key = _key_of(edge, state, self._trainer)
-            if key not in self.plans:
+            if key not in self.plans and (may_capture or variant.trace.guard.admit(edge)):
                 with self.lock, suppress(Refusal, Uncapturable):  # the model need not take such sizes
                     self._prepare(key, key[0], edge, state)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -16,6 +17,7 @@ from .._capture.symbols import sizes_of
 from .._capture.trace import Output, Trace, trace
 from .._engines.constants import Constants
 from .._engines.plan import Plan
+from .._engines.stencils import Stencils
 from .._fused.sizes import SizeValues
 from .._settings import Settings
 from .running import plain_torch
@@ -34,11 +36,16 @@ class StepTrace:
             self.trace = trace(function, inputs, state, ())
         self.trace.release_constants(range(len(inputs), len(inputs) + len(state) + len(self.trace.found)))
         self.graph: Graph = _pipeline.fuse(self.trace.graph, settings)
+        self.plans = weakref.WeakSet[Plan]()
+        self._constants, self._stencils = Constants({}), Stencils(self.graph)
 
     def plan(self, values: Sequence[Any], inputs: int, settings: Settings) -> Plan:
         sizes = self.trace.guard.admit(values[:inputs]) or SizeValues({})
         with plain_torch():
-            return Plan(self.graph, dict(enumerate((*values, *self.trace.found))), settings, Constants({}), sizes)
+            given = dict(enumerate((*values, *self.trace.found)))
+            plan = Plan(self.graph, given, settings, self._constants, sizes, self._stencils)
+        self.plans.add(plan)
+        return plan
 
 
 class Step:

@@ -85,14 +85,16 @@ class Trainer:
             raise Refusal('engine="aten" was asked for')
         with compiled.lock:
             known = variant.steps.setdefault(graded, [])
+            if found := compiled.plans.get(key):
+                return next(step.trace for step in known if found[2] in step.plans), found[2]
             step = next((step for step in known if step.trace.guard.admit(values[:inputs])), None)
             if step is None:
                 compiled.gate.count_capture(compiled.name, "a backward pass")
                 function = StepFunction(self._function, variant.trace, graded)
                 known.append(step := StepTrace(function, values[:inputs], values[inputs:], settings))
-            if key not in compiled.plans:
-                compiled.plans.add(key, (variant, variant.weights, step.plan(values, inputs, settings)))
-            return step.trace, compiled.plans[key][2]
+            plan = step.plan(values, inputs, settings)
+            compiled.plans.add(key, (variant, variant.weights, plan))
+            return step.trace, plan
 
 
 def _as_handed_over(traced: Trace) -> Trace:

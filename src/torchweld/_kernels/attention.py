@@ -15,7 +15,7 @@ from .._codegen.memory import Pointer, Span, Variable, stack_array
 from .._codegen.values import Number, Value, constant, fold_lanes, larger, smaller, where
 from .._codegen.vector_math import share_of_peak
 from .._runtime.launch import Float, Int, Launch, Memory
-from .._runtime.memory import CACHE_LINE, round_up
+from .._runtime.memory import round_up
 from .._runtime.views import View
 from .access import Access, offset_of, share, unravel
 from .machine import Machine, ceil_div
@@ -111,7 +111,6 @@ class Attention:
                 keys = _Panels(at.keys, args.features, left, smaller(right, seen))
                 _multiply(tiles, shape, query_rows, count, args.features, keys, at.scores, args.score_pitch)
             with loop(0, count) as row:
-                _fetch_ahead(args, batch, head, first + row)
                 scores = at.scores + row * args.score_pitch
                 at.scales[row] = self._exponentiate(args, scores, batch, head, first + row, seen)
             values = _Panels(at.values, args.keys, 0, args.value_features)
@@ -151,15 +150,6 @@ class Attention:
             scores[Span(key, lanes())] = 0.0
         total = fold_lanes(operator.add, totals.value)
         return where(total.eq(0.0), 0.0, 1.0 / total)  # a fully masked row is zero, as in torch
-
-
-def _fetch_ahead(args: _Args, batch: Value, head: Value, position: Value) -> None:
-    """This thread's next task is most likely the next head, which another core wrote."""
-    for tensor in (args.query, args.key, args.value, args.result):
-        is_result = tensor is args.result
-        row = tensor.head(batch, head + int(not is_result)) + position * tensor.strides[2]
-        with loop(0, args.features, CACHE_LINE // row.dtype.itemsize) as feature:
-            (row + feature).prefetch(write=is_result)
 
 
 def _pack_values(target: Pointer, source: Pointer, pitch: Value, args: _Args, width: int) -> None:

@@ -108,7 +108,10 @@ class Correlation:
 
         with loop(0, (stop_panel - first_panel) * taps * rows * width, lanes()) as at:
             all_sums[Span(at, lanes())] = 0.0
-        with blocks(*share(math.prod(args.pixels.sizes), args.tasks[1], part), _BLOCK) as (first, count):
+        start, stop = share(math.prod(args.pixels.sizes), args.tasks[1], part)
+        with blocks(start, stop, _BLOCK) as (first, count):
+            # Fetching from past a tensor's end would walk the page tables again and again.
+            leads = [where(first + 2 * _BLOCK <= stop, lead, 0) for lead in args.leads]
             table = PixelTable(args.pixels, self.epilogue, scratch, group, first, count)
             with loop(first_panel, stop_panel) as panel:
                 columns = [partial_span(at, args.columns - at) for at in (panel * width + n for n in self._lefts())]
@@ -116,15 +119,15 @@ class Correlation:
                     (line,) = table.rows(pixel)
                     for left, column in zip(self._lefts(), columns):
                         packed[Span(pixel * width + left, lanes())] = line[column]
-                following = (table.rows(count - 1)[0] + panel * width).view(torch.uint8) + args.leads[1]
+                following = (table.rows(count - 1)[0] + panel * width).view(torch.uint8) + leads[1]
                 with loop(0, taps) as tap, loop(0, tiles.count) as index:
                     row, height = tiles[index]
                     inputs, fetches = table.inputs + tap * args.pixels.pitch, tap.eq(0) & (index < self.shape.vectors)
                     call_address(
                         args.tiles[height - 1],
                         *(inputs, top + row, count, packed, sums(panel, tap, row)),
-                        where(panel.eq(first_panel), args.leads[0] * _BLOCK, 0),
-                        *(following + index * (4 * lanes()), where(fetches, args.leads[1], 0)),
+                        where(panel.eq(first_panel), leads[0] * _BLOCK, 0),
+                        *(following + index * (4 * lanes()), where(fetches, leads[1], 0)),
                     )
         steps = args.result_strides
         result = args.result + (part * steps[0] + group * steps[1] + top * steps[2])
