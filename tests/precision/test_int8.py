@@ -7,6 +7,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchweld
 from tests.support.precision import conv_net, error, images, layers_of, mlp, precisions_of, rows
+from torchweld import _pipeline
+from torchweld._codegen.primitives import cost_of
+from torchweld._fused import compute
 
 
 def int8(model, calibration=None, **options):
@@ -177,3 +180,19 @@ def test_worst_case_layers_do_not_saturate_on_avx2(channels, groups, use_isa):
     fast = int8(model, [torch.cat([x, -0.0 * x])])
     torch.testing.assert_close(fast(x), model(x))
     assert precisions_of(fast) == ["int8"]
+
+
+@pytest.mark.parametrize("between", [nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(0.2), nn.Identity(), nn.Tanh()], ids=str)
+def test_the_results_scale_joins_the_epilogues_constants(between, monkeypatch):
+    def first_layer(fast):
+        result = fast(x)
+        graph = fast.forward.compiled()[0].latest.graph
+        return result, next(node for node in graph.nodes if node.target is compute.conv).args[3]
+
+    model, (x, *batches) = nn.Sequential(nn.Conv2d(3, 70, 3), between, nn.Conv2d(70, 8, 1)).eval(), images(5)
+    model[0].weight *= 5
+    folded, formula = first_layer(int8(model, batches, engine="native"))
+    monkeypatch.setattr(_pipeline, "fold_result_scales", lambda graph: None)
+    plain, longer = first_layer(int8(model, batches, engine="native"))
+    assert error(folded, plain) < 1e-3
+    assert (cost_of(formula) < cost_of(longer)) == (type(between) not in (nn.Tanh, nn.LeakyReLU))

@@ -16,7 +16,7 @@ import torch
 from torch.nn.modules import activation
 
 from .errors import Uncapturable
-from .generality import choosing_freely, deciding_flags, ignoring_idle_length_checks, matching_sizes
+from .generality import choosing_freely, deciding_flags, ignoring_idle_length_checks, keeping_shape, matching_sizes
 from .symbols import FakeTensor
 
 _EFFECTS = ((builtins, "print"), (torch, "manual_seed"), (torch, "set_rng_state"), (torch.random, "manual_seed"))
@@ -50,12 +50,12 @@ def _wrapped(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Any:
 
 @contextmanager
 def _method_wrapped(kind: type, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    real = getattr(kind, name)
+    real, is_own = getattr(kind, name), name in vars(kind)
     setattr(kind, name, wrap(real))
     try:
         yield
     finally:
-        setattr(kind, name, real)
+        setattr(kind, name, real) if is_own else delattr(kind, name)
 
 
 @contextmanager
@@ -113,6 +113,7 @@ def tracing() -> Iterator[None]:
                 torch.nn.functional, "scaled_dot_product_attention", lambda real: matching_sizes(deciding_flags(real))
             ),
             _method_wrapped(torch.SymBool, "__bool__", ignoring_idle_length_checks),
+            _method_wrapped(FakeTensor, "reshape", keeping_shape),
             _no_python_randomness(),
         ):
             stack.enter_context(context)

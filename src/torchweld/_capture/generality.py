@@ -8,6 +8,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 
 def choosing_freely(select_backend: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,3 +69,18 @@ def ignoring_idle_length_checks(truth: Callable[[Any], bool]) -> Callable[[Any],
         return truth(condition)
 
     return answer
+
+
+def keeping_shape(reshape: Callable[..., Any]) -> Callable[..., Any]:
+    """To find the strides of a reshape, torch asks which sizes are one, even if the shape stays as it is."""
+
+    def reshaped(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        sizes = args[0] if len(args) == 1 and isinstance(args[0], (tuple, list)) else args
+        if not kwargs and len(sizes) == tensor.dim() > 0 and all(isinstance(s, (int, torch.SymInt)) for s in sizes):
+            others = [size for size, own in zip(sizes, tensor.shape) if not statically_known_true(size == own)]
+            is_same = not others or (len(others) == 1 and type(others[0]) is int and others[0] == -1)
+            if is_same and statically_known_true(tensor.numel() > 0):
+                return torch.ops.aten.alias(tensor)
+        return reshape(tensor, *args, **kwargs)
+
+    return reshaped

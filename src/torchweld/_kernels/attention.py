@@ -106,7 +106,7 @@ class Attention:
             with loop(0, count) as row:
                 query = args.query.head(batch, head) + (first + row) * args.query.strides[2]
                 for span in spans(0, args.features):
-                    (at.queries + row * args.features)[span] = query[span] * args.scale
+                    (at.queries + row * args.features)[span] = query[span].to(torch.float32) * args.scale
             for shape, tiles, left, right in key_panels:
                 keys = _Panels(at.keys, args.features, left, smaller(right, seen))
                 _multiply(tiles, shape, query_rows, count, args.features, keys, at.scores, args.score_pitch)

@@ -144,6 +144,9 @@ def _cut(machine: Machine, shape: TileShape, groups: int, rows: int, panels: int
             row_tasks = max(row_tasks, ceil_div(rows * ceil_div(panels, panel_tasks) * shape.width * 4, room // 2))
         for extra in range(min(machine.threads, 4)):
             options.append((min(row_tasks + extra, ceil_div(rows, shape.rows)), panel_tasks))
+        # With too few tiles for several tasks a thread, one each is better than a second round for some.
+        if least_row_tasks <= machine.threads // (groups * panel_tasks) < ceil_div(rows, shape.rows) < row_tasks:
+            options.append((machine.threads // (groups * panel_tasks), panel_tasks))
     row_tasks, panel_tasks = min(options, key=lambda option: estimate(*option))
     return _Cut(row_tasks, panel_tasks, rows * min(taps, 2) >= taps * panels * shape.width, tap_block, depth_block)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
-from .._codegen.formula import Formula, apply, number, operand, select
+from .._codegen.formula import Formula, apply, number, operand
 from .._fused import compute
 from .._fused.graph import arguments, dtype_of, erase_unused, is_constant, nodes_of
 from .lowering.builder import Builder
@@ -49,9 +49,6 @@ class _Scaler:
             return apply(term.op, self.scaled(a, offset), self.scaled(b, offset))
         if term.op == "finite":
             return apply(term.op, self.scaled(a, offset))
-        if term.op == "where" and a is (b > 0) and c.op == "mul" and c.args[0] is b and c.args[1].op == "constant":
-            x = self.scaled(b)  # a leaky ReLU
-            return select(x > 0, x, x * c.args[1]) + offset
         raise _WouldCost
 
 
