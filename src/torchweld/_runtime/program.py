@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import time
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
@@ -169,46 +168,46 @@ class Program:
         """The inputs must have the dtypes, shapes and strides that the steps were planned for."""
         tensors: dict[int, Any] = dict(zip(self._inputs, inputs))
         workspace = _take_workspace(self._workspace_bytes)
-        addresses = self._begin_run(workspace)
         try:
-            for stage in self._stages:
-                if stage.call:
-                    self._run_call(stage, stage.call, tensors)
-                else:
-                    self._run_launches(stage, tensors, addresses, workspace)
-                for slot in stage.drops:
-                    del tensors[slot]
+            self._run_stages(self._stages, tensors, self._begin_run(workspace), workspace)
         finally:
             _idle_workspaces.append(workspace)
         return [tensors[slot] for slot in self._outputs]
 
     def walk(self, inputs: Sequence[torch.Tensor]) -> Generator[Any, Any, list[Any]]:
-        """As `run`, for a program that pauses. It holds its workspace until it ends or is dropped."""
+        """As `run`, for a program with a pause. It holds its workspace until it ends or is dropped."""
         tensors: dict[int, Any] = dict(zip(self._inputs, inputs))
+        before, (pause, *after) = self._stages[: self._pause_at()], self._stages[self._pause_at() :]
+        assert pause.call
         workspace = _take_workspace(self._workspace_bytes)
-        addresses = self._begin_run(workspace)
         try:
-            for stage in self._stages:
-                if stage.call and stage.call.pauses:
-                    handed = (self._slots[buffer] for buffer in stage.call.reads)
-                    exchange: Any = stage.call.function(*map(tensors.__getitem__, handed))
-                    given = yield from exchange
-                    tensors.update(zip(map(self._slots.__getitem__, stage.call.writes), given))
-                elif stage.call:
-                    self._run_call(stage, stage.call, tensors)
-                else:
-                    self._run_launches(stage, tensors, addresses, workspace)
-                for slot in stage.drops:
-                    del tensors[slot]
+            addresses = self._begin_run(workspace)
+            self._run_stages(before, tensors, addresses, workspace)
+            exchange: Any = pause.call.function(*[tensors[self._slots[buffer]] for buffer in pause.call.reads])
+            tensors.update(zip(map(self._slots.__getitem__, pause.call.writes), (yield from exchange)))
+            for slot in pause.drops:
+                del tensors[slot]
+            self._run_stages(after, tensors, addresses, workspace)
         finally:
             _idle_workspaces.append(workspace)
         return [tensors[slot] for slot in self._outputs]
 
     def inputs_after_pause(self) -> list[int]:
         """The indices of the inputs that are read then."""
-        later = itertools.dropwhile(lambda stage: not (stage.call and stage.call.pauses), self._stages)
-        slots = {slot for stage in later for slot in stage.binds}
+        slots = {slot for stage in self._stages[self._pause_at() :] for slot in stage.binds}
         return [index for index, slot in enumerate(self._inputs) if slot in slots]
+
+    def _pause_at(self) -> int:
+        return next(index for index, stage in enumerate(self._stages) if stage.call and stage.call.pauses)
+
+    def _run_stages(self, stages: list[_Stage], tensors: dict[int, Any], addresses: Any, workspace: _Workspace) -> None:
+        for stage in stages:
+            if stage.call:
+                self._run_call(stage, stage.call, tensors)
+            else:
+                self._run_launches(stage, tensors, addresses, workspace)
+            for slot in stage.drops:
+                del tensors[slot]
 
     def _begin_run(self, workspace: _Workspace) -> Any:
         self.runs += 1
