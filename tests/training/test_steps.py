@@ -233,3 +233,33 @@ def test_autocast():
         loss.backward()
     assert_same(*([p.grad for p in each.parameters()] for each in (fast, eager)), 0.05)
     assert reasons(fast) == []
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_freezing_between_forward_and_backward_leaves_later_steps_alone(create_graph):
+    model, x = nn.Sequential(nn.Linear(6, 4), nn.Tanh()), torch.randn(3, 6, requires_grad=True)
+    eager, fast, seen = copy.deepcopy(model), torchweld.optimize(model), []
+    for each in (fast, eager):
+        loss = _squares(each, x)
+        each.requires_grad_(False)
+        of_input = torch.autograd.grad(loss, x, create_graph=create_graph)[0].detach()
+        each.requires_grad_(True)
+        _squares(each, x).backward()
+        assert all(parameter.grad is not None for parameter in each.parameters())
+        seen.append((of_input, [parameter.grad for parameter in each.parameters()]))
+    assert_same(*seen)
+    assert create_graph or reasons(fast) == []
+
+
+_SCALE = torch.ones(3)
+
+
+def test_changing_a_global_tensor_before_backward_raises_as_in_eager():
+    fast = torchweld.optimize(net(lambda self, x: self.first(x) * _SCALE, first=nn.Linear(4, 3)).train())
+    for _ in range(2):
+        loss = fast(torch.randn(2, 4)).sum()
+        _SCALE.neg_()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        fast(torch.randn(2, 4)).sum().backward()
+    assert reasons(fast) == []

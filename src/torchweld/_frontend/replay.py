@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .._capture.trace import Trace, flatten
+from .versions import SavedVersions
 
 Rerun = Callable[[Sequence[Any]], Any]  # the call in eager, on other tensors
 
@@ -26,13 +27,20 @@ class Replay:
             for at, value in enumerate(values)
         ]
         self._ints = [None if torch.is_tensor(value) else value for value in values]
+        self._tracked = [getattr(value, "requires_grad", False) for value in self.saved]
+        self._globals = SavedVersions(traced.found)
         self._rerun, self._written = rerun, traced.written
         self._random_state = torch.get_rng_state() if traced.is_random else None
         self._autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
         self._done: tuple[list[Any], list[Any]] | None = None
 
     def values(self, saved: Sequence[Any]) -> list[Any]:
-        return [number if tensor is None else tensor for tensor, number in zip(saved, self._ints)]
+        """A weight that was frozen or thawed since the call is given as it was then."""
+        self._globals.check()
+        return [
+            number if tensor is None else tensor if tensor.requires_grad == was else tensor.detach().requires_grad_(was)
+            for tensor, number, was in zip(saved, self._ints, self._tracked)
+        ]
 
     @contextmanager
     def as_before(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from .._engines.stencils import Stencils
 from .._fused.sizes import SizeValues
 from .._settings import Settings
 from .running import plain_torch
+from .versions import SavedVersions
 
 Graded: TypeAlias = tuple[int, ...]  # the indices of the output's leaves that get a gradient
 
@@ -60,8 +61,7 @@ class Step:
         self._run = plan.walk(self._values)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             self._handed: list[torch.Tensor] = next(self._run)
-        saved = (self._values[position] for position in plan.read_after_pause)
-        self._versions = [(tensor, tensor._version) for tensor in saved if not tensor.is_inference()]
+        self._versions = SavedVersions(self._values[position] for position in plan.read_after_pause)
 
     def take_handed(self) -> list[torch.Tensor]:
         """The new values of what forward writes, then its results."""
@@ -70,12 +70,7 @@ class Step:
 
     def finish(self, gradients: Iterable[torch.Tensor]) -> list[torch.Tensor | None]:
         """A gradient or None for each input and state tensor."""
-        for tensor, version in self._versions:
-            if tensor._version != version:
-                raise RuntimeError(
-                    "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                    f"{list(tensor.shape)} is at version {tensor._version}; expected version {version} instead"
-                )
+        self._versions.check()
         with torch.autocast("cpu", enabled=False):
             results = self._run.send([to_host(gradient) for gradient in gradients])
         self._run.close()

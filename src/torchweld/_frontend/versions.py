@@ -1,0 +1,20 @@
+"""Autograd's check of saved tensors, for those that autograd does not hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+
+class SavedVersions:
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._versions = [(tensor, tensor._version) for tensor in tensors if not tensor.is_inference()]
+
+    def check(self) -> None:
+        for tensor, version in self._versions:
+            if tensor._version != version:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                    f"{list(tensor.shape)} is at version {tensor._version}; expected version {version} instead"
+                )
