@@ -21,6 +21,7 @@ class Dot:
     definition: Callable[[Value, Value, Value], Value] = field(compare=False)  # in plain vector arithmetic
     spare_registers: int = 0
     largest_weight: int = 0  # of an integer format: with none larger, nothing saturates
+    is_quick: bool = True  # False where it pays only in a tile, which uses each input many times
 
     @property
     def group(self) -> int:
@@ -107,11 +108,24 @@ def _pairs_definition(total: Value, a: Value, b: Value) -> Value:
 FP32 = Dot("fp32", torch.float32, torch.float32, _fp32, _fp32)
 BF16 = Dot("bf16", torch.bfloat16, torch.float32, _bf16, _bf16_definition)
 _VNNI = Dot("vnni", torch.uint8, torch.int32, _vnni, _bytes_definition, largest_weight=127)
-_PAIRS = Dot("pairs", torch.uint8, torch.int32, _pairs, _pairs_definition, spare_registers=2, largest_weight=64)
+_PAIRS = Dot(
+    "pairs", torch.uint8, torch.int32, _pairs, _pairs_definition, spare_registers=2, largest_weight=64, is_quick=False
+)
 _USDOT = Dot("usdot", torch.uint8, torch.int32, _usdot, _bytes_definition, largest_weight=127)
 # LLVM overlaps the steps of an unrolled loop, which doubles the temporaries of these two.
-_UDOT = Dot("udot", torch.uint8, torch.int32, _udot, _bytes_definition, spare_registers=8, largest_weight=127)
-_HALVES = Dot("halves", torch.uint8, torch.int32, _halves, _bytes_definition, spare_registers=15, largest_weight=127)
+_UDOT = Dot(
+    "udot", torch.uint8, torch.int32, _udot, _bytes_definition, spare_registers=8, largest_weight=127, is_quick=False
+)
+_HALVES = Dot(
+    "halves",
+    torch.uint8,
+    torch.int32,
+    _halves,
+    _bytes_definition,
+    spare_registers=15,
+    largest_weight=127,
+    is_quick=False,
+)
 
 # Each with the feature that it needs, best first.
 _INT8_DOTS = {"avx512vnni": _VNNI, "avx2": _PAIRS, "i8mm": _USDOT, "dotprod": _UDOT, "neon": _HALVES}

@@ -135,7 +135,7 @@ def packed(planner: Planner, layer: Layer, dot: Dot, taps: Sequence[range] = (),
 def by_tap(planner: Planner, layer: Layer, taps: Sequence[range]) -> Filters:
     """For the depthwise kernel, as (tap, channel). Bytes that have no quick dot are summed in float32, exactly too."""
     isa, stored = planner.machine.isa, dtype_of(layer.weight)
-    dot = int8_dot(isa) if stored == torch.int8 and not int8_dot(isa).spare_registers else FP32
+    dot = int8_dot(isa) if stored == torch.int8 and int8_dot(isa).is_quick else FP32
     planner.precision = precision_name(stored) + " widened" * (stored in HALF_DTYPES)
 
     def transposed(weight: torch.Tensor) -> View:
