@@ -6,7 +6,7 @@ import torch
 from tests.support.harness import check, constant, run
 from tests.support.tensors import values
 from torchweld._codegen.formula import apply, operand
-from torchweld._engines import contractions
+from torchweld._engines import convolutions
 from torchweld._fused import compute
 from torchweld._fused.compute import SUM, ConvGeometry
 from torchweld._fused.graph import Spec
@@ -39,7 +39,7 @@ def test_the_matrices_give_a_convolution(scheme):
 
 @pytest.mark.parametrize(("taps", "method"), [(taps, each) for taps in METHODS for each in METHODS[taps]], ids=str)
 def test_each_method(isa, kernels, monkeypatch, taps, method):
-    monkeypatch.setattr(contractions, "choose_method", lambda *_: method)
+    monkeypatch.setattr(convolutions, "choose_method", lambda *_: method)
     for dilation, groups, transposed, mark in (
         (1, 1, False, constant),
         (3, 2, True, constant),

@@ -20,7 +20,7 @@ from .._kernels.pool import Ranges, launch_pool
 from .._kernels.rows import Lookup, ScatteredReduction, launch_rows
 from .._kernels.unpool import launch_unpool
 from .._runtime.views import ShapeMismatch, View, dense_strides
-from . import contractions
+from . import convolutions, products
 from .draws import draws_as_torch, plan_coin_flips
 from .gradients import plan_filter_gradient
 from .pause import plan_pause
@@ -164,9 +164,9 @@ def _unpool(
 
 _PLANS: dict[Any, Callable[..., Any]] = {
     compute.rows: _rows,
-    compute.linear: contractions.plan_linear,
-    compute.matmul: contractions.plan_matmul,
-    compute.conv: contractions.plan_conv,
+    compute.linear: products.plan_linear,
+    compute.matmul: products.plan_matmul,
+    compute.conv: convolutions.plan_conv,
     compute.attention: _attention,
     compute.pool: _pool,
     gradients.filter_gradient: plan_filter_gradient,
