@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -263,3 +264,16 @@ def test_changing_a_global_tensor_before_backward_raises_as_in_eager():
             loss.backward()
         fast(torch.randn(2, 4)).sum().backward()
     assert reasons(fast) == []
+
+
+def test_a_seed_gives_eagers_numpy_draws():
+    def forward(self, x):
+        hidden = self.first(x) * torch.from_numpy(np.random.rand(3)).float()
+        return F.dropout(hidden if hidden.sum() > 0 else -hidden)
+
+    def loss_of(model, x):
+        np.random.seed(0)
+        return _squares(model, x)
+
+    model = net(forward, first=nn.Linear(6, 3)).train()
+    assert_trains_alike(model, _batches(6, sizes=(4, 4)), loss_of, allowed=None)

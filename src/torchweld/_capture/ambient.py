@@ -131,10 +131,14 @@ def tracing() -> Iterator[None]:
 @contextmanager
 def _no_python_randomness() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
-    yield
-    if random.getstate() != python or not all(map(np.array_equal, np.random.get_state(), numpy)):
-        random.setstate(python)
-        np.random.set_state(numpy)
+    try:
+        yield
+    finally:  # a trace that fails has drawn too
+        drew = random.getstate() != python or not all(map(np.array_equal, np.random.get_state(), numpy))
+        if drew:
+            random.setstate(python)
+            np.random.set_state(numpy)
+    if drew:
         raise Uncapturable("the model draws random numbers outside torch")
 
 

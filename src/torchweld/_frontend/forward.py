@@ -203,7 +203,8 @@ def _with_eagers_errors(compiled: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo meets bad input on stand-ins. It must then run that frame in Python, and not raise its own error."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(suppress_errors=True):
+        # By default Dynamo would draw NumPy's random numbers from torch's generator.
+        with torch._dynamo.config.patch(suppress_errors=True, use_numpy_random_stream=True):
             return compiled(*args, **kwargs)
 
     return call
