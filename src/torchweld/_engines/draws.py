@@ -15,8 +15,8 @@ from torch.fx import Node
 from .._codegen.isa import Isa
 from .._codegen.jit import address_of
 from .._kernels.twister import FRACTION_BITS, WORDS, Twister
-from .._runtime.views import View
-from .planner import Planner
+from .._runtime.views import ShapeMismatch, View
+from .planner import Planner, is_dense
 
 # How the state of a CPU generator begins. `left` is one more than the words that are unused.
 _STATE = np.dtype([("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("words", "i8", WORDS)])
@@ -47,6 +47,8 @@ def draws_as_torch(isa: Isa) -> bool:
 
 
 def plan_coin_flips(planner: Planner, node: Node, shape: Sequence[int], strides: Sequence[int], chance: float) -> View:
+    if not is_dense(shape, strides):
+        raise ShapeMismatch(f"a mask of the shape {tuple(shape)} cannot have the strides {tuple(strides)}")
     result, isa = planner.external(torch.bool, shape, strides), planner.machine.isa
 
     def draw() -> list[torch.Tensor]:
