@@ -16,6 +16,7 @@ from ._passes.precision import lower_precisions
 from ._passes.rescale import fold_result_scales
 from ._passes.results import mark_results
 from ._passes.simplify import drop_unused, hoist_constants, share_repeats
+from ._passes.storage import narrow_attention, narrow_shortcuts
 from ._settings import Settings
 
 Pass = Callable[[Graph], None]
@@ -34,10 +35,10 @@ def passes(settings: Settings) -> list[Pass]:
         *fusions,
         hoist_constants,
         partial(settings.chooser or choose_precisions, settings=settings),  # type: ignore[call-arg]
-        *if_fusing(merge_linears),
+        *if_fusing(merge_linears, partial(narrow_attention, settings=settings)),
         partial(lower_precisions, settings=settings),
         *fusions,
-        *if_fusing(fold_result_scales),
+        *if_fusing(fold_result_scales, partial(narrow_shortcuts, settings=settings)),
         mark_results,
     ]
 

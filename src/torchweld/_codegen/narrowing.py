@@ -1,4 +1,4 @@
-"""Several vectors of floats as bytes at once, which x86 does in fewer instructions than one at a time."""
+"""A layer's sums as bytes or as bfloat16, in the few instructions that x86 has for it."""
 
 from __future__ import annotations
 
@@ -22,6 +22,15 @@ def _rounded(x: Value) -> Value:
     x = smaller(x, 255.0)  # past int32, the conversion gives the least integer
     name = f"llvm.lrint.v{x.lanes}i32.{x.suffix}"
     return Value(call_named(name, llvm_type(torch.int32, x.lanes), str(x)), torch.int32, x.lanes)
+
+
+def nearest_bfloat16(x: Value) -> Value:
+    """May take a subnormal number for zero, as the dot instruction does."""
+    if current().portable or not current().isa.has("avx512bf16") or x.lanes != current().isa.lanes:
+        return x.to(torch.bfloat16)
+    halves = f"<{x.lanes} x bfloat>"
+    rounded = call_named("llvm.x86.avx512bf16.cvtneps2bf16.512", halves, str(x))
+    return x.derive(f"bitcast {halves} {rounded} to {llvm_type(torch.bfloat16, x.lanes)}", torch.bfloat16)
 
 
 def nearest_bytes(vectors: Sequence[Value]) -> list[Value]:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch.fx import Node
 
+from .._codegen.dots import BF16, FP32, has_bf16_dot
 from .._codegen.formula import Formula
 from .._fused import compute, gradients, movement
 from .._fused.compute import PoolGeometry
@@ -24,7 +26,7 @@ from . import convolutions, products
 from .draws import draws_as_torch, plan_coin_flips
 from .gradients import plan_filter_gradient
 from .pause import plan_pause
-from .planner import Planner, axis_last
+from .planner import Planner, axis_last, precision_name
 from .views import strided_part
 
 NAME = "native"
@@ -119,11 +121,11 @@ def _attention(
         raise ShapeMismatch(f"attention cannot take {query.shape}, {key.shape} and {value.shape}")
     result = planner.new(node, (0, 2, 1, 3))  # heads inside positions, as the next linear layer wants them
     scale = features**-0.5 if scale is None else scale
-    planner.steps.append(
-        launch_attention(
-            planner.machine, query, key, value, planner.view(mask) if mask else None, scale, causal, result
-        )
-    )
+    has_pairs = key.dtype == torch.bfloat16 and features % 2 == key.strides[2] % 2 == 0
+    dot = BF16 if has_pairs and has_bf16_dot(planner.machine.isa) else FP32
+    planner.precision = precision_name(key.dtype) + " widened" * (key.dtype != dot.source)
+    added = planner.view(mask) if mask else None
+    planner.steps.append(launch_attention(planner.machine, dot, query, key, value, added, scale, causal, result))
     return result
 
 

@@ -76,6 +76,6 @@ def work_of(plan: Plan) -> Iterator[tuple[Placement, Work]]:
         works = [Work("GB/s", weights + moved, seconds)]
         if operations:
             dot = {"int8": int8_dot(machine.isa), "bf16": BF16}.get(placed.precision, FP32)
-            dot = FP32 if placed.node.target in (compute.attention, gradients.filter_gradient) else dot
+            dot = FP32 if placed.node.target is gradients.filter_gradient else dot
             works.append(Work("GOP/s", operations, operations / operations_a_second(machine, dot)))
         yield placed, max(works, key=lambda work: work.least_seconds)

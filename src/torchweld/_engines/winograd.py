@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from .._codegen.dots import FP32
+from .._codegen.dots import FP32, Dot
 from .._codegen.formula import Formula
 from .._fused.graph import Size, is_constant, shape_of
 from .._fused.sizes import SizeValues
@@ -54,7 +54,7 @@ def _methods(down: int, across: int) -> Iterator[Method]:
 
 @functools.lru_cache(maxsize=1024)
 def _cheapest(
-    lanes: int, windows: tuple[Window, ...], batch: int, outputs: tuple[int, ...], depth: int, columns: int
+    lanes: int, dot: Dot, windows: tuple[Window, ...], batch: int, outputs: tuple[int, ...], depth: int, columns: int
 ) -> Method | None:
     def cost(method: Method) -> float:
         down, across = (
@@ -65,9 +65,10 @@ def _cheapest(
         return with_fetching(cycles(method, lanes, batch * down * across, depth, columns), weights)
 
     taps = math.prod(window.taps for window in windows)
-    direct = batch * math.prod(outputs) * (taps * depth + 8) * ceil_div(columns, lanes) / 2
+    direct = batch * math.prod(outputs) * (taps * depth / dot.group + 8) * ceil_div(columns, lanes) / 2
+    weights = dot.source.itemsize * taps * depth * columns
     best = min(_methods(*(window.taps for window in windows)), key=cost, default=None)
-    return best if best and cost(best) < _WORTHWHILE * with_fetching(direct, 4 * taps * depth * columns) else None
+    return best if best and cost(best) < _WORTHWHILE * with_fetching(direct, weights) else None
 
 
 def _two(windows: Sequence[Window]) -> tuple[Window, ...]:
@@ -85,15 +86,17 @@ def _usual(size: Size, rank: int) -> int:
 
 
 def choose_method(
-    planner: Planner, node: Node, layer: Layer, windows: Sequence[Window], spacing: Sequence[int]
+    planner: Planner, node: Node, layer: Layer, dot: Dot, windows: Sequence[Window], spacing: Sequence[int]
 ) -> Method | None:
-    """`spacing` is that of the outputs which these windows give."""
+    """`spacing` is that of the outputs which these windows give. The way is always fp32's, and has to beat `dot`."""
     columns, depth, *_ = planner.shape(layer.weight)
-    if len(windows) > 2 or depth < _LEAST_DEPTH or any(window.step != 1 for window in windows):
+    if dot.sums != FP32.sums or len(windows) > 2 or depth < _LEAST_DEPTH or any(window.step != 1 for window in windows):
         return None
     sizes = [ceil_div(_usual(size, len(windows)), step) for size, step in zip(shape_of(node)[2:], spacing)]
     batch = 1 if is_constant(layer.weight) else _TRAINING_BATCH
-    return _cheapest(planner.machine.isa.lanes, _two(windows), batch, (1, *sizes)[-2:], depth, columns // layer.groups)
+    return _cheapest(
+        planner.machine.isa.lanes, dot, _two(windows), batch, (1, *sizes)[-2:], depth, columns // layer.groups
+    )
 
 
 def _transformed(planner: Planner, layer: Layer, method: Method, taps: Sequence[range], flips: Sequence[bool]) -> View:

@@ -11,8 +11,10 @@ from typing import NamedTuple
 import torch
 
 from .._codegen.control import blocks, lanes, loop, partial_span, span_groups, spans, when
+from .._codegen.dots import BF16, FP32, Dot
 from .._codegen.memory import Pointer, Span, Variable, stack_array
-from .._codegen.values import Number, Value, constant, fold_lanes, larger, smaller, where
+from .._codegen.narrowing import nearest_bfloat16
+from .._codegen.values import Number, Value, constant, fold_lanes, larger, shuffle, smaller, where
 from .._codegen.vector_math import share_of_peak
 from .._runtime.launch import Float, Int, Launch, Memory
 from .._runtime.memory import round_up
@@ -79,22 +81,31 @@ class _Args(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention:
-    """Keys are packed in wide panels, and those that are left over in panels of one vector."""
+    """Keys are packed in wide panels, and those that are left over in panels of one vector.
+
+    With the bf16 dot, two neighbours in a sum share a lane, and the scale goes on the scores, not on the queries.
+    """
 
     wide: TileShape
     narrow: TileShape
     value_shape: TileShape
     mask_access: Access | None
 
+    @property
+    def dot(self) -> Dot:
+        return self.wide.dot
+
     def emit(self, args: _Args, task: Value, scratch: Pointer) -> None:
         batch, head, part = unravel(task, [task, args.heads, args.query_tasks])
         at = _Scratch(*(scratch.view(torch.float32) + offset for offset in args.scratch))
-        key, value, key_head = args.key, args.value, head // args.heads_per_key
+        key_head, group = head // args.heads_per_key, self.dot.group
+        key, value, depth = args.key.head(batch, key_head), args.value.head(batch, key_head), args.features // group
         in_wide = args.keys // self.wide.width * self.wide.width
         key_panels = (self.wide, args.wide_tiles, 0, in_wide), (self.narrow, args.narrow_tiles, in_wide, args.keys)
         for shape, _, left, right in key_panels:
-            _pack_keys(at.keys, key.head(batch, key_head), key.strides[2], args.features, left, right, shape.width)
-        _pack_values(at.values, value.head(batch, key_head), value.strides[2], args, self.value_shape.width)
+            key_lanes = key.view(torch.float32) if self.dot is BF16 else key
+            _pack_keys(at.keys, key_lanes, args.key.strides[2] // group, depth, left, right, shape.width)
+        _pack_values(at.values, value, args, self.value_shape)
         query_rows = at.table.view(torch.int64)
         score_rows = query_rows + _BLOCK
         with loop(0, _BLOCK) as row:
@@ -105,21 +116,27 @@ class Attention:
             seen = where(args.causal.ne(0), smaller(first + count, args.keys), args.keys)
             with loop(0, count) as row:
                 query = args.query.head(batch, head) + (first + row) * args.query.strides[2]
-                for span in spans(0, args.features):
+                if self.dot is BF16:
+                    query_rows[row] = query.address
+                for span in spans(0, args.features) if self.dot is FP32 else ():
                     (at.queries + row * args.features)[span] = query[span].to(torch.float32) * args.scale
             for shape, tiles, left, right in key_panels:
-                keys = _Panels(at.keys, args.features, left, smaller(right, seen))
-                _multiply(tiles, shape, query_rows, count, args.features, keys, at.scores, args.score_pitch)
+                keys = _Panels(at.keys, depth, left, smaller(right, seen))
+                _multiply(tiles, shape, query_rows, count, depth, keys, at.scores, args.score_pitch)
             with loop(0, count) as row:
                 scores = at.scores + row * args.score_pitch
                 at.scales[row] = self._exponentiate(args, scores, batch, head, first + row, seen)
-            values = _Panels(at.values, args.keys, 0, args.value_features)
-            _multiply(args.value_tiles, self.value_shape, score_rows, count, seen, values, at.sums, args.sum_pitch)
+            values = _Panels(at.values, (args.keys + (group - 1)) // group, 0, args.value_features)
+            terms = (seen + (group - 1)) // group
+            _multiply(args.value_tiles, self.value_shape, score_rows, count, terms, values, at.sums, args.sum_pitch)
             with loop(0, count) as row:
                 result = args.result.head(batch, head) + (first + row) * args.result.strides[2]
                 scale = at.scales[row]
                 for span in spans(0, args.value_features):
-                    result[span] = (at.sums + row * args.sum_pitch)[span] * scale
+                    result[span] = self._rounded((at.sums + row * args.sum_pitch)[span] * scale)
+
+    def _rounded(self, value: Value) -> Value:
+        return nearest_bfloat16(value) if self.dot is BF16 else value
 
     def _exponentiate(
         self, args: _Args, scores: Pointer, batch: Value, head: Value, query: Value, keys: Value
@@ -131,32 +148,40 @@ class Attention:
             found = []
             for span in group:
                 score = scores[Span(span.start, lanes())]
+                score = score * args.scale if self.dot is BF16 else score
                 if args.mask and self.mask_access:
                     row = args.mask.head(batch, head) + query * args.mask.strides[2]
                     score = score + self.mask_access.load(row, args.mask.strides[3], span).to(torch.float32)
                 found.append(score if span.mask is None else where(span.mask, score, -math.inf))
-                if args.mask or span.mask is not None:
+                if args.mask or span.mask is not None or self.dot is BF16:
                     scores[Span(span.start, lanes())] = found[-1]
             # A NaN may hide the others here. It reaches the total all the same.
             peaks.value = larger(functools.reduce(larger, found), peaks.value)
         peak = fold_lanes(larger, peaks.value)
         peak = where(peak.eq(-math.inf), 0.0, peak)
-        totals = Variable(constant(0, torch.float32, lanes()))
+        totals, weights = Variable(constant(0, torch.float32, lanes())), scores.view(self.dot.source)
         with loop(0, seen, lanes()) as key:
             weight = share_of_peak(scores[Span(key, lanes())] - peak)
-            scores[Span(key, lanes())] = weight
+            weights[Span(key, lanes())] = self._rounded(weight)
             totals.value += weight
         with loop((seen + (lanes() - 1)) & -lanes(), keys, lanes()) as key:
-            scores[Span(key, lanes())] = 0.0
+            weights[Span(key, lanes())] = 0.0
         total = fold_lanes(operator.add, totals.value)
         return where(total.eq(0.0), 0.0, 1.0 / total)  # a fully masked row is zero, as in torch
 
 
-def _pack_values(target: Pointer, source: Pointer, pitch: Value, args: _Args, width: int) -> None:
-    with loop(0, args.value_features, width) as left, loop(0, args.keys) as key:
+def _pack_values(target: Pointer, source: Pointer, args: _Args, shape: TileShape) -> None:
+    width, group, pitch = shape.width, shape.dot.group, args.value.strides[2]
+    rows = (args.keys + (group - 1)) // group
+    with loop(0, args.value_features, width) as left, loop(0, rows) as row:
         for lane in range(0, width, lanes()):
-            vector = (source + key * pitch)[partial_span(left + lane, args.value_features - left - lane)]
-            target[Span(left * args.keys + key * width + lane, lanes())] = vector
+            key, count = row * group, args.value_features - left - lane
+            vector = (source + key * pitch)[partial_span(left + lane, count)]
+            if shape.dot is BF16:
+                second = (source + (key + 1) * pitch)[partial_span(left + lane, where(key + 1 < args.keys, count, 0))]
+                vector = shuffle(vector, second, [at // 2 + at % 2 * lanes() for at in range(2 * lanes())])
+                vector = vector.bits_as(torch.float32)
+            target[Span(left * rows + row * width + lane, lanes())] = vector
 
 
 def _pack_keys(
@@ -193,11 +218,19 @@ def _multiply(
 
 
 def launch_attention(
-    machine: Machine, query: View, key: View, value: View, mask: View | None, scale: float, causal: bool, result: View
+    machine: Machine,
+    dot: Dot,
+    query: View,
+    key: View,
+    value: View,
+    mask: View | None,
+    scale: float,
+    causal: bool,
+    result: View,
 ) -> Launch:
     """The axes are (batch, head, position, feature), with contiguous features. The mask is added to the scores."""
     isa, (batch, heads, queries, features), (_, key_heads, keys, value_features) = machine.isa, query.shape, value.shape
-    shapes = tile_shape(isa, isa.registers // 8), tile_shape(isa, 1), best_tile(isa, value_features)
+    shapes = tile_shape(isa, isa.registers // 8, dot), tile_shape(isa, 1, dot), best_tile(isa, value_features, dot)
     key_room, sum_pitch = round_up(keys, isa.lanes), round_up(value_features, shapes[2].width)
     score_pitch = key_room | 16  # rows that are a power of two apart would fight over one set of the cache
     sizes = (key_room * features, keys * sum_pitch, _BLOCK * features, _BLOCK * score_pitch, _BLOCK * sum_pitch, _BLOCK)

@@ -107,8 +107,10 @@ class Contraction:
 
     def _finish(self, args: _Args, table: PixelTable, sums: Pointer, row: Value, height: Value, left: Value) -> None:
         width, tensors = self.shape.width, args.pixels.tensors
-        with when(left + width <= args.columns), loop(0, height) as line:
-            self.epilogue.finish(tensors, table.rows(row + line), sums + line * width, left, width)
+        with when(left + width <= args.columns):
+            finish = self.epilogue.panel_finisher(tensors, table.rows(row), left, width)
+            with loop(0, height) as line:
+                finish(table.rows(row + line), sums + line * width)
         with when(left + width > args.columns), loop(0, height) as line:
             self.epilogue.finish_part(tensors, table.rows(row + line), sums + line * width, left, args.columns)
 

@@ -80,7 +80,8 @@ class Depthwise:
                 pixels = [smaller(pixel, count - 1) for pixel in range(_RUN)]
                 rows = [[row + t.pixels[3] * pixel for row, t in zip(origins, args.tensors)] for pixel in pixels]
                 for span in spans(*channels):
-                    sums = [Sum(row, span, total) for row, total in zip(rows, self._sums(args, table, span))]
+                    totals, loaded = self._sums(args, table, span), self.epilogue.shared(args.tensors, origins, span)
+                    sums = [Sum(row, span, total, loaded) for row, total in zip(rows, totals)]
                     for each, value in reversed(list(zip(sums, self.epilogue.values(args.tensors, sums)))):
                         self.epilogue.store(args.tensors, each, value)
 

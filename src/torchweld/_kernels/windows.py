@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from .._codegen.control import blocks, lanes, loop, partial_span, repeat_while
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Span, Variable
-from .._codegen.narrowing import nearest_bytes
+from .._codegen.narrowing import nearest_bfloat16, nearest_bytes
 from .._codegen.primitives import emit_term
 from .._codegen.values import Number, Value, iota, smaller, where
 from .._runtime.launch import Int, Memory
@@ -60,6 +60,7 @@ class Sum(NamedTuple):
     rows: Sequence[Pointer]  # where its pixel's channels start, in the result and in each operand
     span: Span
     total: Value
+    loaded: Mapping[int, Value] = {}  # operands that are in registers already
 
 
 @dataclass(frozen=True)
@@ -74,11 +75,14 @@ class Epilogue:
         """Puts vectors of sums through the formula."""
         is_byte = self.formula.op == "byte"
 
-        def value(rows: Sequence[Pointer], span: Span, total: Value) -> Value:
+        def value(rows: Sequence[Pointer], span: Span, total: Value, loaded: Mapping[int, Value]) -> Value:
             def visit(term: Formula, inputs: list[Value]) -> Value:
+                if term.op == "cast" and (inputs[0].dtype, term.dtype) == (torch.float32, torch.bfloat16):
+                    return nearest_bfloat16(inputs[0])
                 if term.op != "operand":
                     return emit_term(term, inputs, span.mask)
-                at = term.detail
+                if (at := term.detail) in loaded:
+                    return loaded[at]
                 return self.accesses[at].load(rows[at], tensors[at].channel, span) if at else total.to(torch.float32)
 
             return (self.formula.args[0] if is_byte else self.formula).fold(visit)
@@ -89,13 +93,24 @@ class Epilogue:
     def store(self, tensors: Sequence[Tensor], place: Sum, value: Value) -> None:
         self.accesses[0].store(place.rows[0], tensors[0].channel, place.span, value)
 
-    def finish(
-        self, tensors: Sequence[Tensor], rows: Sequence[Pointer], sums: Pointer, left: Value, width: int
-    ) -> None:
-        """A whole panel of one pixel's sums."""
-        vectors = [Sum(rows, Span(left + at, lanes()), sums[Span(at, lanes())]) for at in range(0, width, lanes())]
-        for place, value in zip(vectors, self.values(tensors, vectors)):
-            self.store(tensors, place, value)
+    def shared(self, tensors: Sequence[Tensor], rows: Sequence[Pointer], span: Span) -> dict[int, Value]:
+        """The operands that are the same for all pixels. LLVM would load them again after each store."""
+        same = [at for at, varies in enumerate(self.varies) if at and not varies]
+        return {at: self.accesses[at].load(rows[at], tensors[at].channel, span) for at in same}
+
+    def panel_finisher(
+        self, tensors: Sequence[Tensor], any_rows: Sequence[Pointer], left: Value, width: int
+    ) -> Callable[[Sequence[Pointer], Pointer], None]:
+        """A function that finishes a whole panel of one pixel's sums."""
+        spans = {at: Span(left + at, lanes()) for at in range(0, width, lanes())}
+        loaded = {at: self.shared(tensors, any_rows, span) for at, span in spans.items()}
+
+        def finish(rows: Sequence[Pointer], sums: Pointer) -> None:
+            vectors = [Sum(rows, span, sums[Span(at, lanes())], loaded[at]) for at, span in spans.items()]
+            for place, value in zip(vectors, self.values(tensors, vectors)):
+                self.store(tensors, place, value)
+
+        return finish
 
     def finish_part(
         self, tensors: Sequence[Tensor], rows: Sequence[Pointer], sums: Pointer, left: Value, right: Value

@@ -122,7 +122,7 @@ class Winograd:
                 finish(rows, outputs + (i * self.across.outputs + j) * width)
 
         with when(left + width <= args.columns):
-            each_pixel(lambda rows, totals: self.epilogue.finish(args.tensors, rows, totals, left, width))
+            each_pixel(self.epilogue.panel_finisher(args.tensors, origins, left, width))
         with when(left + width > args.columns):
             each_pixel(lambda rows, totals: self.epilogue.finish_part(args.tensors, rows, totals, left, args.columns))
 
