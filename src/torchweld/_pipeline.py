@@ -35,10 +35,11 @@ def passes(settings: Settings) -> list[Pass]:
         *fusions,
         hoist_constants,
         partial(settings.chooser or choose_precisions, settings=settings),  # type: ignore[call-arg]
-        *if_fusing(merge_linears, partial(narrow_attention, settings=settings)),
+        *if_fusing(merge_linears),
+        *if_fusing(partial(narrow_attention, settings=settings), partial(narrow_shortcuts, settings=settings)),
         partial(lower_precisions, settings=settings),
         *fusions,
-        *if_fusing(fold_result_scales, partial(narrow_shortcuts, settings=settings)),
+        *if_fusing(fold_result_scales),
         mark_results,
     ]
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.harness import check
 from tests.support.tensors import around, broadcasting_to, tensors, values
+from torchweld._codegen.isa import ISAS
 from torchweld._fused import compute
 
 QUERIES, KEYS, FEATURES = around(1, 6, 10, 30, 60), around(1, 8, 16, 32, 64), around(1, 16, 32, 64)
@@ -64,3 +65,26 @@ def test_one_long_head_is_shared_among_threads(isa):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_inputs(isa, dtype):
     check(compute.attention, *_inputs(dtype=dtype), values(35, 37, dtype=dtype), None, False, isa=isa)
+
+
+@given(
+    st.data(), QUERIES, KEYS, FEATURES, FEATURES, st.sampled_from([0.1, -0.2]), st.sampled_from(["", "causal", "mask"])
+)
+def test_the_bf16_dot(data, queries, keys, features, value_features, scale, hiding):
+    shapes = (2, 4, queries, features), (2, 2, keys, features), (2, 2, keys, value_features)
+    inputs = [values(*shape, dtype=torch.bfloat16, seed=seed) for seed, shape in enumerate(shapes)]
+    mask = data.draw(broadcasting_to(2, 4, queries, keys)) if hiding == "mask" else None
+    added = torch.full((queries, keys), -math.inf).triu(1) if hiding == "causal" else mask
+    expected = compute.attention(*(each.float() for each in inputs), added, scale, False).bfloat16()
+    args = *inputs, mask, scale, hiding == "causal"
+    outcome = check(compute.attention, *args, isa=ISAS["avx512_bf16"], expected=expected, tolerance=2e-2)
+    assert outcome.plan.placements[0].precision == ("bf16 widened" if features % 2 else "bf16")
+
+
+@pytest.mark.parametrize("position", range(3), ids=["query", "key", "value"])
+def test_the_bf16_dot_keeps_nan_where_it_belongs(position):
+    inputs = _inputs(dtype=torch.bfloat16)
+    inputs[position][1, 0, 33, 5] = math.nan
+    query, key, value = (each.float() for each in inputs)
+    expected = ((query @ key.mT / 4).softmax(-1) @ value).bfloat16()
+    check(compute.attention, *inputs, None, None, False, isa=ISAS["avx512_bf16"], expected=expected, tolerance=2e-2)

@@ -5,7 +5,9 @@ import torch
 
 from tests.support.harness import check, constant, run
 from tests.support.tensors import values
+from torchweld._codegen.dots import BF16
 from torchweld._codegen.formula import apply, operand
+from torchweld._codegen.isa import ISAS
 from torchweld._engines import convolutions
 from torchweld._fused import compute
 from torchweld._fused.compute import SUM, ConvGeometry
@@ -75,3 +77,24 @@ def test_a_special_value_shows_wherever_eager_has_one_and_stays_near(isa, kernel
     assert Winograd in kernels
     assert spoilt[~expected.isfinite()].all()
     assert spoilt.sum() <= 32 * 8 * 8
+
+
+@pytest.mark.parametrize(("dilation", "groups", "transposed"), [(1, 1, False), (3, 2, True)])
+def test_points_in_bf16(kernels, monkeypatch, dilation, groups, transposed):
+    monkeypatch.setattr(convolutions, "choose_method", lambda *_: Method(Scheme(2, 3), Scheme(2, 3), dot=BF16))
+    # Small multiples of four have points that bf16 holds exactly.
+    x, weight = (4 * values(*shape).round().bfloat16() for shape in ((2, 22 * groups, 13, 10), (21 * groups, 22, 3, 3)))
+    geometry = _geometry((3, 3), dilation, groups, transposed)
+    outcome = check(compute.conv, x, constant(weight), None, SUM, [], geometry, isa=ISAS["avx512_bf16"], tolerance=0)
+    assert Winograd in kernels
+    assert outcome.plan.placements[0].precision == "bf16"
+
+
+@pytest.mark.parametrize(("channels", "size", "shown"), [(256, 14, "bf16"), (64, 56, "bf16 widened")])
+def test_a_bf16_layer_takes_the_cheaper_arithmetic(kernels, channels, size, shown):
+    x, weight = values(1, channels, size, size).relu().bfloat16(), values(channels, channels, 3, 3).bfloat16()
+    args = x, constant(weight), None, SUM, [], _geometry((3, 3))
+    outcome = check(compute.conv, *args, isa=ISAS["avx512_bf16"], tolerance=3e-2)
+    assert Winograd in kernels
+    assert outcome.plan.placements[0].precision == shown
+    assert (outcome.result - compute.conv(*args)).norm() < 5e-3 * outcome.result.norm()

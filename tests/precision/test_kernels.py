@@ -115,6 +115,22 @@ def test_bf16_linear(row, rows, depth, columns):
     assert outcome.plan.placements[0].precision == ("bf16" if uses_dot else "bf16 widened")
 
 
+@pytest.mark.parametrize(("taps", "stride"), [(7, 2), (3, 1), (4, 4)])
+def test_three_channels_take_the_bf16_dot_and_nan_spreads_no_further(taps, stride):
+    x, weight = torch.randn(2, 3, 20, 21).bfloat16(), constant(torch.randn(24, 3, taps, taps).bfloat16())
+    x[1, 0, 9, 12] = torch.nan
+    geometry = ConvGeometry((stride,) * 2, (1, 1), (1, 0), (1, 0), 1, False)
+    outcome = check(compute.conv, x, weight, None, SUM, [], geometry, isa=ISAS["avx512_bf16"])
+    assert outcome.plan.placements[0].precision == "bf16"
+
+
+@pytest.mark.parametrize("row", BF16_ROWS)
+def test_sums_are_rounded_to_bf16_as_torch_does(row):
+    ties = [1 + 2**-8, 1 + 3 * 2**-8, -(1 + 2**-8 + 2**-20), 3.4e38, torch.inf, torch.nan, 0.0]
+    x, weight = torch.tensor(ties).view(-1, 1), constant(torch.ones(70, 1))
+    check(compute.linear, x, weight, None, SUM.to(torch.bfloat16), [], isa=ISAS[row], tolerance=0)
+
+
 @pytest.mark.parametrize("row", BF16_ROWS)
 @FEW
 @given(case=convolutions())

@@ -17,8 +17,8 @@ class Dot:
     name: str
     source: torch.dtype
     sums: torch.dtype
-    instruction: Callable[[Value, Value, Value], Value] = field(compare=False)
-    definition: Callable[[Value, Value, Value], Value] = field(compare=False)  # in plain vector arithmetic
+    instruction: Callable[[Value, Value, Value], Value] = field(compare=False, repr=False)
+    definition: Callable[[Value, Value, Value], Value] = field(compare=False, repr=False)  # in plain vector arithmetic
     spare_registers: int = 0
     largest_weight: int = 0  # of an integer format: with none larger, nothing saturates
     is_quick: bool = True  # False where it pays only in a tile, which uses each input many times

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from .._codegen.dots import FP32
+from .._codegen.dots import BF16
 from .._codegen.formula import Formula, number, operand
 from .._fused.compute import SUM, ConvGeometry
-from .._fused.graph import is_constant
+from .._fused.graph import dtype_of, is_constant
 from .._kernels.contraction import launch_contraction
 from .._kernels.depthwise import launch_depthwise
 from .._kernels.rows import launch_rows
@@ -21,7 +21,7 @@ from .._kernels.windows import Window
 from .._runtime.views import ShapeMismatch, View, dense_strides
 from . import filters
 from .filters import Layer
-from .images import in_groups, rows_of_taps, takes_rows_of_taps, unfolded, windows_of
+from .images import in_groups, rows_of_taps, spare_channels, takes_rows_of_taps, unfolded, windows_of
 from .planner import Planner, axis_last
 from .products import bound_epilogue, multiply, readable
 from .winograd import choose_method, plan_winograd
@@ -90,7 +90,10 @@ def plan_conv(
     depthwise = depth == 1 and columns == geometry.groups > 1
     layer = Layer(weight, bias if is_constant(bias) else None, 1 if depthwise else geometry.groups, zero_point)
     run = taps[-1] if takes_rows_of_taps(geometry, depth) else 1
-    dot = filters.choose_dot(planner, layer, source.dtype, depth * run)
+    if run > 1 and is_constant(weight):  # the rows are a copy, so they can be in the weights' dtype, and in whole pairs
+        dot = filters.choose_dot(planner, layer, dtype_of(weight), depth * run + spare_channels(BF16, depth, run))
+    else:
+        dot = filters.choose_dot(planner, layer, source.dtype, depth * run)
     for phases in itertools.product(*(_phases(geometry, axis, count) for axis, count in enumerate(taps))):
         parts = [view.expand(result.shape) for view in (*views, result)]
         for axis, phase in enumerate(phases, 2):
@@ -112,7 +115,7 @@ def plan_conv(
         padding = planner.filled(zero_point, image.dtype, image.shape[1] + dot.group)
         image, *others, target = tensors = [in_groups(view, layer.groups) for view in (image, *parts)]
         if method := choose_method(planner, node, layer, dot, windows, [each.spacing for each in phases]):
-            planner.precision = planner.precision if dot is FP32 else "bf16 widened"
+            planner.precision = planner.precision if dot is method.dot else "bf16 widened"
             plan_winograd(planner, layer, method, chosen, windows, padding, formula, tensors)
             continue
         launch = launch_depthwise if depthwise else launch_contraction

@@ -19,6 +19,7 @@ from .._kernels.tile import best_tile
 from .._runtime.memory import round_up
 from .._runtime.views import View, dense_strides
 from .constants import PAGES
+from .images import spare_channels
 from .planner import Planner, precision_name
 
 
@@ -48,6 +49,14 @@ def choose_dot(planner: Planner, layer: Layer, source: torch.dtype, depth: int) 
 def chosen_taps(weight: torch.Tensor, taps: Sequence[range]) -> torch.Tensor:
     slices = [slice(each.start, each.stop, each.step) for each in taps]
     return weight[(slice(None), slice(None), *slices)]
+
+
+def in_lanes(filters: torch.Tensor, dot: Dot) -> torch.Tensor:
+    """Neighbours along the last axis share a lane."""
+    if dot.group == 1:
+        return filters
+    whole = F.pad(filters, (0, -filters.shape[-1] % dot.group))
+    return whole.flatten().clone().view(dot.lane).view(*filters.shape[:-1], -1)
 
 
 def _paged(values: torch.Tensor, dtype: torch.dtype) -> View:
@@ -119,11 +128,8 @@ def packed(planner: Planner, layer: Layer, dot: Dot, taps: Sequence[range] = (),
     width = best_tile(planner.machine.isa, columns, dot).width
 
     def pack(weight: torch.Tensor) -> View:
-        filters = chosen_taps(weight, taps).movedim(1, -1).reshape(groups, columns, count, run * channels)
-        if dot.group > 1:
-            filters = F.pad(filters, (0, -filters.shape[3] % dot.group))
-            filters = filters.flatten().clone().view(dot.lane).view(groups, columns, count, -1)
-        return View.of_constant(pack_weights(filters, width, PAGES))
+        filters = F.pad(chosen_taps(weight, taps).movedim(1, -1), (0, spare_channels(dot, channels, run)))
+        return View.of_constant(pack_weights(in_lanes(filters.reshape(groups, columns, count, -1), dot), width, PAGES))
 
     if is_constant(layer.weight):
         panels = planner.packed(layer.weight, ("panels", groups, width, dot, tuple(taps), run), pack)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .._codegen.dots import Dot
+from .._codegen.dots import BF16, Dot
 from .._fused.compute import ConvGeometry
 from .._kernels.pad import launch_pad
 from .._kernels.windows import Window
@@ -21,6 +21,11 @@ def takes_rows_of_taps(geometry: ConvGeometry, depth: int) -> bool:
     return geometry.groups == 1 and depth < _FEW_CHANNELS and not geometry.transposed and geometry.dilation[-1] == 1
 
 
+def spare_channels(dot: Dot, channels: int, taps: int) -> int:
+    """A channel of zeros makes a row of taps a whole number of bf16 pairs."""
+    return channels * taps % 2 if dot is BF16 else 0
+
+
 def in_groups(view: View, groups: int) -> View:
     """(batch, channel, *space) as (group, batch, *space, channel of the group)."""
     batch, channels, *space = view.shape
@@ -32,9 +37,10 @@ def in_groups(view: View, groups: int) -> View:
 def rows_of_taps(planner: Planner, source: View, window: Window, outputs: int, dot: Dot, zero_point: int) -> View:
     """The source with each window along the last axis as one run of channels. That needs its padding in memory."""
     order, channels = axis_last(len(source.shape), 1), source.shape[1]
+    channels += spare_channels(dot, channels, window.taps)
     reach = (outputs - 1) * window.step + window.taps
-    if window.start or reach > source.shape[-1]:
-        shape = (*source.shape[:-1], reach)
+    if window.start or reach > source.shape[-1] or channels > source.shape[1]:
+        shape = (source.shape[0], channels, *source.shape[2:-1], reach)
         padded = View.new(dot.source, shape, dense_strides(shape, order))
         planner.steps += launch_pad(
             planner.machine, source, padded, (*[0] * (len(shape) - 1), -window.start), zero_point

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from .._codegen.dots import FP32, Dot
-from .._codegen.formula import Formula
-from .._fused.graph import Size, is_constant, shape_of
+from .._codegen.dots import BF16, FP32, Dot
+from .._codegen.formula import Formula, operand
+from .._fused import compute
+from .._fused.graph import Size, arguments, is_constant, shape_of
 from .._fused.sizes import SizeValues
 from .._kernels.contraction import Filters
 from .._kernels.machine import ceil_div
@@ -39,7 +40,10 @@ _USUAL_SIZES = {1: (48, 128), 2: (224, 7)}
 _TRAINING_BATCH = 8
 
 
-def _methods(down: int, across: int) -> Iterator[Method]:
+def _methods(down: int, across: int, in_bf16: bool) -> Iterator[Method]:
+    # Points in bf16 are rounded, and only the smallest patch magnifies that little.
+    if in_bf16 and down == across == 3:
+        yield Method(Scheme(2, 3), Scheme(2, 3), dot=BF16)
     if down > 1:
         for outputs in (2, 3, 4):
             schemes = Scheme(outputs, down), Scheme(outputs, across) if across > 1 else _ALONE
@@ -54,20 +58,27 @@ def _methods(down: int, across: int) -> Iterator[Method]:
 
 @functools.lru_cache(maxsize=1024)
 def _cheapest(
-    lanes: int, dot: Dot, windows: tuple[Window, ...], batch: int, outputs: tuple[int, ...], depth: int, columns: int
+    lanes: int,
+    dot: Dot,
+    in_bf16: bool,
+    windows: tuple[Window, ...],
+    batch: int,
+    outputs: tuple[int, ...],
+    depth: int,
+    columns: int,
 ) -> Method | None:
     def cost(method: Method) -> float:
         down, across = (
             (ceil_div(count, abs(window.dilation) * scheme.outputs) + more) * abs(window.dilation)
             for count, window, scheme, more in zip(outputs, windows, method[:2], (0, method.pieces - 1))
         )
-        weights = 4 * method.points * method.pieces * depth * columns
+        weights = method.dot.source.itemsize * method.points * method.pieces * depth * columns
         return with_fetching(cycles(method, lanes, batch * down * across, depth, columns), weights)
 
     taps = math.prod(window.taps for window in windows)
     direct = batch * math.prod(outputs) * (taps * depth / dot.group + 8) * ceil_div(columns, lanes) / 2
     weights = dot.source.itemsize * taps * depth * columns
-    best = min(_methods(*(window.taps for window in windows)), key=cost, default=None)
+    best = min(_methods(windows[0].taps, windows[1].taps, in_bf16), key=cost, default=None)
     return best if best and cost(best) < _WORTHWHILE * with_fetching(direct, weights) else None
 
 
@@ -88,15 +99,21 @@ def _usual(size: Size, rank: int) -> int:
 def choose_method(
     planner: Planner, node: Node, layer: Layer, dot: Dot, windows: Sequence[Window], spacing: Sequence[int]
 ) -> Method | None:
-    """`spacing` is that of the outputs which these windows give. The way is always fp32's, and has to beat `dot`."""
+    """`spacing` is that of the outputs which these windows give. `dot` is the direct kernel's."""
     columns, depth, *_ = planner.shape(layer.weight)
     if dot.sums != FP32.sums or len(windows) > 2 or depth < _LEAST_DEPTH or any(window.step != 1 for window in windows):
         return None
     sizes = [ceil_div(_usual(size, len(windows)), step) for size, step in zip(shape_of(node)[2:], spacing)]
     batch = 1 if is_constant(layer.weight) else _TRAINING_BATCH
-    return _cheapest(
-        planner.machine.isa.lanes, dot, _two(windows), batch, (1, *sizes)[-2:], depth, columns // layer.groups
-    )
+    in_bf16, outputs = dot is BF16 and is_constant(layer.weight), (1, *sizes)[-2:]
+    sizes_of_layer = batch, outputs, depth, columns // layer.groups
+    return _cheapest(planner.machine.isa.lanes, dot, in_bf16, _two(windows), *sizes_of_layer)
+
+
+def _unrounded(weight: Node) -> Node:
+    """What a bf16 weight was rounded from, so that its points are rounded only once."""
+    is_rounding = weight.target is compute.rows and arguments(weight)[0] is operand(0, torch.float32).to(torch.bfloat16)
+    return arguments(weight)[1][0] if is_rounding and shape_of(arguments(weight)[1][0]) == shape_of(weight) else weight
 
 
 def _transformed(planner: Planner, layer: Layer, method: Method, taps: Sequence[range], flips: Sequence[bool]) -> View:
@@ -112,10 +129,13 @@ def _transformed(planner: Planner, layer: Layer, method: Method, taps: Sequence[
         pieces = F.pad(chosen, (0, method.pieces * method.across.taps - counts[1])).unflatten(2, (method.pieces, -1))
         both = torch.kron(*(torch.tensor(matrix, dtype=torch.float64, device="cpu") for matrix in (down, across)))
         points = (pieces.transpose(1, 2).flatten(2) @ both.T).float().view(groups, columns, depth, method.pieces, -1)
-        return View.of_constant(pack_weights(points.permute(0, 1, 4, 3, 2).flatten(2, 3), width, PAGES))
+        points = points.permute(0, 1, 4, 3, 2).flatten(2, 3).to(method.dot.source)
+        return View.of_constant(pack_weights(filters.in_lanes(points, method.dot), width, PAGES))
 
     if is_constant(layer.weight):
-        return planner.packed(layer.weight, ("points", groups, width, method, tuple(taps), tuple(flips)), pack)
+        return planner.packed(
+            _unrounded(layer.weight), ("points", groups, width, method, tuple(taps), tuple(flips)), pack
+        )
     # Packed, each panel is an image of its taps, with all its weights for channels.
     plain, size = filters.packed(planner, layer, FP32, taps).panels, depth * width
     images = groups * plain.shape[1]
@@ -159,5 +179,5 @@ def plan_winograd(
     panels = _transformed(planner, layer, method, taps, flips)
     source, *operands, result = map(_as_plane, tensors)
     starts = filters.starts(planner, layer, taps, round_up(result.shape[-1], panels.shape[-1]), torch.float32)
-    work = source, forwards, padding, Filters(panels, starts, FP32), formula, operands, result
+    work = source, forwards, padding, Filters(panels, starts, method.dot), formula, operands, result
     planner.steps.append(launch_winograd(planner.machine, *work, method))

@@ -12,6 +12,7 @@ import torch
 
 from .._codegen.control import lanes, loop, spans, when
 from .._codegen.memory import Pointer, Span, Variable, stack_array
+from .._codegen.narrowing import nearest_bfloat16
 from .._codegen.values import Number, Value, iota, smaller, where
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.views import View
@@ -93,7 +94,7 @@ def emit_points(
             for row in range(rows)
         ]
         for point, value in enumerate(transform(down, across, patch)):
-            (target + pitch * point)[span] = value
+            (target + pitch * point)[span] = nearest_bfloat16(value) if target.dtype == torch.bfloat16 else value
 
 
 class _Args(NamedTuple):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from .._codegen.control import lanes, loop, when
+from .._codegen.dots import FP32, Dot
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Span, stack_array
 from .._codegen.values import Value, smaller
@@ -36,6 +37,7 @@ class Method(NamedTuple):
     down: Scheme
     across: Scheme
     pieces: int = 1
+    dot: Dot = FP32
 
     @property
     def points(self) -> int:
@@ -68,13 +70,13 @@ class Winograd:
     epilogue: Epilogue
 
     def emit(self, args: _Args, task: Value, scratch: Pointer) -> None:
-        width, points = self.shape.width, self.down.points * self.across.points
+        width, dot, points = self.shape.width, self.shape.dot, self.down.points * self.across.points
         group, panel_task, patch_task = unravel(task, args.tasks)
         patches: Int = math.prod(args.grid.sizes)
         panels = (args.columns + (width - 1)) // width
         first, stop = share(patches, args.tasks[2], patch_task)
         table, phases = scratch.view(torch.int64), args.grid.sizes[-1]
-        inputs, sums = ((scratch + at).view(torch.float32) for at in (args.points_at, args.sums_at))
+        inputs, sums = (scratch + args.points_at).view(dot.source), (scratch + args.sums_at).view(dot.sums)
         grid = args.grid._replace(source=args.grid.source + group * args.group_stride)
         with corners(grid, first, stop - first + (args.pieces - 1) * phases) as (row, corner):
             table[row] = (inputs + row * args.pitch).address
@@ -83,7 +85,8 @@ class Winograd:
 
         zeros, sums_pitch = stack_array(torch.float32, width), points * width + _SKEW
         zeros[Span(0, width)] = 0.0
-        tiles, steps = EvenTiles(stop - first, self.shape.rows), args.pieces * args.depth
+        tiles, depth = EvenTiles(stop - first, self.shape.rows), args.depth // dot.group
+        steps = args.pieces * depth
         pace = smaller(CACHE_LINE, (tiles.count + (4 * width - 1)) // tiles.count)
         with loop(*share(panels, args.tasks[1], panel_task)) as panel:
             with loop(0, points) as point, loop(0, tiles.count) as index:
@@ -92,7 +95,7 @@ class Winograd:
                 call_tile(
                     args.tiles,
                     height,
-                    *(table + row, phases, args.pieces, point * args.depth, args.depth, block),
+                    *(table + row, phases, args.pieces, point * depth, depth, block),
                     *(sums + (row * sums_pitch + point * width), sums_pitch, zeros, 0),
                     *((block + steps * width).view(torch.uint8) + index * steps * pace, pace, block),
                 )
@@ -129,7 +132,7 @@ class Winograd:
 
 def cycles(method: Method, lanes: int, patches: float, depth: int, columns: int) -> float:
     """An estimate of the arithmetic."""
-    products = (method.pieces * depth + 8) * ceil_div(columns, lanes) / 2
+    products = (method.pieces * depth / method.dot.group + 8) * ceil_div(columns, lanes) / 2
     return patches * method.points * (products + _CYCLES_A_POINT * (ceil_div(depth, lanes) + ceil_div(columns, lanes)))
 
 
@@ -147,7 +150,8 @@ def _cut(
 
     def estimate(panel_tasks: int, patch_tasks: int) -> float:
         height, columns = ceil_div(patches, patch_tasks), ceil_div(panels, panel_tasks) * shape.width
-        weights, own = 4 * method.points * method.pieces * depth * columns, 4 * method.points * (depth + shape.width)
+        nbytes = depth * method.dot.source.itemsize
+        weights, own = method.points * method.pieces * nbytes * columns, method.points * (nbytes + 4 * shape.width)
         work = cycles(method, lanes, height, depth, columns) + cycles(method, lanes, spare, depth, 0) + 500
         work *= 1 + 0.5 / min(height, shape.rows)  # a low tile starves the multipliers
         spilled = max(own * height - room, 0) * (1 + columns / shape.width)
@@ -191,15 +195,15 @@ def launch_winograd(
 ) -> Launch:
     """As `launch_contraction`, for two windows that step by one. The filters have a tap for each point and piece."""
     weights, starts, dot = filters
-    groups, panels, _, depth, width = weights.shape
+    (groups, panels, _, _, width), depth, skew = weights.shape, source.shape[-1], _SKEW * dot.group
     shape, outputs = tile_shape(machine.isa, width // machine.isa.lanes, dot), result.shape[2:4]
     grid = grid_of(source.restride(source.shape[1:], source.strides[1:]), windows, method, outputs, padding)
     tensors, epilogue = bind_epilogue(formula, operands, result)
     patches, spare = math.prod(grid.sizes), (method.pieces - 1) * grid.sizes[-1]
     tasks = (groups, *_cut(machine, method, shape, groups, patches, spare, depth, panels))
-    height, pitch = ceil_div(patches, tasks[2]), round_up(method.points * depth, _SKEW) + _SKEW
+    height, pitch = ceil_div(patches, tasks[2]), round_up(method.points * depth, skew) + skew
     points_at = round_up(8 * (height + spare), CACHE_LINE)
-    sums_at = points_at + 4 * pitch * (height + spare)
+    sums_at = points_at + dot.source.itemsize * pitch * (height + spare)
     layer = weights, starts, starts.strides[0], method.pieces, depth, result.shape[-1], tile_table(machine.isa, shape)
     args = _Args(grid, source.strides[0], tensors, outputs, *layer, tasks, pitch, points_at, sums_at)
     scratch = sums_at + 4 * height * (method.points * width + _SKEW)

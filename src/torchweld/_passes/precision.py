@@ -180,7 +180,8 @@ def _is_surely_finite(x: Node) -> bool:
         return False
     epilogue, operands = arguments(x)[3:5]
     bounded = all(
-        source.meta["operators"] == ("to int8",) and (is_constant(source) or dtype_of(source) == torch.uint8)
+        (source.meta["operators"] == ("to int8",) and (is_constant(source) or dtype_of(source) == torch.uint8))
+        or _is_surely_finite(source)
         for source in operands
     )
     return bounded and all(term.op in _TAME for term in epilogue.terms)

@@ -68,9 +68,10 @@ def narrow_shortcuts(graph: Graph, settings: Settings) -> None:
     """A convolution that only another's epilogue reads is bound by the writing of its result."""
     for shortcut in nodes_of(graph, compute.conv) if _pays(settings) else ():
         layer = sole_user(shortcut)
-        if layer and layer.target is compute.conv and _is_lowered(layer) and _can_round(shortcut):
-            epilogue, operands = arguments(layer)[3:5]
-            if shortcut not in layer.args[:3]:
-                places = [at for at, source in enumerate(operands, 1) if source is shortcut]
-                layer.update_arg(3, epilogue.substitute({at: operand(at, _BF16).to(_F32) for at in places}))
-                _round([shortcut])
+        if not (layer and layer.target is compute.conv and _is_lowered(layer) and _can_round(shortcut)):
+            continue
+        epilogue, operands = arguments(layer)[3:5]
+        if shortcut not in layer.args[:3]:
+            places = [at for at, source in enumerate(operands, 1) if source is shortcut]
+            layer.update_arg(3, epilogue.substitute({at: operand(at, _BF16).to(_F32) for at in places}))
+            _round([shortcut])
