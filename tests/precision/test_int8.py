@@ -196,3 +196,15 @@ def test_the_results_scale_joins_the_epilogues_constants(between, monkeypatch):
     plain, longer = first_layer(int8(model, batches, engine="native"))
     assert error(folded, plain) < 1e-3
     assert (cost_of(formula) < cost_of(longer)) == (type(between) not in (nn.Tanh, nn.LeakyReLU))
+
+
+@pytest.mark.parametrize("engine", ["native", "onednn"])
+@pytest.mark.parametrize("make", [lambda: nn.Linear(64, 64), lambda: nn.Conv1d(64, 8, 3), lambda: nn.Conv1d(5, 8, 7)])
+def test_weights_of_one_sign_and_the_largest_inputs_do_not_overflow_without_vnni(make, engine, use_isa):
+    use_isa("avx2")
+    model = make().eval()
+    model.weight.fill_(0.5)
+    x = torch.ones(2, model.weight.shape[1], 64)
+    fast = int8(model, [x, torch.zeros_like(x)], engine=engine)
+    assert error(fast(x), model(x)) < 4e-2
+    assert precisions_of(fast) == ["int8"]

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,6 +17,7 @@ from torchweld._fused import compute
 from torchweld._fused.compute import SUM, ConvGeometry
 from torchweld._kernels.tile import Tile, best_tile
 from torchweld._passes.lowering.elementwise import gelu
+from torchweld._quant import scales
 
 F32 = torch.float32
 INT8_ROWS, BF16_ROWS = ["avx512_vnni", "avx512", "avx2"], ["avx512_bf16", "avx512", "avx2"]
@@ -28,10 +30,14 @@ def never_amx(use_isa):
     pass
 
 
+def rounded(isa, weight):
+    dot = int8_dot(isa, weight.shape[1])
+    units = scales.filter_steps(weight, None, 1, dot.largest_weight, dot.chain)
+    return constant(scales.rounded_weight(weight, None, 1, dot.largest_weight, units))
+
+
 def int8_operands(isa, x_shape, weight_shape):
-    largest = int8_dot(isa).largest_weight
-    x = torch.randint(0, 256, x_shape, dtype=torch.uint8)
-    return x, constant(torch.randint(-largest, largest + 1, weight_shape, dtype=torch.int8))
+    return torch.randint(0, 256, x_shape, dtype=torch.uint8), rounded(isa, torch.rand(weight_shape) - 0.5)
 
 
 def check_int8(operator, *args, zero_point, **options):
@@ -80,20 +86,31 @@ def test_int8_depthwise_is_exact_around_whole_vectors(row, channels):
 
 @pytest.mark.parametrize("row", INT8_ROWS)
 @pytest.mark.parametrize("sign", [1, -1])
-def test_worst_case_operands_do_not_saturate(row, sign):
-    largest, depth = int8_dot(ISAS[row]).largest_weight, 8192
-    x, weight = (
-        torch.full((7, depth), 255, dtype=torch.uint8),
-        torch.full((20, depth), sign * largest, dtype=torch.int8),
-    )
-    result = check_int8(compute.linear, x, constant(weight), None, SUM, [], zero_point=0, isa=ISAS[row], tolerance=1e-4)
-    assert (result == sign * largest * 255 * depth).all()
+@pytest.mark.parametrize("depth", [12, 8192])
+def test_worst_case_operands_do_not_saturate(row, sign, depth):
+    x, weight = torch.full((7, depth), 255, dtype=torch.uint8), rounded(ISAS[row], torch.full((20, depth), 1.0 * sign))
+    result = check_int8(compute.linear, x, weight, None, SUM, [], zero_point=0, isa=ISAS[row], tolerance=1e-4)
+    assert (result == int(weight[0, 0]) * 255 * depth).all()
 
 
-def test_eight_bit_weights_would_saturate_without_vnni():
-    x, weight = torch.full((1, 4), 255, dtype=torch.uint8), torch.full((1, 4), 127, dtype=torch.int8)
-    saturated = torch.tensor([[2.0 * 32767]])
-    check(compute.linear, x, constant(weight), None, SUM, [], isa=ISAS["avx2"], expected=saturated, tolerance=0)
+@pytest.mark.parametrize("row", ["avx512", "avx2"])
+@pytest.mark.parametrize("depth", [16, 18, 44, 100, 9000])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_chained_sums_span_the_weights_that_were_rounded_together(row, depth, transposed):
+    """Each sum's whole allowance is on one weight, so a sum over any other span would overflow."""
+    peaks = F.one_hot(torch.randint(8, (20, 3, -(-depth // 16), 2)), 8).unflatten(-1, (4, 2))
+    weight = rounded(ISAS[row], peaks.transpose(3, 4).flatten(2)[..., :depth].transpose(1, 2).float())
+    assert int8_dot(ISAS[row], depth).chain == 4
+    assert weight.max() == 124
+    x, geometry = torch.full((1, depth, 9), 255, dtype=torch.uint8), ConvGeometry((2,), (1,), (1,), (1,), 1, transposed)
+    check_int8(compute.conv, x, weight, None, SUM, [], geometry, zero_point=0, isa=ISAS[row], tolerance=1e-4)
+
+
+@pytest.mark.parametrize(("depth", "size", "wrong"), [(4, 127, 2 * 32767), (16, 32, 2 * (8 * 32 * 255 - 65536))])
+def test_weights_that_are_not_rounded_to_fit_would_overflow_without_vnni(depth, size, wrong):
+    x, weight = torch.full((1, depth), 255, dtype=torch.uint8), torch.full((1, depth), size, dtype=torch.int8)
+    expected = torch.tensor([[float(wrong)]])
+    check(compute.linear, x, constant(weight), None, SUM, [], isa=ISAS["avx2"], expected=expected, tolerance=0)
 
 
 @pytest.mark.parametrize("row", INT8_ROWS)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from .function import current
 from .isa import Isa
 from .values import Value, call_named, constant, fma, larger, smaller
+
+FEW_CHANNELS = 16  # fewer do not pay for a tap's own loop, so a layer's lanes run across its taps
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Dot:
     spare_registers: int = 0
     largest_weight: int = 0  # of an integer format: with none larger, nothing saturates
     is_quick: bool = True  # False where it pays only in a tile, which uses each input many times
+    chain: int = 1  # lanes of weights whose products share 16-bit sums. The weights must be rounded to fit.
 
     @property
     def group(self) -> int:
@@ -34,6 +37,18 @@ class Dot:
 
     def __call__(self, total: Value, a: Value, b: Value) -> Value:
         return (self.definition if current().portable else self.instruction)(total, a, b)
+
+    def accumulate(self, totals: Sequence[Value], steps: Iterable[Iterable[tuple[Value, Value]]]) -> list[Value]:
+        """Each step has a pair of factors for each total. A chained dot takes at most `chain` steps."""
+        if self.chain == 1:
+            for step in steps:
+                totals = [self(total, a, b) for total, (a, b) in zip(totals, step)]
+            return list(totals)
+        halves: list[Value] = []
+        for step in steps:
+            products = (_pair_products(a, b) for a, b in step)
+            halves = [_pinned(half + product) for half, product in zip(halves, products)] if halves else list(products)
+        return [total + _widened(half) for total, half in zip(totals, halves)]
 
 
 def _fp32(total: Value, a: Value, b: Value) -> Value:
@@ -90,27 +105,41 @@ def _halves(total: Value, a: Value, b: Value) -> Value:
     return total
 
 
-def _pairs(total: Value, a: Value, b: Value) -> Value:
-    names = {8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"), 16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")}[a.lanes]
-    ones = constant(1, torch.int16, 2 * a.lanes)
-    halves = call_named(f"llvm.x86.{names[0]}", ones.type, *(str(value.bits_as(torch.int8)) for value in (a, b)))
-    return total + Value(
-        call_named(f"llvm.x86.{names[1]}", a.type, f"{ones.type} {halves}", str(ones)), a.dtype, a.lanes
-    )
-
-
-def _pairs_definition(total: Value, a: Value, b: Value) -> Value:
+def _pair_products(a: Value, b: Value) -> Value:
     """Each pair of products is summed in 16 bits, with saturation."""
-    products = _byte_products(a, b)
-    return sum((smaller(larger(products[at] + products[at + 1], -0x8000), 0x7FFF) for at in (0, 2)), total)
+    if current().portable:
+        products = _byte_products(a, b)
+        low, high = (smaller(larger(products[at] + products[at + 1], -0x8000), 0x7FFF) for at in (0, 2))
+        return ((low & 0xFFFF) | (high << 16)).bits_as(torch.int16)
+    name, like = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[a.lanes], constant(0, torch.int16, 2 * a.lanes)
+    quads = (str(value.bits_as(torch.int8)) for value in (a, b))
+    return Value(call_named(f"llvm.x86.{name}", like.type, *quads), like.dtype, like.lanes)
+
+
+def _pinned(value: Value) -> Value:
+    """Hides where a sum comes from, or LLVM would regroup the chain into a tree, which needs twice the registers."""
+    return value if current().portable else value.derive(f'call {value.type} asm "", "=v,0"({value})')
+
+
+def _widened(halves: Value) -> Value:
+    """The sum of each lane's two halves."""
+    whole = halves.bits_as(torch.int32)
+    if current().portable:
+        return ((whole << 16) >> 16) + (whole >> 16)
+    name, ones = {8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[whole.lanes], constant(1, torch.int16, halves.lanes)
+    return Value(call_named(f"llvm.x86.{name}", whole.type, str(halves), str(ones)), whole.dtype, whole.lanes)
+
+
+def _pairs(total: Value, a: Value, b: Value) -> Value:
+    return total + _widened(_pair_products(a, b))
 
 
 FP32 = Dot("fp32", torch.float32, torch.float32, _fp32, _fp32)
 BF16 = Dot("bf16", torch.bfloat16, torch.float32, _bf16, _bf16_definition)
 _VNNI = Dot("vnni", torch.uint8, torch.int32, _vnni, _bytes_definition, largest_weight=127)
-_PAIRS = Dot(
-    "pairs", torch.uint8, torch.int32, _pairs, _pairs_definition, spare_registers=2, largest_weight=64, is_quick=False
-)
+_PAIRS = Dot("pairs", torch.uint8, torch.int32, _pairs, _pairs, spare_registers=2, largest_weight=64, is_quick=False)
+# Widening takes the multiplier too, so it is done once for several lanes.
+_CHAINED = replace(_PAIRS, name="chained", largest_weight=127, chain=4)
 _USDOT = Dot("usdot", torch.uint8, torch.int32, _usdot, _bytes_definition, largest_weight=127)
 # LLVM overlaps the steps of an unrolled loop, which doubles the temporaries of these two.
 _UDOT = Dot(
@@ -131,8 +160,10 @@ _HALVES = Dot(
 _INT8_DOTS = {"avx512vnni": _VNNI, "avx2": _PAIRS, "i8mm": _USDOT, "dotprod": _UDOT, "neon": _HALVES}
 
 
-def int8_dot(isa: Isa) -> Dot:
-    return next(dot for feature, dot in _INT8_DOTS.items() if isa.has(feature))
+def int8_dot(isa: Isa, channels: int = 0) -> Dot:
+    """For a layer whose filters each read this many channels."""
+    best = next(dot for feature, dot in _INT8_DOTS.items() if isa.has(feature))
+    return _CHAINED if best is _PAIRS and channels >= FEW_CHANNELS else best
 
 
 def has_bf16_dot(isa: Isa) -> bool:

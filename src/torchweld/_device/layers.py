@@ -41,10 +41,10 @@ class _Packed:
         if geometry and geometry.transposed:
             weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
         if dtype == torch.int8:
-            largest = int8_dot(isa).largest_weight
-            units = scales.filter_steps(weight, None, groups, largest)
+            dot = int8_dot(isa, weight.shape[1])
+            units = scales.filter_steps(weight, None, groups, dot.largest_weight, dot.chain)
             self.units = units.max().expand_as(units) if per_tensor else units
-            weight = scales.rounded_weight(weight, None, groups, largest, self.units)
+            weight = scales.rounded_weight(weight, None, groups, dot.largest_weight, self.units)
         self.single = Single(compute.conv if geometry else compute.linear, weight.to(dtype), Settings(isa))
 
 

@@ -38,7 +38,7 @@ def choose_dot(planner: Planner, layer: Layer, source: torch.dtype, depth: int) 
     if source == torch.bfloat16 and not is_constant(layer.weight):
         stored = source
     if stored == torch.int8:
-        dot = int8_dot(isa)
+        dot = int8_dot(isa, planner.shape(layer.weight)[1])
     else:
         # An odd depth would pair the last input with its neighbour, which may be NaN.
         dot = BF16 if source == stored == torch.bfloat16 and has_bf16_dot(isa) and depth % 2 == 0 else FP32

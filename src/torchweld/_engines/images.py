@@ -7,18 +7,16 @@ from collections.abc import Sequence
 
 import torch
 
-from .._codegen.dots import BF16, Dot
+from .._codegen.dots import BF16, FEW_CHANNELS, Dot
 from .._fused.compute import ConvGeometry
 from .._kernels.pad import launch_pad
 from .._kernels.windows import Window
 from .._runtime.views import View, dense_strides
 from .planner import Planner, axis_last
 
-_FEW_CHANNELS = 16  # too few to pay for a tap's own loop
-
 
 def takes_rows_of_taps(geometry: ConvGeometry, depth: int) -> bool:
-    return geometry.groups == 1 and depth < _FEW_CHANNELS and not geometry.transposed and geometry.dilation[-1] == 1
+    return geometry.groups == 1 and depth < FEW_CHANNELS and not geometry.transposed and geometry.dilation[-1] == 1
 
 
 def spare_channels(dot: Dot, channels: int, taps: int) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from .._codegen.dots import BF16, FP32, int8_dot
+from .._codegen.dots import BF16, FEW_CHANNELS, FP32, int8_dot
 from .._fused import compute, gradients, movement
 from .._fused.graph import Spec, arguments, is_constant, shape_of
 from .._fused.sizes import SizeValues
@@ -75,7 +75,7 @@ def work_of(plan: Plan) -> Iterator[tuple[Placement, Work]]:
         seconds = weights / weight_rate + moved / bytes_a_second(machine, moved)
         works = [Work("GB/s", weights + moved, seconds)]
         if operations:
-            dot = {"int8": int8_dot(machine.isa), "bf16": BF16}.get(placed.precision, FP32)
+            dot = {"int8": int8_dot(machine.isa, FEW_CHANNELS), "bf16": BF16}.get(placed.precision, FP32)
             dot = FP32 if placed.node.target is gradients.filter_gradient else dot
             works.append(Work("GOP/s", operations, operations / operations_a_second(machine, dot)))
         yield placed, max(works, key=lambda work: work.least_seconds)

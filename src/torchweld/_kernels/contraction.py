@@ -16,7 +16,7 @@ from .._codegen.formula import Formula
 from .._codegen.memory import Pointer
 from .._codegen.values import Value, smaller, where
 from .._runtime.launch import Int, Launch, Memory
-from .._runtime.memory import CACHE_LINE
+from .._runtime.memory import CACHE_LINE, round_up
 from .._runtime.views import View
 from .access import share, unravel
 from .machine import Machine, ceil_div, l2_bytes
@@ -124,7 +124,7 @@ def _cut(machine: Machine, shape: TileShape, groups: int, rows: int, panels: int
     room = l2_bytes() // 2
     # A block of weights stays near the core while every tile of the task passes over it.
     block = room // 4 // (4 * shape.width)
-    depth_block = ceil_div(depth, ceil_div(depth, block))
+    depth_block = min(round_up(ceil_div(depth, ceil_div(depth, block)), shape.dot.chain), depth)
     tap_block = 1 if depth > block else ceil_div(taps, ceil_div(taps, block // depth))
     most_rows = max(shape.rows, min(room // (4 * depth_block * min(tap_block, 2)), 32768 // (taps + 2), 1024))
     cycles = groups * rows * panels * shape.vectors * (taps * depth / 2 + 4)

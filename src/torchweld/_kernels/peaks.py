@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from .._runtime.program import Program
 from .._runtime.views import View
 from .machine import Machine
 
-_CHAINS = 12  # independent sums: enough to keep two multipliers busy
+_SUMS = 12  # independent ones: enough to keep two multipliers busy
 _ROUNDS = 100_000
 _TRIES = 5
 _STREAMS = 4
@@ -37,15 +38,21 @@ class _Multiply:
     dot: Dot
 
     def emit(self, args: _Args, task: Value, scratch: Pointer) -> None:
-        places = [Span(chain * lanes(), lanes()) for chain in range(_CHAINS)]
+        places = [Span(index * lanes(), lanes()) for index in range(_SUMS)]
         totals = [Variable(args.source.view(self.dot.sums)[place]) for place in places]
         factors = args.source.view(self.dot.lane)
         weights = [factors[place] for place in places[:2]]
-        with loop(0, args.count) as step:
-            # Loaded anew, or the products would be computed once, ahead of the loop.
-            inputs = [factors[(step & 7) + row].spread(lanes()) for row in range(_CHAINS // 2)]
-            for chain, total in enumerate(totals):
-                total.value = self.dot(total.value, inputs[chain // 2], weights[chain % 2])
+
+        def pairs(start: Value) -> Iterator[tuple[Value, Value]]:
+            for row in range(_SUMS // 2):
+                # Loaded anew, or the products would be computed once, ahead of the loop.
+                x = factors[start + row].spread(lanes())
+                yield from ((x, weight) for weight in weights)
+
+        with loop(0, args.count, self.dot.chain) as step:
+            steps = (pairs((step & 7) + link * _SUMS) for link in range(self.dot.chain))
+            for total, value in zip(totals, self.dot.accumulate([total.value for total in totals], steps)):
+                total.value = value
         for place, total in zip(places, totals):
             scratch.view(self.dot.sums)[place] = total.value
 
@@ -79,9 +86,9 @@ def _zeros(nbytes: int) -> View:
 @functools.cache
 def operations_a_second(machine: Machine, dot: Dot) -> float:
     """A multiplication and its addition count as two."""
-    room = 4 * _CHAINS * machine.isa.lanes
+    room = 4 * _SUMS * machine.isa.lanes
     launch = Launch(_Multiply(dot), _Args(_zeros(room), _ROUNDS, 1), machine.threads, room)
-    return 2 * _ROUNDS * _CHAINS * machine.isa.lanes * dot.group * machine.threads / _least_seconds(machine, launch)
+    return 2 * _ROUNDS * _SUMS * machine.isa.lanes * dot.group * machine.threads / _least_seconds(machine, launch)
 
 
 def bytes_a_second(machine: Machine, footprint: int) -> float:

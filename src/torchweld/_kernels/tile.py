@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -48,7 +49,8 @@ class Tile:
     """sums[row, column] = starts[row, column] + input[tap, row][skip + k] . weights[tap, k, column], over taps and k.
 
     k counts 32-bit lanes. `inputs` is a table of the rows' addresses, so convolutions need no unfolded copy.
-    While it works, the tile fetches memory from `ahead` on, `pace` bytes for each k.
+    While it works, the tile fetches memory from `ahead` on, `pace` bytes for each k. `skip` is a multiple of the
+    dot's chain.
     """
 
     rows: int
@@ -81,26 +83,29 @@ class Tile:
         totals = [[Variable((starts + starts_pitch * row)[column]) for column in columns] for row in range(self.rows)]
         panel, fetched = Variable(0), Variable(ahead.address)
 
+        def factors(rows: list[Pointer], k: Value, step: int) -> Iterator[tuple[Value, Value]]:
+            Pointer.at(fetched.value, torch.uint8).prefetch()
+            fetched.value += pace
+            line = panel.value + step * self.vectors * lanes()
+            loaded = [(weights + line)[column].to(self.dot.lane) for column in columns]
+            for column, weight in zip(columns, loaded) if self.narrow else ():
+                (widened + line)[column] = weight
+            for row in rows:
+                x = row[k + step].spread(lanes())
+                yield from ((x, weight) for weight in loaded)
+
         def multiply(rows: list[Pointer], k: Value, count: int) -> None:
-            for step in range(count):
-                Pointer.at(fetched.value, torch.uint8).prefetch()
-                fetched.value += pace
-                line = panel.value + step * self.vectors * lanes()
-                loaded = [(weights + line)[column].to(self.dot.lane) for column in columns]
-                for column, weight in zip(columns, loaded) if self.narrow else ():
-                    (widened + line)[column] = weight
-                for row, row_totals in zip(rows, totals):
-                    x = row[k + step].spread(lanes())
-                    for weight, total in zip(loaded, row_totals):
-                        total.value = self.dot(total.value, x, weight)
+            every, steps = [total for row in totals for total in row], (factors(rows, k, step) for step in range(count))
+            for total, value in zip(every, self.dot.accumulate([total.value for total in every], steps)):
+                total.value = value
             panel.value += count * self.vectors * lanes()
 
-        stop = skip + depth
-        tail = stop - (depth & (_UNROLL - 1))
+        stop, unroll = skip + depth, max(_UNROLL, self.dot.chain)
+        tail = stop - (depth & (unroll - 1))
         with loop(0, taps) as tap:
             rows = [Pointer.at(inputs[tap * tap_pitch + row], self.dot.lane) for row in range(self.rows)]
-            with loop(skip, tail, _UNROLL) as k:
-                multiply(rows, k, _UNROLL)
+            with loop(skip, tail, unroll) as k:
+                multiply(rows, k, unroll)
             with loop(tail, stop) as k:
                 multiply(rows, k, 1)
         for row, row_totals in enumerate(totals):

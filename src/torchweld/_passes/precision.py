@@ -153,8 +153,10 @@ def _rounded(b: Builder, layer: Node, steps: Node | None, settings: Settings) ->
     weight, groups = arguments(layer)[1], groups_of(layer)
     # The depthwise kernel never adds two products in 16 bits.
     is_depthwise = shape_of(weight)[:2] == (groups, 1) and groups > 1 and not settings.uses_onednn
-    largest = 127 if is_depthwise else int8_dot(settings.isa).largest_weight
-    units = _vector(b, weight, scales.filter_steps, weight, steps, groups, largest)
+    dot = int8_dot(settings.isa, shape_of(weight)[1])
+    # oneDNN chains no sums, but leaves some layers to kernels that do.
+    largest = 127 if is_depthwise else (int8_dot(settings.isa) if settings.uses_onednn else dot).largest_weight
+    units = _vector(b, weight, scales.filter_steps, weight, steps, groups, largest, dot.chain)
     return b.add(
         scales.rounded_weight, weight, steps, groups, largest, units, shape=shape_of(weight), dtype=torch.int8
     ), units

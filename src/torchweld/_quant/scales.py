@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # 1 spends all precision on the input's channels, and 0 on the weights'. Scaling each token helps the input already.
 STATIC_BALANCE, PER_TOKEN_BALANCE = 0.3, 0.45
 # A channel that was quiet during calibration may not stay so.
 _LEAST_SHARE = 0.02
+_MOST_IN_16_BITS = 0x7FFF // 255  # of the weights that meet one byte each
 
 
 def _by_group(weight: Tensor, groups: int) -> Tensor:
@@ -43,9 +45,19 @@ def _absorbed(weight: Tensor, steps: Tensor | None, groups: int) -> Tensor:
     return grouped if steps is None else grouped * steps.view(groups, 1, -1, 1)
 
 
-def filter_steps(weight: Tensor, steps: Tensor | None, groups: int, largest: int) -> Tensor:
+def filter_steps(weight: Tensor, steps: Tensor | None, groups: int, largest: int, chain: int) -> Tensor:
     """What one unit of a sum stands for in each output channel. NaN or infinity among the weights shows here."""
-    return _absorbed(weight, steps, groups).abs().amax((2, 3)).flatten() / largest
+    filters = _absorbed(weight, steps, groups).flatten(0, 1)
+    units = filters.abs().amax((1, 2)) / largest
+    return units if chain == 1 else torch.maximum(units, _chain_steps(filters, chain))
+
+
+def _chain_steps(filters: Tensor, chain: int) -> Tensor:
+    """The least unit with which no input overflows a 16-bit sum, which spans one pair from each of `chain` lanes."""
+    whole = F.pad(filters, (0, 0, 0, -filters.shape[1] % (4 * chain))).unflatten(1, (-1, chain, 2, 2))
+    # Inputs are never negative, so the worst case is the sum of the weights of one sign.
+    one_sign = (whole.abs().sum((2, 4)) + whole.sum((2, 4)).abs()) / 2
+    return one_sign.amax((1, 2, 3)) / (_MOST_IN_16_BITS - chain)  # rounding adds up to a half to each weight
 
 
 def rounded_weight(weight: Tensor, steps: Tensor | None, groups: int, largest: int, units: Tensor) -> Tensor:
