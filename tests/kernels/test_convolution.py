@@ -88,7 +88,7 @@ def test_nan_and_infinity_reach_only_their_windows(isa, groups, depth, dtype):
 @pytest.mark.parametrize("width", [7, 16, 37])
 def test_an_image_of_a_few_planes_is_interleaved(isa, planes, width, monkeypatch):
     interleaved = []
-    monkeypatch.setattr("torchweld._kernels.copy.Interleave", lambda n: interleaved.append(n) or Interleave(n))
+    monkeypatch.setattr("torchweld._kernels.copy.Interleave", lambda n, to: interleaved.append(n) or Interleave(n, to))
     x, weight = torch.randn(2, planes, 5, width), constant(torch.randn(8, planes, 3, 3))
     check(compute.conv, x, weight, None, SUM, [], ConvGeometry((1, 1), (1, 1), (1, 1), (1, 1), 1, False), isa=isa)
     assert set(interleaved) == {planes}

@@ -15,6 +15,7 @@ from torchweld._codegen.isa import ISAS
 from torchweld._codegen.jit import assembly_of
 from torchweld._fused import compute
 from torchweld._fused.compute import SUM, ConvGeometry
+from torchweld._kernels.copy import Interleave
 from torchweld._kernels.tile import Tile, best_tile
 from torchweld._passes.lowering.elementwise import gelu
 from torchweld._quant import scales
@@ -133,12 +134,17 @@ def test_bf16_linear(row, rows, depth, columns):
 
 
 @pytest.mark.parametrize(("taps", "stride"), [(7, 2), (3, 1), (4, 4)])
-def test_three_channels_take_the_bf16_dot_and_nan_spreads_no_further(taps, stride):
+def test_three_channels_take_the_bf16_dot_and_nan_spreads_no_further(taps, stride, monkeypatch):
+    interleaved = set()
+    monkeypatch.setattr(
+        "torchweld._kernels.copy.Interleave", lambda *sizes: interleaved.add(sizes) or Interleave(*sizes)
+    )
     x, weight = torch.randn(2, 3, 20, 21).bfloat16(), constant(torch.randn(24, 3, taps, taps).bfloat16())
     x[1, 0, 9, 12] = torch.nan
     geometry = ConvGeometry((stride,) * 2, (1, 1), (1, 0), (1, 0), 1, False)
     outcome = check(compute.conv, x, weight, None, SUM, [], geometry, isa=ISAS["avx512_bf16"])
     assert outcome.plan.placements[0].precision == "bf16"
+    assert interleaved == {(3, 3 + taps % 2)}
 
 
 @pytest.mark.parametrize("row", BF16_ROWS)

@@ -10,7 +10,7 @@ import torch
 from .._codegen.control import lanes, loop
 from .._codegen.formula import operand
 from .._codegen.memory import Pointer, Span
-from .._codegen.values import Value, shuffle
+from .._codegen.values import Value, constant, shuffle
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.views import View
 from .access import offset_of, share, unravel
@@ -35,6 +35,7 @@ class Interleave:
     """An image's few planes become channels-last by shuffles. A general copy would store them one by one."""
 
     planes: int
+    channels: int  # of the target. Those past the planes are zeros.
 
     def emit(self, args: _Args, task: Value, scratch: Pointer) -> None:
         with loop(*share(args.batches * args.lines, args.tasks, task)) as index:
@@ -43,25 +44,36 @@ class Interleave:
             target = args.target + offset_of([batch, 0, line], args.target_strides)
             whole, width = args.width & -lanes(), lanes()
             with loop(0, whole, width) as x:
-                a, b, c, d = (sources[at % self.planes][Span(x, width)].to(target.dtype) for at in range(4))
+                loaded = [source[Span(x, width)].to(target.dtype) for source in sources]
+                a, b, c, d = loaded + [constant(0, torch.uint8, width).to(target.dtype)] * (4 - self.planes)
                 halves = shuffle(a, b, range(2 * width)), shuffle(c, d, range(2 * width))
-                picks = [plane * width + lane for lane in range(width) for plane in range(self.planes)]
-                target[Span(x * self.planes, len(picks))] = shuffle(*halves, picks)
+                picks = [plane * width + lane for lane in range(width) for plane in range(self.channels)]
+                target[Span(x * self.channels, len(picks))] = shuffle(*halves, picks)
             with loop(whole, args.width) as x:
-                for plane, source in enumerate(sources):
-                    target[x * self.planes + plane] = source[x]
+                for plane in range(self.channels):
+                    target[x * self.channels + plane] = sources[plane][x] if plane < self.planes else 0
+
+
+def launch_interleave(machine: Machine, source: View, target: View) -> Launch | None:
+    """None if the copy is no interleaving. The target may have more channels than the source."""
+    if len(source.shape) != 4 or source.shape[:1] + source.shape[2:] != target.shape[:1] + target.shape[2:]:
+        return None
+    (batches, planes, lines, width), channels = source.shape, target.shape[1]
+    if not (source.numel and planes <= channels and 1 < channels <= 4) or target.dtype == torch.bool:
+        return None
+    if (source.strides[3], target.strides[1], target.strides[3]) != (1, 1, channels):
+        return None
+    tasks = min(machine.task_count(target.numel / 4), batches * lines)
+    args = _Args(source, source.strides[:3], target, target.strides[:3], batches, lines, width, tasks)
+    return Launch(Interleave(planes, channels), args, tasks)
 
 
 def launch_copy(machine: Machine, source: View, target: View) -> list[Launch]:
     """Broadcasts, converts and moves into the target's layout."""
     if not target.numel:
         return []
-    if source.shape == target.shape and len(source.shape) == 4 and target.dtype != torch.bool:
-        batches, planes, lines, width = source.shape
-        if 1 < planes <= 4 and (source.strides[3], target.strides[1], target.strides[3]) == (1, 1, planes):
-            tasks = min(machine.task_count(target.numel / 4), batches * lines)
-            args = _Args(source, source.strides[:3], target, target.strides[:3], batches, lines, width, tasks)
-            return [Launch(Interleave(planes), args, tasks)]
+    if source.shape == target.shape and (interleaving := launch_interleave(machine, source, target)):
+        return [interleaving]
     if transposition := launch_transpose(machine, source.expand(target.shape), target):
         return [transposition]
     return launch_rows(machine, operand(0, source.dtype).to(target.dtype), [source], target)

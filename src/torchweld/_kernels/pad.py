@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from .._codegen.formula import number
 from .._runtime.launch import Launch
 from .._runtime.views import View
-from .copy import launch_copy
+from .copy import launch_copy, launch_interleave
 from .machine import Machine
 from .rows import launch_rows
 
 
 def launch_pad(machine: Machine, source: View, result: View, before: Sequence[int], value: float) -> list[Launch]:
     """The source starts `before` each axis of the result. A negative amount crops it."""
-    launches = []
-    for axis, amount in enumerate(before):
+    launches: list[Launch] = []
+    # Channels come last, since an interleaving copy can fill them as it goes.
+    for axis, amount in sorted(enumerate(before), key=lambda each: each[0] == 1):
+        is_zeros_after = axis == 1 and amount == 0 and value == 0 and math.copysign(1, value) > 0
+        if is_zeros_after and (interleaving := launch_interleave(machine, source, result)):
+            return [*launches, interleaving]
         start = min(max(amount, 0), result.shape[axis])
         stop = max(min(amount + source.shape[axis], result.shape[axis]), start)
         for border in (result.narrow(axis, 0, start), result.narrow(axis, stop, result.shape[axis] - stop)):
