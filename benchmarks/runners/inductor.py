@@ -46,7 +46,9 @@ class Runner(TorchRunner):
         for args, kwargs in map(as_arguments, batches[:1] if is_dynamic else batches):
             observed(*args, **kwargs)
         self.model = convert_pt2e(observed)
-        self._precision = "int8, dynamic" if is_dynamic else "int8, static"
+        # The quantizer may find no layer that it knows, as in a net of 1-D convolutions.
+        if any(getattr(node.target, "namespace", None) == "quantized_decomposed" for node in self.model.graph.nodes):
+            self._precision = "int8, dynamic" if is_dynamic else "int8, static"
 
     def call(self, args: tuple, kwargs: dict) -> object:
         with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=self._autocast):
