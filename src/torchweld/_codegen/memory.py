@@ -71,6 +71,11 @@ class Pointer:
         else:
             call_named(f"llvm.masked.store.{value.suffix}.p0", "void", str(value), str(target), str(span.mask))
 
+    def stream(self, vector: Value) -> None:
+        """Stores an aligned vector past the caches. The atomic addition that ends every step makes it visible."""
+        alignment = vector.lanes * self.dtype.itemsize
+        current().emit(f"store {self._to_bits(vector)}, {self}, align {alignment}, !nontemporal !{{i32 1}}")
+
     def gather(self, offsets: Value, mask: Value | None = None) -> Value:
         """Loads the element at each lane's own offset."""
         if offsets.lanes == 1:

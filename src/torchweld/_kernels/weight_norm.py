@@ -18,7 +18,6 @@ import llvmlite.binding as llvm
 import torch
 
 from .._codegen.control import blocks, lanes, loop, spans, when
-from .._codegen.function import current
 from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.values import Value, constant, fma, fold_lanes, intrinsic, smaller, where
 from .._runtime.launch import Int, Launch, Memory
@@ -155,12 +154,6 @@ def _prefetch(args: _Args, place: Value) -> None:
         (source + place).prefetch()
 
 
-def _stream(target: Pointer, value: Value) -> None:
-    """Stores an aligned vector past the caches. The atomic addition that ends every step makes it visible."""
-    bits = value.to(target.dtype).bits_as(torch.int32 if target.dtype.itemsize == 4 else torch.int16)
-    current().emit(f"store {bits}, {target}, align {lanes() * target.dtype.itemsize}, !nontemporal !{{i32 1}}")
-
-
 def _write_row(target: Pointer, left: Value, right: Value, streams: bool, value_at: Callable[[Span], Value]) -> None:
     """Streaming spares memory the reading of lines that are about to be overwritten. It suits only whole lines."""
     if streams:
@@ -170,7 +163,7 @@ def _write_row(target: Pointer, left: Value, right: Value, streams: bool, value_
             target[span] = value_at(span)
         left = right - ((right - first) & (line - 1))
         with loop(first, left, lanes()) as index:
-            _stream(target + index, value_at(Span(index, lanes())))
+            (target + index).stream(value_at(Span(index, lanes())))
     for span in spans(left, right):
         target[span] = value_at(span)
 
