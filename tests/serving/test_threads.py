@@ -94,6 +94,15 @@ def test_an_idle_model_uses_no_cpu():
     assert time.process_time() - used < 0.05
 
 
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell starts its background jobs with SIGINT ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_during_a_capture(presses):
     pending = iter([presses])
@@ -109,6 +118,7 @@ def test_ctrl_c_during_a_capture(presses):
     assert_only_kernels_ran(fast)
 
 
+@pytest.mark.usefixtures("ctrl_c_raises")
 def test_ctrl_c_while_planning(monkeypatch):
     model = _mlp()
     fast, plan, steps = torchweld.optimize(model), native.plan, iter(range(100))
@@ -125,6 +135,7 @@ def test_ctrl_c_while_planning(monkeypatch):
     assert_only_kernels_ran(fast)
 
 
+@pytest.mark.usefixtures("ctrl_c_raises")
 def test_ctrl_c_at_any_moment_of_a_stream_of_calls():
     model = _mlp()
     fast = torchweld.optimize(model)
