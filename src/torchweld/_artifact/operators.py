@@ -28,7 +28,7 @@ _ATEN = """
     addcdiv addcmul addmm addmv addr affine_grid_generator alias all amax amin aminmax angle any arange argmax argmin
     as_strided asin asinh atan atan2 atanh avg_pool2d avg_pool3d baddbmm bartlett_window bernoulli binary_cross_entropy
     binary_cross_entropy_with_logits bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift
-    bitwise_xor blackman_window block_diag bmm bucketize cat ceil celu channel_shuffle cholesky cholesky_inverse
+    bitwise_xor blackman_window block_diag bmm bucketize cat ceil celu channel_shuffle cholesky_inverse
     cholesky_solve clamp clamp_max clamp_min clone col2im complex conj_physical constant_pad_nd convolution copy
     copysign cos cosh count_nonzero cummax cummin cumprod cumsum deg2rad detach diag_embed diagonal diagonal_copy
     diagonal_scatter digamma dist div dot elu embedding empty empty_like empty_permuted empty_strided eq erf erfc erfinv

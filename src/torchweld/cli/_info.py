@@ -29,6 +29,7 @@ def info(options: argparse.Namespace) -> tuple[dict[str, Any], RenderableType]:
         raise InputError(str(error)) from None
     usable = [name for name, row in ISAS.items() if row.on_host]
     versions = {name: metadata.version(name) for name in _PACKAGES}
+    versions["torch"] = str(torch.__version__)  # which names the build, as its wheel's version may not
     versions |= {"llvm": ".".join(map(str, llvm.llvm_version_info)), "python": platform.python_version()}
     caches = {"kernels": _usage(cache.folder(), cache.MAX_BYTES), "weights": _usage(packed.folder(), packed.MAX_BYTES)}
     data = {
