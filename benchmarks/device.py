@@ -52,7 +52,7 @@ def tiny_operators(rounds: int) -> None:
     operators = {
         "a + b": torch.add,
         "relu(a)": lambda a, _: a.relu(),
-        "a @ b": torch.mm,
+        "a @ b": torch.matmul,
         "a.sum()": lambda a, _: a.sum(),
     }
     operators |= {"a * 2": lambda a, _: a * 2, "a.view(-1)": lambda a, _: a.view(-1)}

@@ -10,12 +10,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .memory import CPU, device
-from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten, parameters, with_kernel_for
+from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten, parameters, takes_two_tensors, with_kernel_for
 from .plain import Kernel, as_tensor, rewrapping
+from .tiny import ready_number
 
 # These cross devices by design, or take a tensor that must stay on the CPU.
 _LEFT_ALONE = aten.copy_, aten._make_dual, aten._pack_padded_sequence, aten.set_, aten._backward, aten.set_data
 _LEFT_ALONE += aten.max_unpool2d, aten.max_unpool3d  # type: ignore[assignment]  # torchweld.ops has their place
+_LEFT_ALONE += (aten.matmul,)  # type: ignore[assignment]  # the products that it calls move their operands
+_is_grad_enabled = torch.is_grad_enabled
 
 
 def _moved(value: Any, target: torch.device) -> Any:
@@ -50,23 +53,30 @@ def _with_moves(op: Any, backend: Kernel | None, ordinary: set[int]) -> Kernel:
     boxed = torch.library.get_kernel(op, AUTOGRAD_KEY).call_boxed
     original, in_place = rewrapping(op, boxed, skipped=1), parameters(op)[0].is_write
     shortcut = None if any(parameter.alias_info for parameter in parameters(op)) else backend
-    takes_number = [str(each.type) for each in parameters(op) if not each.kwarg_only] == ["Tensor", "Tensor"]
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         needs_gradient = False
         for arg in args:  # most calls have only device tensors, and need nothing moved
             if not isinstance(arg, Tensor) or arg.is_cpu or kwargs:
-                has_number = takes_number and type(arg) in (int, float) and arg is not args[0] and not kwargs
-                return (with_number if has_number else mixed)(keys, *args, **kwargs)
+                return mixed(keys, *args, **kwargs)
             needs_gradient = needs_gradient or arg.requires_grad
         if shortcut and not (needs_gradient and torch.is_grad_enabled()) and is_ordinary(keys):
             return shortcut(*args)
         return boxed(keys, *args, **kwargs)
 
-    def with_number(keys: torch.DispatchKeySet, x: Tensor, number: float) -> Any:
-        if shortcut and not (x.requires_grad and torch.is_grad_enabled()) and is_ordinary(keys):
-            return shortcut(x, number)
-        return boxed(keys, x, as_tensor(number, x))
+    def of_two(keys: torch.DispatchKeySet, x: Any, y: Any, **kwargs: Any) -> Any:
+        kind = type(y)
+        is_number = kind is float or kind is int
+        is_usual = is_number or (isinstance(y, Tensor) and not y.is_cpu)
+        if kwargs or not is_usual or not isinstance(x, Tensor) or x.is_cpu:
+            return mixed(keys, x, y, **kwargs)
+        records = (x.requires_grad or (not is_number and y.requires_grad)) and _is_grad_enabled()
+        if shortcut and not records and is_ordinary(keys):
+            return shortcut(x, y)
+        if not is_number:
+            return boxed(keys, x, y)
+        number = ready_number(y, x.dtype) if is_ordinary(keys) else None
+        return boxed(keys, x, as_tensor(y, x) if number is None else number)
 
     def is_ordinary(keys: torch.DispatchKeySet) -> bool:
         return keys.raw_repr() in ordinary and forward_ad._current_level < 0
@@ -80,7 +90,7 @@ def _with_moves(op: Any, backend: Kernel | None, ordinary: set[int]) -> Kernel:
             return shortcut(*args, **kwargs)  # saves a round trip through C++
         return original(keys, *args, **kwargs)
 
-    return kernel
+    return of_two if takes_two_tensors(op) else kernel
 
 
 def _convolution_by(inner: Kernel) -> Kernel:

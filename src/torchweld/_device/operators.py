@@ -32,3 +32,8 @@ def parameters(op: Any) -> list[Any]:
 
 def takes_numbers_as_tensors(op: Any) -> bool:
     return op.namespace == "aten" and torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
+
+
+def takes_two_tensors(op: Any) -> bool:
+    """And nothing else by position."""
+    return [str(each.type) for each in parameters(op) if not each.kwarg_only] == ["Tensor", "Tensor"]
