@@ -63,7 +63,7 @@ def _classify(pipelines: dict[nn.Module, Any], each: nn.Module, item: Any) -> to
 
 
 def pipelines() -> Iterator[Row]:
-    """The text models' heads are untrained, which costs the same."""
+    """The text models' heads are untrained, which costs the same. Most lengths are new in the first pass."""
     crops = (data.crops("evaluation", 7, 224) * 255).byte().permute(0, 2, 3, 1)
     images = [data.Image.fromarray(crop.numpy()) for crop in crops]
     for task, title, name, items in (
@@ -80,7 +80,8 @@ def pipelines() -> Iterator[Row]:
         client = partial(_classify, {eager.model: eager, fast: ours})
         for each in (eager.model, fast):
             client(each, items[0])
-        yield _compare(f"`pipeline`, {task}, {title}, one input", eager.model, fast, client, items[1:])
+        for shapes in ("first pass", "second pass"):
+            yield _compare(f"`pipeline`, {task}, {title}, {shapes}", eager.model, fast, client, items[1:])
 
 
 def _generate(each: Any, job: dict[str, Any], tokens: int = _TOKENS) -> torch.Tensor:

@@ -46,19 +46,20 @@ class Stencil(NamedTuple):
 
     def apply(self, planner: Planner, inputs: list[Buffer], packed: dict[int, Buffer]) -> View | None:
         """None if the node lacks a constant so far."""
+        made, roles, kept, grown, launches, result, geometry, precision = self
         buffers = inputs
-        if self.launches or self.result >= len(inputs):
+        if launches or result >= len(inputs):
             try:
-                buffers = [*inputs, *map(Buffer, self.made), *map(packed.__getitem__, self.roles), *self.kept]
+                buffers = [*inputs, *map(Buffer, made), *map(packed.__getitem__, roles), *kept]
             except KeyError:
                 return None
-            for place, nbytes in self.grown:
+            for place, nbytes in grown:
                 buffers[place].nbytes += nbytes
-            for (kernel, flat, tasks, scratch), places in self.launches:
-                moved = _new(Flat, (flat[0], flat[1], flat[2], [buffers[place] for place in places]))
+            for (kernel, flat, tasks, scratch), places in launches:
+                moved = _new(Flat, (*flat, list(map(buffers.__getitem__, places))))
                 planner.steps.append(_new(Launch, (kernel, moved, tasks, scratch)))
-            planner.precision = self.precision
-        return _new(View, (buffers[self.result], *self.geometry))
+            planner.precision = precision
+        return _new(View, (buffers[result], *geometry))
 
 
 class Stencils:
@@ -108,6 +109,8 @@ class Stencils:
         self, planner: Planner, like: Likeness, first: int, inputs: list[Buffer], nbytes: list[int], result: View
     ) -> Stencil | None:
         """From the steps since `first`. `nbytes` are the inputs' sizes before those."""
+        if len(planner.steps) == first and result.buffer in inputs:  # a mere view
+            return Stencil([], [], [], [], [], inputs.index(result.buffer), result[1:], planner.precision)
         launches: list[Any] = [flattened(step, planner.machine.isa) for step in planner.steps[first:]]  # type: ignore[arg-type]
         planner.steps[first:] = launches
         used = dict.fromkeys([result.buffer, *(buffer for launch in launches for buffer in launch.args.buffers)])

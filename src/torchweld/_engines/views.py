@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from .planner import Planner
 
 
 def _reshape(planner: Planner, x: View, shape: Sequence[int]) -> View:
-    if View.new(x.dtype, shape).numel != x.numel:
+    if math.prod(shape) != x.numel:
         raise ShapeMismatch(f"{x.shape} cannot take the shape {tuple(shape)}")
     viewed = x.reshape(shape) if x.numel else x.restride(shape, dense_strides(shape))
     return viewed or planner.laid_out(x, dense_strides(x.shape)).restride(shape, dense_strides(shape))

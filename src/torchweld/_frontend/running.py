@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +18,10 @@ from .._fused.sizes import SizeValues
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Constants outlive the call that computes them, so they take on none of its modes."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+    # A device's context slows every tensor method, so it is entered only to override another.
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    uncast = torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
+    with torch.inference_mode(False), torch.no_grad(), uncast, on_cpu:
         yield
 
 

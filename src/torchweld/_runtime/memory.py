@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import math
 import mmap
+import operator
 import threading
 from collections.abc import Mapping, Sequence
 
@@ -53,10 +55,10 @@ def plan_arena(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer
     A buffer takes the lowest gap that fits, so the same few addresses come round and stay in the cache.
     """
     offsets: dict[Buffer, int] = {}
-    live: list[tuple[int, int, int]] = []  # start, end, last step
+    live: list[tuple[int, int, int]] = []  # start, end and last step, by start
     total = 0
-    for buffer, (first, last) in sorted(lifetimes.items(), key=lambda item: item[1]):
-        live = sorted(entry for entry in live if entry[2] >= first)
+    for buffer, (first, last) in sorted(lifetimes.items(), key=operator.itemgetter(1)):
+        live = [entry for entry in live if entry[2] >= first]
         # The spare line lets a kernel read a whole lane at the end of a buffer of narrow numbers.
         size, start = round_up(buffer.nbytes, CACHE_LINE) + CACHE_LINE, 0
         for other_start, other_end, _ in live:
@@ -64,6 +66,6 @@ def plan_arena(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer
                 break
             start = other_end
         offsets[buffer] = start
-        live.append((start, start + size, last))
+        bisect.insort(live, (start, start + size, last))
         total = max(total, start + size)
     return offsets, total
