@@ -130,12 +130,16 @@ def _cut(machine: Machine, shape: TileShape, groups: int, rows: int, panels: int
     cycles = groups * rows * panels * shape.vectors * (taps * depth / 2 + 4)
     wanted = ceil_div(machine.task_count(cycles), groups)
 
+    rows_outermost = rows * min(taps, 2) >= taps * panels * shape.width
+
     def estimate(row_tasks: int, panel_tasks: int) -> float:
-        """Cycles of the slowest thread, with each byte that a task brings into its cache at a quarter of a cycle."""
+        """Cycles of the slowest thread. A task's operands come from a cache, but weights first come from memory."""
         height, wide = ceil_div(rows, row_tasks), ceil_div(panels, panel_tasks)
         work = height * wide * shape.vectors * (taps * depth / 2 + 4) + 300
         moved = 4 * depth * (height * min(taps, 2) + taps * wide * shape.width)
-        return ceil_div(groups * row_tasks * panel_tasks, machine.threads) * (work + moved / 16)
+        turns = ceil_div(groups * row_tasks * panel_tasks, machine.threads)
+        fetches = min(turns, panel_tasks) if rows_outermost else ceil_div(turns, row_tasks)
+        return turns * (work + moved / 16) + fetches * 4 * depth * taps * wide * shape.width / 8
 
     least_row_tasks = ceil_div(rows, most_rows)
     blocked = tap_block < taps or depth_block < depth
@@ -150,7 +154,7 @@ def _cut(machine: Machine, shape: TileShape, groups: int, rows: int, panels: int
         if least_row_tasks <= machine.threads // (groups * panel_tasks) < ceil_div(rows, shape.rows) < row_tasks:
             options.append((machine.threads // (groups * panel_tasks), panel_tasks))
     row_tasks, panel_tasks = min(options, key=lambda option: estimate(*option))
-    return _Cut(row_tasks, panel_tasks, rows * min(taps, 2) >= taps * panels * shape.width, tap_block, depth_block)
+    return _Cut(row_tasks, panel_tasks, rows_outermost, tap_block, depth_block)
 
 
 def launch_contraction(
