@@ -23,7 +23,7 @@ METHODS = {
     (3, 1): [Method(Scheme(4, 3), ALONE)],
     (2,): [Method(ALONE, Scheme(6, 2))],
     (3,): [Method(ALONE, Scheme(6, 3))],
-    (11,): [Method(ALONE, Scheme(4, 4), 3)],
+    (11,): [Method(ALONE, Scheme(4, 4), 3), Method(ALONE, Scheme(3, 3), 4)],
 }
 
 
@@ -98,3 +98,13 @@ def test_a_bf16_layer_takes_the_cheaper_arithmetic(kernels, channels, size, show
     assert Winograd in kernels
     assert outcome.plan.placements[0].precision == shown
     assert (outcome.result - compute.conv(*args)).norm() < 5e-3 * outcome.result.norm()
+
+
+@pytest.mark.parametrize(("taps", "dilation", "transposed"), [(3, 1, False), (11, 3, False), (9, 2, True)])
+def test_a_long_bf16_layer_keeps_the_dot_and_errs_like_a_rounding(kernels, taps, dilation, transposed):
+    x, weight = values(2, 256, 301).bfloat16(), values(128, 256, taps).bfloat16()
+    args = x, constant(weight), None, SUM, [], _geometry((taps,), dilation, transposed=transposed)
+    outcome = check(compute.conv, *args, isa=ISAS["avx512_bf16"], tolerance=3e-2)
+    assert Winograd in kernels
+    assert outcome.plan.placements[0].precision == "bf16"
+    assert (outcome.result - compute.conv(*args)).norm() < 4.5e-3 * outcome.result.norm()

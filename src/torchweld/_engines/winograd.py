@@ -41,9 +41,11 @@ _TRAINING_BATCH = 8
 
 
 def _methods(down: int, across: int, in_bf16: bool) -> Iterator[Method]:
-    # Points in bf16 are rounded, and only the smallest patch magnifies that little.
+    # Points in bf16 are rounded, and only these small patches magnify that by less than 1.7.
     if in_bf16 and down == across == 3:
         yield Method(Scheme(2, 3), Scheme(2, 3), dot=BF16)
+    if in_bf16 and down == 1 and across > 2:
+        yield Method(_ALONE, Scheme(3, 3), ceil_div(across, 3), BF16)
     if down > 1:
         for outputs in (2, 3, 4):
             schemes = Scheme(outputs, down), Scheme(outputs, across) if across > 1 else _ALONE

@@ -14,7 +14,7 @@ Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
 # By the number of points, of which one is infinity. Each comes with its negative, and zero fills an odd place.
 # Sizes near one keep rounding errors small.
-_POINTS = {1: (), 3: (1,), 4: (1,), 5: (1, 0.5), 6: (0.75, 1.5), 7: (1, 2, 0.5), 8: (1, 2, 0.5)}
+_POINTS = {1: (), 3: (1,), 4: (1,), 5: (0.375, 1.25), 6: (0.75, 1.5), 7: (1, 2, 0.5), 8: (1, 2, 0.5)}
 MOST_POINTS = max(_POINTS)
 
 
