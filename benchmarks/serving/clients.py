@@ -55,7 +55,9 @@ def encode() -> Iterator[Row]:
     fast = optimize(model)
     for each in (model, fast):
         client(each, _sentences(33))
-    yield _compare("`encode`, MiniLM, 1,000 sentences", model, fast, client, [_sentences(1000)])
+    # A pass takes seconds, in which a shared machine drifts. Several turns even that out.
+    for passes, count in (("first pass", 1), ("next four passes", 4)):
+        yield _compare(f"`encode`, MiniLM, 1,000 sentences, {passes}", model, fast, client, [_sentences(1000)] * count)
 
 
 def _classify(pipelines: dict[nn.Module, Any], each: nn.Module, item: Any) -> torch.Tensor:
