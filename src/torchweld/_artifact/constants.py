@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from .._codegen.formula import Formula
 from .._engines.constants import Constants
-from .._fused.graph import Spec
+from .._fused.graph import Spec, with_ancestors
 from .container import span_of
 from .packed import PackedWeights
 
@@ -44,14 +44,16 @@ class FileConstants(Constants):
     def get(self, node: Node, form: Hashable = None, shape: Callable[[Any], Any] = lambda value: value) -> Any:
         if (node, form) not in self._keys:
             try:
+                for step in with_ancestors(node, self._digests.__contains__):  # inputs first: no deep recursion
+                    self._text(step)
                 self._keys[node, form] = _digest(self._text((self._context, node, form)).encode())
             except _Unnameable:
-                self._keys[node, form], self._unshared[node, form] = None, shape(self._value(node, {}))
+                self._keys[node, form], self._unshared[node, form] = None, shape(self._value(node))
         key = self._keys[node, form]
         if key is None:
             return self._unshared[node, form]
         if (value := self._packed.get(key)) is None:
-            self._packed.add(key, value := shape(self._value(node, {})))
+            self._packed.add(key, value := shape(self._value(node)))
         return value
 
     def _weight(self, position: int) -> torch.Tensor:

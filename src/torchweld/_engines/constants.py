@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .._fused import movement
-from .._fused.graph import frozen
+from .._fused.graph import frozen, with_ancestors
 from .._runtime.memory import WeightPages
 
 PAGES = WeightPages()
@@ -51,30 +51,34 @@ class Constants:
         entry = self._entries.get((node, form))
         if entry is None:
             sources: list[torch.Tensor] = []
-            key = self._key(node, sources, {}), form
-            entry = _shared.get(key) or _shared.setdefault(key, _Entry(shape(self._value(node, {})), sources))
+            key = self._key(node, sources), form
+            entry = _shared.get(key) or _shared.setdefault(key, _Entry(shape(self._value(node)), sources))
             self._entries[node, form] = entry
         return entry.value
 
-    def _value(self, node: Node, known: dict[Node, Any]) -> Any:
-        if node.op == "placeholder":
-            return self._weight(node.meta["position"])
-        if node not in known:
-            known[node] = evaluate(node, lambda source: self._value(source, known))
-        return known[node]
+    def _value(self, node: Node) -> Any:
+        values: dict[Node, Any] = {}
+        for step in with_ancestors(node):
+            is_weight = step.op == "placeholder"
+            values[step] = self._weight(step.meta["position"]) if is_weight else evaluate(step, values.__getitem__)
+        return values[node]
 
     def _weight(self, position: int) -> torch.Tensor:
         return self._weights[position][0]
 
-    def _key(self, node: Node, sources: list[torch.Tensor], known: dict[Node, Hashable]) -> Hashable:
-        if node.op == "placeholder" or node.target is movement.literal:
-            tensor: Any
-            tensor, stamp = self._weights[node.meta["position"]] if node.op == "placeholder" else (node.args[0], None)
-            sources.append(tensor)
-            return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), stamp
-        if node not in known:
-            known[node] = (
-                node.target,
-                frozen((node.args, node.kwargs), lambda source: self._key(source, sources, known)),
-            )
-        return known[node]
+    def _key(self, node: Node, sources: list[torch.Tensor]) -> Hashable:
+        """The distinct steps that compute the node. Each names its inputs by number, so the key is flat."""
+        steps: dict[Hashable, int] = {}
+        numbers: dict[Node, int] = {}
+        for step in with_ancestors(node):
+            description: Hashable
+            if step.op == "placeholder" or step.target is movement.literal:
+                tensor: Any
+                is_weight = step.op == "placeholder"
+                tensor, stamp = self._weights[step.meta["position"]] if is_weight else (step.args[0], None)
+                sources.append(tensor)
+                description = tensor.const_data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), stamp
+            else:
+                description = step.target, frozen((step.args, step.kwargs), numbers.__getitem__)
+            numbers[step] = steps.setdefault(description, len(steps))
+        return tuple(steps)

@@ -73,6 +73,19 @@ def leaves(*trees: Any) -> list[Any]:
     return found
 
 
+def with_ancestors(node: Node, is_known: Callable[[Node], bool] = lambda node: False) -> list[Node]:
+    """The node and all that it is computed from, inputs first. It does not recurse, since chains can be long."""
+    ordered: dict[Node, None] = {}
+    pending = [node]
+    while pending:
+        missing = [each for each in pending[-1].all_input_nodes if each not in ordered and not is_known(each)]
+        if missing:
+            pending += reversed(missing)
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
+
+
 def frozen(tree: Any, node_key: Callable[[Node], Hashable] = lambda node: node) -> Hashable:
     """Arguments as a key, in which 1, 1.0 and True differ, and so do 0.0 and -0.0."""
     if isinstance(tree, Node):
