@@ -6,7 +6,7 @@ NEWEST_VENV ?= .venv-newest
 BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: test suite test-newest neon lint opinfo demo bench chart
+.PHONY: test suite test-newest neon lint opinfo fuzz demo bench chart
 
 test: lint
 	$(PYTEST)
@@ -31,6 +31,9 @@ lint: $(VENV)/.dev
 
 opinfo: $(VENV)/.dev
 	$(BIN)/python -m tests.device.opinfo $(ARGS)
+
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m tests.fuzz.run $(ARGS)
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
