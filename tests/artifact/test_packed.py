@@ -13,7 +13,7 @@ from torch import nn
 import torchweld
 from tests.artifact.models import bert, mlp, saved, tokens
 from tests.frontend.parity import assert_only_kernels_ran
-from torchweld._artifact import container, loading, packed
+from torchweld._artifact import container, loading, packed, seal
 from torchweld._codegen import cache
 from torchweld._codegen.isa import ISAS
 
@@ -136,17 +136,53 @@ def test_a_model_runs_without_it(path, expected, folder, obstacle, monkeypatch):
     assert bundles(folder) == []
 
 
+def run_scaled(path, factor):
+    """Another model of the same size."""
+    model = mlp()
+    model[0].weight.mul_(factor)
+    saved(model, path, X)[1](X)
+
+
 def test_the_model_that_was_used_longest_ago_makes_room(path, expected, folder, monkeypatch):
     assert_answers(path, expected)
     (kept,) = bundles(folder)
-    stale = folder / "stale"
-    stale.mkdir()
-    (stale / "old.packed").write_bytes(kept.read_bytes())
+    run_scaled(path.with_name("other.weld"), 2)
+    (stale,) = set(folder.iterdir()) - {kept.parent}
     os.utime(kept.parent, (0, 0))
     os.utime(stale, (1, 1))
     assert_answers(path, expected)
     monkeypatch.setattr(packed, "MAX_BYTES", int(2.5 * kept.stat().st_size))
-    model = mlp()
-    model[0].weight.neg_()
-    saved(model, path, X)[1](X)
+    run_scaled(path, 3)
     assert kept.exists() and not stale.exists() and len(bundles(folder)) == 2
+
+
+def test_only_what_torchweld_wrote_is_deleted(path, expected, folder, tmp_path, monkeypatch):
+    assert_answers(path, expected)
+    (bundle,) = bundles(folder)
+    own, alike, entry = bundle.parent, folder / ("0" * 32), bundle.read_bytes()
+    others = [folder / "notes", own / "mine.packed", own / f"{'0' * 32}.packed", own / "tmpab12cd34", own / "a" / "b"]
+    copies = [alike / bundle.name, own / "backup.packed", tmp_path / "elsewhere" / bundle.name]
+    contents = dict.fromkeys(others, b"mine" * 9999) | dict.fromkeys(copies, entry) | {alike / "rehearsed-0": b""}
+    for file, content in contents.items():
+        file.parent.mkdir(exist_ok=True)
+        file.write_bytes(content)
+    links = {folder / ("1" * 32): tmp_path / "elsewhere", own / f"{'1' * 32}.packed": path}
+    for link, target in links.items():
+        link.symlink_to(target)
+    (folder / ("2" * 32)).mkdir()
+    assert_answers(path, expected)
+    monkeypatch.setattr(packed, "MAX_BYTES", int(1.5 * len(entry)))
+    run_scaled(path, 2)
+    assert not bundle.exists() and (folder / ("2" * 32)).is_dir() and all(link.is_symlink() for link in links)
+    assert {file: file.read_bytes() for file in contents} == contents
+
+
+def test_marks_of_checked_files_push_out_only_each_other(path, expected, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHWELD_CACHE", str(tmp_path))
+    monkeypatch.setattr(seal, "ALWAYS_HASHED_BYTES", 0)
+    monkeypatch.setattr(seal, "_MOST_STAMPS", 1)
+    mine = cache.private(tmp_path / "checked") / ("0" * 64)
+    mine.write_text("\n")
+    for name in "abc":
+        torchweld.load(shutil.copy(path, tmp_path / name))
+    assert mine.exists() and len(os.listdir(mine.parent)) == 2

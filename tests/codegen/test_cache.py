@@ -70,6 +70,38 @@ def test_an_entry_that_is_read_stays_longest(folder, monkeypatch):
     assert sorted(os.listdir(folder)) == ["key.o", "third.o"]
 
 
+def test_eviction_leaves_what_torchweld_did_not_write(folder, tmp_path, monkeypatch):
+    entry = (folder / "key.o").read_bytes()
+    (folder / "album.o").mkdir()
+    names = ["notes.txt", f"Tile_{'0' * 32}.o", "tmpab12cd34", f".draft-{'0' * 16}-{'0' * 16}-abcdefgh", "é.o"]
+    copies = ["key", "key.o.bak", "copy.o", "album.o/key.o", "../key.o"]
+    contents = dict.fromkeys(names, b"mine" * 99) | dict.fromkeys(copies, entry)
+    for name, content in contents.items():
+        (folder / name).write_bytes(content)
+        os.utime(folder / name, (0, 0))
+    (folder / "key.o").unlink()
+    (folder / "key.o").symlink_to(tmp_path / "key.o")
+    (folder / "linked").symlink_to(tmp_path)
+    os.mkfifo(folder / "pipe.o")
+    before = set(os.listdir(folder))
+    monkeypatch.setattr(cache, "MAX_BYTES", len(entry))
+    cache.write("key", b"code")
+    cache.write("second", b"code")
+    os.utime(folder / "second.o", (1, 1))
+    cache.write("third", b"code")
+    assert set(os.listdir(folder)) == before | {"third.o"} and (folder / "key.o").is_symlink()
+    assert {name: (folder / name).read_bytes() for name in contents} == contents
+
+
+def test_the_draft_of_a_killed_process_makes_room(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 2 * (folder / "key.o").stat().st_size)
+    with cache.new_draft(folder) as draft:
+        draft.write_bytes(b"half")
+        os.utime(draft, (0, 0))
+        cache.write("second", b"code")
+        assert sorted(os.listdir(folder)) == ["key.o", "second.o"]
+
+
 def test_only_the_user_can_read_it(folder):
     assert not any(path.stat().st_mode & 0o077 for path in (folder, folder / "key.o"))
 

@@ -18,6 +18,7 @@ from .._quant.files import replacing
 from .._runtime.views import extent
 from . import limits, seal
 from .errors import ModelFileError, require, shown, typed, within
+from .file_io import open_to_read, read_at, read_into
 
 VERSION = 1
 _VERSION_KEY, _DOCUMENT, _CHECKSUM = "torchweld", "__model__", "__sha256__"
@@ -65,14 +66,14 @@ def write(path: str | os.PathLike[str], document: bytes, tensors: Mapping[str, t
 
 
 def _index(descriptor: int) -> dict[str, _Stored]:
-    size, start = os.fstat(descriptor).st_size, os.pread(descriptor, 9, 0)
+    size, start = os.fstat(descriptor).st_size, read_at(descriptor, 9, 0)
     require(len(start) == 9, f"it is cut short, at {size} bytes")
     require(start[8:] == b"{", _NOT_OURS)
     length = int.from_bytes(start[:8], "little")
     within(length, limits.HEADER_BYTES, "the header's size")
     require(8 + length <= size, f"it is cut short, at {size} bytes")
     try:
-        header = json.loads(os.pread(descriptor, length, 8))
+        header = json.loads(read_at(descriptor, length, 8))
     except (ValueError, RecursionError):
         raise ModelFileError(f"its header is damaged, or {_NOT_OURS}") from None
     version = typed(header.pop("__metadata__", {}), dict, "the metadata").get(_VERSION_KEY)
@@ -105,14 +106,14 @@ class ModelFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name, self.path = os.fspath(path), os.path.abspath(path)
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a pipe would wait for a writer
+        self._descriptor = open_to_read(path)
         weakref.finalize(self, os.close, self._descriptor)
         require(stat.S_ISREG(os.fstat(self._descriptor).st_mode), "it is not a regular file")
         self._identity = seal.identity_of(self._descriptor)
         self._index = _index(self._descriptor)
         document, self._checksum_at = self._index[_DOCUMENT], self._index[_CHECKSUM].start
         within(document.end - document.start, limits.DOCUMENT_BYTES, "the document's size")
-        self.digest = os.pread(self._descriptor, seal.DIGEST_BYTES, self._checksum_at)
+        self.digest = read_at(self._descriptor, seal.DIGEST_BYTES, self._checksum_at)
         require(seal.is_intact(self._descriptor, self._checksum_at), "it was altered: its checksum does not match")
 
     def document(self) -> bytes:
@@ -136,7 +137,7 @@ class ModelFile:
         """A copy and not a mapping, which would follow a later write to the file, or crash if it were cut."""
         content = torch.empty(stored.end - stored.start, dtype=torch.uint8, device="cpu")
         left = content.numpy().data
-        while left and (count := os.preadv(self._descriptor, [left], stored.end - len(left))):
+        while left and (count := read_into(self._descriptor, left, stored.end - len(left))):
             left = left[count:]
         now = seal.identity_of(self._descriptor)
         # A rename or a chmod moves the change time alone, and then only the checksum can tell.

@@ -12,8 +12,9 @@ import json
 import logging
 import mmap
 import os
+import re
 import shutil
-import tempfile
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,9 @@ from .container import span_of
 
 MAX_BYTES = 16 << 30
 _INDEX_AT = seal.DIGEST_BYTES + 8
-_SUFFIX = ".packed"
+_LARGEST_INDEX = 64 << 20
+_BUNDLE_NAME = re.compile(r"[0-9a-f]{32}\.packed")
+_MARK_NAME = re.compile(r"rehearsed-\d+")
 _log = logging.getLogger("torchweld")
 
 
@@ -105,8 +108,8 @@ class PackedWeights:
         with contextlib.suppress(OSError):
             place = self._folder()
             for name in sorted(set(os.listdir(place)) - self._bundles):
-                if name.endswith(_SUFFIX):
-                    self._mapped = _read_bundle(place / name, self._key) | self._mapped
+                if _is_bundle(place / name):
+                    self._mapped = _read_bundle(place / name) | self._mapped
                     self._bundles |= {name} if (place / name).exists() else set()
                     with contextlib.suppress(OSError):
                         os.utime(place)  # so that what is in use is dropped last
@@ -124,17 +127,37 @@ class PackedWeights:
         text = json.dumps({"model": self._key, "tensors": index}).encode()
         place = self._folder()
         _make_room(place, size)
-        with tempfile.NamedTemporaryFile(dir=place) as draft:
+        with cache.new_draft(place) as draft, draft.open("r+b") as file:
             head = bytes(seal.DIGEST_BYTES) + len(text).to_bytes(8, "little") + text
             for part in (head, *spans):
-                draft.write(part)
-                draft.write(bytes(_padded(len(part)) - len(part)))
-            draft.flush()
-            seal.seal(draft.fileno(), 0)
-            os.fsync(draft.fileno())
-            # A link never replaces, so workers that start together all map the first one's file.
-            with contextlib.suppress(FileExistsError):
-                os.link(draft.name, place / (hashlib.sha256(text).hexdigest()[:32] + _SUFFIX))
+                file.write(part)
+                file.write(bytes(_padded(len(part)) - len(part)))
+            file.flush()
+            seal.seal(file.fileno(), 0)
+            os.fsync(file.fileno())
+            path = place / _bundle_name(text)
+            try:
+                os.link(draft, path)  # never replaces, so workers that start together all map the first one's file
+            except FileExistsError:
+                if not _is_bundle(path):
+                    cache.replace_entry(draft, path)
+
+
+def _bundle_name(index: bytes) -> str:
+    return f"{hashlib.sha256(index).hexdigest()[:32]}.packed"
+
+
+def _is_bundle(path: Path) -> bool:
+    """Whether torchweld wrote this file here: its name is the hash of its index, and the index names its folder."""
+    try:
+        if not _BUNDLE_NAME.fullmatch(path.name) or not stat.S_ISREG(path.lstat().st_mode):
+            return False
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(_INDEX_AT)[seal.DIGEST_BYTES :], "little")
+            index = file.read(length) if length <= _LARGEST_INDEX else b""
+        return path.name == _bundle_name(index) and json.loads(index)["model"] == path.parent.name
+    except (OSError, ValueError):
+        return False
 
 
 def _padded(size: int) -> int:
@@ -142,7 +165,7 @@ def _padded(size: int) -> int:
     return round_up(size, CACHE_LINE) + CACHE_LINE
 
 
-def _read_bundle(path: Path, model: str) -> dict[str, Any]:
+def _read_bundle(path: Path) -> dict[str, Any]:
     """A damaged one is removed, and gives nothing."""
     with path.open("rb") as file:
         if os.fstat(file.fileno()).st_uid != os.geteuid() or not seal.is_intact(file.fileno(), 0):
@@ -158,17 +181,33 @@ def _read_bundle(path: Path, model: str) -> dict[str, Any]:
     for key, (is_view, dtype, shape, strides, start, size) in index["tensors"].items():
         tensor = content[start : start + size].view(getattr(torch, dtype)).as_strided(shape, strides)
         values[key] = View.of_constant(tensor) if is_view else tensor
-    return values if index["model"] == model else {}
+    return values
+
+
+def _entries_in(place: Path) -> dict[Path, int]:
+    """The size of each file that torchweld wrote in a model's folder. Other things may lie there too."""
+    try:
+        files = {} if place.is_symlink() else cache.regular_files_in(place)
+    except OSError:
+        return {}
+    entries = {path: status.st_size for path, status in files.items() if cache.is_draft(path) or _is_bundle(path)}
+    # A mark is empty, so only the entries beside it can show whose it is.
+    marks = {path: 0 for path, status in files.items() if _MARK_NAME.fullmatch(path.name) and not status.st_size}
+    return entries | marks if entries else {}
 
 
 def _make_room(place: Path, size: int) -> None:
     """Drops the models that were used longest ago. A process that has mapped one keeps its pages."""
-    sizes = {each: sum(status.st_size for status in cache.files_in(each).values()) for each in place.parent.iterdir()}
+    models = {each: entries for each in place.parent.iterdir() if (entries := _entries_in(each))}
+    sizes = {each: sum(entries.values()) for each, entries in models.items()}
     if sizes.get(place, 0) + size > MAX_BYTES:
         raise OSError(f"they are over the cache's limit of {MAX_BYTES >> 30} GiB")
     for other in sorted(sizes.keys() - {place}, key=_last_use):
         if sum(sizes.values()) + size > MAX_BYTES:
-            shutil.rmtree(other, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                for entry in models[other]:
+                    entry.unlink(missing_ok=True)
+                other.rmdir()  # fails if anything else lies there
             del sizes[other]
     if shutil.disk_usage(place).free < 2 * size:
         raise OSError("they would take over half of the disk's free space")

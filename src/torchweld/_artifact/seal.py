@@ -8,6 +8,7 @@ import os
 import time
 
 from .._codegen import cache
+from .file_io import read_at, write_at
 
 DIGEST_BYTES = 32
 ALWAYS_HASHED_BYTES = 4 << 20
@@ -22,12 +23,12 @@ def digest_of(descriptor: int, at: int) -> bytes:
     total = hashlib.sha256()
     for start, end in ((0, at), (at + DIGEST_BYTES, os.fstat(descriptor).st_size)):
         for offset in range(start, end, _CHUNK):
-            total.update(os.pread(descriptor, min(_CHUNK, end - offset), offset))
+            total.update(read_at(descriptor, min(_CHUNK, end - offset), offset))
     return total.digest()
 
 
 def seal(descriptor: int, at: int) -> None:
-    os.pwrite(descriptor, digest_of(descriptor, at), at)
+    write_at(descriptor, digest_of(descriptor, at), at)
 
 
 def identity_of(descriptor: int) -> tuple[int, ...]:
@@ -37,7 +38,7 @@ def identity_of(descriptor: int) -> tuple[int, ...]:
 
 
 def is_intact(descriptor: int, at: int) -> bool:
-    identity, claimed = identity_of(descriptor), os.pread(descriptor, DIGEST_BYTES, at)
+    identity, claimed = identity_of(descriptor), read_at(descriptor, DIGEST_BYTES, at)
     if identity[2] <= ALWAYS_HASHED_BYTES:
         return digest_of(descriptor, at) == claimed
     stamp = hashlib.sha256(repr((identity, at, claimed)).encode()).hexdigest()
@@ -49,7 +50,7 @@ def is_intact(descriptor: int, at: int) -> bool:
         return False
     if has_settled and identity_of(descriptor) == identity:
         with contextlib.suppress(OSError):
-            cache.write_entry(cache.private(cache.root() / "checked") / stamp, b"\n", _MOST_STAMPS)
+            cache.write_entry(cache.private(cache.root() / "checked"), stamp, "", b"", _MOST_STAMPS * DIGEST_BYTES)
     return True
 
 

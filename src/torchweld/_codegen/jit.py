@@ -22,7 +22,8 @@ from .values import Value
 _OPENMP_NAMES = ("GOMP_parallel", "omp_get_thread_num")
 _lock = threading.RLock()
 _addresses: dict[tuple[Routine, Isa], int] = {}
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Routine(Hashable, Protocol):

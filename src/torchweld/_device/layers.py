@@ -11,9 +11,10 @@ from torch import Tensor
 
 from .._codegen.dots import int8_dot
 from .._codegen.formula import Formula, apply, operand
-from .._codegen.isa import Isa, select_isa
+from .._codegen.isa import Isa
 from .._engines.plan import Plan
 from .._engines.single import Single
+from .._frontend.python_runs import isa_or_warn
 from .._fused import compute
 from .._fused.compute import SUM, ConvGeometry
 from .._fused.graph import Spec
@@ -29,7 +30,7 @@ _F32 = torch.float32
 
 @functools.cache
 def host_isa() -> Isa | None:
-    return select_isa()
+    return isa_or_warn()
 
 
 class _Packed:

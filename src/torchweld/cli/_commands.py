@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 import torchweld
+from torchweld._codegen.isa import select_isa
 from torchweld.cli import _measure, _terminal, _trial
 from torchweld.cli._errors import InputError, blame_file
 
@@ -67,6 +68,8 @@ def compile_model(options: argparse.Namespace) -> Findings:
     output = Path(options.output)
     if output.is_dir() or not output.parent.is_dir():  # before the long part
         raise InputError(f"cannot write {output}: " + ("it is a folder" if output.is_dir() else "no such folder"))
+    if select_isa() is None:
+        raise InputError("compile needs Linux with AVX2 or NEON: here models run in eager, so nothing is traced")
     trial = _trial.start(options)
     with _terminal.working("Tracing the other usual calls"), torch.no_grad():
         for kwargs in trial.workload.other_calls:
