@@ -1,9 +1,12 @@
 """int8 on the device, and its configure file."""
 
+import copy
+import functools
 import json
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import torchweld.ipex as ipex
@@ -139,11 +142,36 @@ def test_edits_survive_a_new_calibration(form, x, path):
     assert_agrees(result, model(x))
 
 
-def test_a_scale_for_unsigned_bytes_clips_nothing(x, path):
-    model = on_device(nn.ReLU())
-    calibrated(model, [x], path)
-    edit(path, outputs_uint8_used=[True], outputs_scale=[255 / x.max().item()])
-    assert_agrees(run(model, x, ipex.AmpConf(torch.int8, path)), model(x), 0.02)
+def identity():
+    layer = nn.Conv2d(4, 4, 1, groups=4, bias=False)
+    nn.init.ones_(layer.weight)
+    return layer
+
+
+def mark_unsigned(path, scale):
+    marks = {"inputs_uint8_used": [True], "outputs_uint8_used": [True], "inputs_scale": [scale]}
+    path.write_text(json.dumps([entry | marks | {"outputs_scale": [scale]} for entry in json.loads(path.read_text())]))
+    return ipex.AmpConf(torch.int8, path)
+
+
+@forms
+@pytest.mark.parametrize("tail", [(), (nn.MaxPool2d(1), identity())], ids=["alone", "into a convolution"])
+def test_a_scale_marked_uint8_gives_all_256_levels(form, tail, path):
+    x = (torch.arange(-32.0, 256) / 64).view(2, 4, 6, 6).to(DEVICE)
+    module = FORMS[form](on_device(nn.ReLU(), *tail), x)
+    calibrated(module, [x], path)
+    result = run(module, x, mark_unsigned(path, 64.0))
+    assert ipex.is_int8_dil_tensor(result)
+    assert_agrees(result, x.relu(), 0)
+
+
+@forms
+def test_negative_values_under_a_scale_marked_uint8_are_not_clipped(form, x, path):
+    module = FORMS[form](on_device(identity()), x)
+    calibrated(module, [x], path)
+    conf = mark_unsigned(path, 250 / x.abs().max().item())
+    for batch in (x.abs(), x, x.abs()):
+        assert_agrees(run(module, batch, conf), batch, 1 / 120)
 
 
 @forms
@@ -196,3 +224,44 @@ def test_a_file_for_another_model_names_the_entry(other, entry, mode, form, x, p
     with pytest.raises(RecipeError, match=rf"configure\.json.*entry {entry}"), ipex.AutoMixPrecision(conf, mode):
         module(x)
     assert ipex.get_auto_mix_precision() is None
+
+
+# Each has one more operator than its file, which is made from the first.
+LONGER = {
+    "a chain": (lambda x, a, b: a(x), lambda x, a, b: b(a(x))),
+    "a chain through fp32": (lambda x, a, b: a(x), lambda x, a, b: b(a(x).sin())),
+    "branches": (lambda x, a, b: a(x), lambda x, a, b: [layer(x) for layer in (a, b)]),
+    "one layer twice": (lambda x, a, b: a(x), lambda x, a, b: a(a(x))),
+    "scripted": (lambda x, a, b: ipex.jit.script(a)(x), lambda x, a, b: [ipex.jit.script(m)(x) for m in (a, b)]),
+    "functional": (lambda x, a, b: a(x), lambda x, a, b: [F.conv2d(x, layer.weight) for layer in (a, b)]),
+    "no weights": (lambda x, a, b: x.relu(), lambda x, a, b: x.relu() - (-x).relu()),
+    "a shared start": (lambda x, a, b: [a(x), a(x)], lambda x, a, b: [a(x), a(x), a(x), b(x)]),
+}
+
+
+@pytest.mark.parametrize("case", LONGER)
+def test_a_file_with_too_few_entries_for_a_function_says_so(case, x, path):
+    short, long = (functools.partial(each, a=a, b=b) for a, b in [convolutions(2)] for each in LONGER[case])
+    conf = calibrated(short, [x], path)
+    with pytest.raises(RecipeError, match=r"configure\.json.*no entry"):
+        run(long, x, conf)
+
+
+@pytest.mark.parametrize("case", LONGER)
+def test_a_function_takes_many_batches_in_one_block(case, x, path):
+    a, b = convolutions(2)
+    function = functools.partial(LONGER[case][1], a=a, b=b)
+    conf = calibrated(function, [x], path)
+    with ipex.AutoMixPrecision(conf):
+        results = [function(x)[0].cpu() for _ in range(2 if case == "scripted" else 12)]
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_one_block_serves_a_models_copy_its_new_weights_and_its_own_result(x, path):
+    model = convolutions(2)
+    conf = calibrated(model, [x], path)
+    with ipex.AutoMixPrecision(conf):
+        first, twin = model(x), copy.deepcopy(model)
+        assert_agrees(twin(x), first, 0)
+        twin[0].weight.data = twin[0].weight * 0.5
+        assert ipex.is_int8_dil_tensor(twin(twin(x)))

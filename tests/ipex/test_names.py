@@ -10,7 +10,7 @@ from torch import nn
 
 import torchweld
 import torchweld.ipex as ipex
-from tests.ipex.helpers import DEVICE, Net, assert_agrees
+from tests.ipex.helpers import DEVICE, Net, assert_agrees, through_convolution
 
 BF16 = torch.bfloat16
 
@@ -43,37 +43,58 @@ def test_queries_describe_the_stored_buffer():
 
 
 torch.manual_seed(0)
-MIXED = [
+PRODUCTS = [
     *(nn.Conv2d(4, 4, 3), nn.ConvTranspose2d(4, 4, 3), nn.Conv3d(2, 4, 3), nn.Linear(6, 5), nn.Linear(6, 1, False)),
-    *(nn.BatchNorm2d(4), nn.BatchNorm2d(4).eval(), nn.LayerNorm(6), nn.Softmax(1), nn.LogSoftmax(1)),
-    *(nn.ReLU(), nn.GELU(), nn.Sigmoid(), nn.Tanh(), ipex.LinearFuseRelu(6, 5)),
-    *(nn.MaxPool2d(2), nn.MaxPool3d(2), nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(1), nn.AdaptiveAvgPool2d(3)),
+    ipex.LinearFuseRelu(6, 5),
     Net(lambda x, linear: linear(x).relu_(), nn.Linear(6, 5)),
-    Net(lambda x: x + x * 0.5),
-    Net(lambda x: torch.cat([x, x], 1)),
     Net(lambda x: x[0, 0] @ x[1, 0]),
     Net(lambda x: x[0] @ x[1]),
     Net(lambda x: torch.addbmm(x[0, 0], x[0], x[1], alpha=0.2)),
     Net(lambda x: torch.baddbmm(x[0], x[0], x[1], beta=0.5)),
 ]
+OTHERS = [
+    *(nn.BatchNorm2d(4), nn.BatchNorm2d(4).eval(), nn.LayerNorm(6), nn.Softmax(1), nn.LogSoftmax(1)),
+    *(nn.ReLU(), nn.GELU(), nn.Sigmoid(), nn.Tanh()),
+    *(nn.MaxPool2d(2), nn.MaxPool3d(2), nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(1), nn.AdaptiveAvgPool2d(3)),
+    Net(lambda x: x + x * 0.5),
+    Net(lambda x: torch.cat([x, x], 1)),
+]
 
 
 @pytest.mark.parametrize("mode", ["inference", "training"])
-@pytest.mark.parametrize("layer", MIXED, ids=lambda layer: type(layer).__name__)
+@pytest.mark.parametrize("layer", PRODUCTS + OTHERS, ids=lambda layer: type(layer).__name__)
 def test_automatic_bf16_rounds_results_only(layer, mode):
+    rounds = mode == "inference" or layer in PRODUCTS
     layer, x = copy.deepcopy(layer), torch.rand(2, 4, 6, 6, requires_grad=True)
     twin, leaf = copy.deepcopy(layer).to(DEVICE), x.detach().to(DEVICE).requires_grad_()
     expected = layer(x)
     with ipex.AutoMixPrecision(ipex.AmpConf(BF16), mode):
         result = twin(leaf)
-        assert ipex.is_bf16_dil_tensor(result)
+        assert ipex.is_bf16_dil_tensor(result) == rounds
         result.square().sum().backward()
     expected.square().sum().backward()
-    assert_agrees(result, expected, 0.02)
+    assert_agrees(result, expected, 0.02 if rounds else 1e-6)
     for mine, original in zip((leaf, *twin.parameters()), (x, *layer.parameters())):
         assert torch.equal(mine.cpu(), original)
         assert not ipex.is_bf16_dil_tensor(mine) and not ipex.is_bf16_dil_tensor(mine.grad)
         assert_agrees(mine.grad, original.grad, 0.04)
+
+
+@pytest.mark.parametrize("layer", OTHERS, ids=lambda layer: type(layer).__name__)
+def test_in_training_bf16_inputs_give_bf16(layer):
+    with ipex.AutoMixPrecision(ipex.AmpConf(BF16), "training"):
+        x = through_convolution(torch.rand(2, 4, 6, 6).to(DEVICE))
+        result = copy.deepcopy(layer).to(DEVICE)(x)
+    assert ipex.is_bf16_dil_tensor(result)
+    assert_agrees(result, copy.deepcopy(layer)(x.cpu()), 0.02)
+
+
+def test_in_training_an_fp32_operand_keeps_its_digits():
+    steps = torch.arange(1001.0, 1009).view(1, 2, 2, 2)
+    with ipex.AutoMixPrecision(ipex.AmpConf(BF16), "training"):
+        ones = through_convolution(torch.ones_like(steps).to(DEVICE))
+        assert_agrees(ones + steps.to(DEVICE), steps + 1, 0)
+        assert_agrees(torch.cat([ones, steps.to(DEVICE)])[1:], steps, 0)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])

@@ -15,7 +15,7 @@ from .layers import host_isa, run_layer
 from .memory import Held, held_by, holding, in_any_layout, memory_of, on_device, on_host, settle_all
 from .operands import any_held, are_float32, tensors_in
 from .plain import Kernel, plain_kernel
-from .precision import int8_name, is_observed, is_updating_weights, narrowed, observe, precision_of
+from .precision import int8_name, is_observed, is_updating_weights, keeps_float32, narrowed, observe, precision_of
 from .switches import mixing_now, switches
 
 aten = torch.ops.aten
@@ -56,12 +56,14 @@ def _contiguous(tensor: Tensor) -> Tensor:
 def _operator(op: Any) -> Kernel:
     plain, any_layout, optimizers_use = plain_kernel(op), op in _ANY_LAYOUT, op in _OPTIMIZERS_USE
     is_product, is_3d = op in _PRODUCTS, "pool3d" in op.__name__
+    is_norm = op in (aten.native_batch_norm.default, aten.native_layer_norm.default)  # whose weights stay in fp32
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if switches.mixing.dtype is None and not (any_layout and any_held(args)):
             return plain(*args, **kwargs)
         mixing, tensors = mixing_now(), tensors_in(args)
         mixes = mixing.dtype is not None and not (optimizers_use and is_updating_weights(mixing))
+        mixes = mixes and (is_product or not keeps_float32(mixing, tensors[:1] if is_norm else tensors))
         usable = mixes or (any_layout and switches.auto_dnnl)
         reported = foresee(op, args, kwargs) if usable and are_float32(tensors) else None
         if not reported or reported[0].dtype != _F32 or not reported[0].shape:
@@ -90,7 +92,7 @@ def _batch_norm(with_running_statistics: Kernel) -> Kernel:
             return with_running_statistics(x, *rest)
         result, *statistics = plain(x, *rest)
         mixing, name = mixing_now(), int8_name(op, (x, *rest))
-        if mixing.dtype is not None and are_float32(tensors_in((x, *rest))):
+        if mixing.dtype is not None and are_float32(tensors_in((x, *rest))) and not keeps_float32(mixing, [x]):
             precision, real = precision_of(mixing, name, x), on_host(result)
             observe(mixing, name, x, real)
             result = holding(narrowed(real, precision), real.stride())

@@ -7,13 +7,14 @@ import json
 import os
 import sys
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import torch
 
 from .._quant.files import RecipeError, read_json, write_text
 from .._quant.observers import MinMax, MovingAverage
+from .callers import Caller, user_frame
+from .memory import Held
 
 FULL_SCALE = 127.5
 NAMES = (
@@ -43,14 +44,11 @@ class Entry:
     outputs_uint8_used: list[bool] = field(default_factory=lambda: [False])
     quantized: bool = True
 
-    # IPEX's scale for unsigned bytes spans twice the range of the signed ones that are stored here.
-    @property
-    def input_scale(self) -> float:
-        return self.inputs_scale[0] / (1 + self.inputs_uint8_used[0])
+    def quantized_input(self, real: torch.Tensor) -> Held:
+        return Held.quantized(real, self.inputs_scale[0], self.inputs_uint8_used[0])
 
-    @property
-    def output_scale(self) -> float:
-        return self.outputs_scale[0] / (1 + self.outputs_uint8_used[0])
+    def quantized_output(self, real: torch.Tensor) -> Held:
+        return Held.quantized(real, self.outputs_scale[0], self.outputs_uint8_used[0])
 
 
 def _is_list_of(value: Any, is_good: Any) -> bool:
@@ -94,16 +92,6 @@ def _broken_entry(error: RecipeError) -> str:
     """Entries hold no other objects, so each closing brace ends one."""
     cause = error.__context__
     return f"at entry {cause.doc.count('}', 0, cause.pos)}, " if isinstance(cause, json.JSONDecodeError) else ""
-
-
-def _outermost_forward() -> FrameType | None:
-    """Stands for one call of the whole model."""
-    frame: FrameType | None = sys._getframe()
-    found = None
-    while frame:
-        found = frame if frame.f_code.co_name in ("forward", "_call_impl") else found
-        frame = frame.f_back
-    return found
 
 
 class Configuration:
@@ -168,31 +156,44 @@ class Cursor:
     def __init__(self, configuration: Configuration, calibrates: bool) -> None:
         self.configuration, self.calibrates, self.position = configuration, calibrates, 0
         self.entries = [] if calibrates else configuration.entries()
-        self._call: FrameType | None = None  # in which the list last began
+        self._block = id(user_frame(sys._getframe()))  # the frame itself would keep its tensors alive
+        self._callers: dict[int, Caller] = {}  # of the operator that last took each entry
 
     def observe(self, name: str, source: torch.Tensor, result: torch.Tensor) -> None:
         self.configuration.observe(self.position, name, source, result)
         self.position += 1
 
-    def next_entry(self, name: str) -> Entry:
-        """The list starts again for the next batch of the same block, but not within one call of a model."""
+    def next_entry(self, name: str, weight: torch.Tensor | None = None, takes_int8: bool = False) -> Entry:
+        """The list starts again for the next batch of the same block, but only for the operators that it had."""
         if not self.entries:
             raise ValueError("int8 needs scales: calibrate first, or pass AmpConf a configure_file")
-        place = self.position % len(self.entries)
-        if place == 0:
-            earlier, self._call = self._call, _outermost_forward()
-            if earlier is not None and earlier is self._call:
-                raise self.configuration.mismatch(f"it has no entry {len(self.entries)}, for a {name}")
+        place, caller = self.position % len(self.entries), Caller.find(weight)
         try:
+            if self.position >= len(self.entries) and not self._is_next_batch(place, caller, takes_int8):
+                raise self.configuration.mismatch(
+                    f"it has no entry {len(self.entries)}, for a {name}. "
+                    "If that begins another model or batch, give it its own AutoMixPrecision block"
+                )
             self.configuration.check_name(self.entries[place], name)
         except RecipeError:
             self.position = 0  # a block that is never left may go on with the right model
             raise
+        self._callers[place] = caller
         self.position += 1
         return self.entries[place]
 
+    def _is_next_batch(self, place: int, caller: Caller, takes_int8: bool) -> bool:
+        earlier = self._callers[place]
+        if place == 0:
+            if caller.forward is not None and caller.forward is earlier.forward:
+                return False
+            # Within one call of a function, a layer that takes an int8 result is the model going on.
+            if takes_int8 and caller.frame is earlier.frame and id(caller.frame) != self._block:
+                return False
+        return caller.is_same_layer(earlier)
+
     def check_finished(self) -> None:
-        entries, self._call = self.entries or self.configuration.loaded, None
+        entries = self.entries or self.configuration.loaded
         if entries and self.position % len(entries):
             entry = entries[self.position % len(entries)]
             raise self.configuration.mismatch(f"the model ended before entry {entry.id}, a {entry.name}")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from .._fused.graph import Spec
 from .._quant import scales
 from .._settings import Settings
 from .configure import Entry
-from .memory import BYTE_ZERO, Held, holding, memory_of, on_host, stored
+from .memory import BYTE_ZERO, CPU, Held, Memory, holding, memory_of, on_host, stored
 from .precision import observe, precision_of
 from .switches import mixing_now
 
@@ -49,13 +49,27 @@ class _Packed:
         self.single = Single(compute.conv if geometry else compute.linear, weight.to(dtype), Settings(isa))
 
 
-def packed(weight: Tensor, *form: Any) -> _Packed:
-    derived = {} if weight.is_cpu else memory_of(weight).derived
-    key = weight.storage_offset(), weight.shape, weight.stride(), *form
+def packed(
+    weight: Tensor, dtype: torch.dtype, geometry: ConvGeometry | None, per_tensor: bool, zero_point: int = 0
+) -> _Packed:
+    """Each `zero_point` of an int8 input needs its own plans."""
+    derived = {} if weight.is_cpu else _derived_from(memory_of(weight))
+    place = weight.storage_offset(), weight.shape, weight.stride(), weight.is_neg()
+    key = *place, dtype, geometry, per_tensor, zero_point
     if key not in derived:
-        derived[key] = _Packed(on_host(weight), *form)
+        derived[key] = _Packed(on_host(weight), dtype, geometry, per_tensor)
         weight.untyped_storage()._was_packed = True  # type: ignore[attr-defined]
     return derived[key]
+
+
+def _derived_from(memory: Memory) -> dict[Hashable, Any]:
+    """A write through the memory's address shows only in its bytes."""
+    if memory.is_exposed:
+        now = torch.empty(0, dtype=torch.uint8, device=CPU).set_(memory.plain())
+        before = memory.derived.get("bytes")
+        if before is None or not torch.equal(before, now):
+            memory.derived = {"bytes": now.clone()}
+    return memory.derived
 
 
 def serves_one_call(weight: Tensor) -> bool:
@@ -86,23 +100,20 @@ def _plan_layer(
         return operand(len(operands), _F32)
 
     if isinstance(precision, Entry):
-        weights = packed(weight, torch.int8, geometry, precision.weight_granularity == "per_tensor")
-        scale = source.scale or precision.input_scale
-        source = source if source.scale else Held.quantized(source.real(), scale)
-        total, options = total * term((weights.units / scale).view(-1, *trailing)), {"zero_point": BYTE_ZERO}
+        source = source if source.scale else precision.quantized_input(source.real())
+        weights = packed(weight, torch.int8, geometry, precision.weight_granularity == "per_tensor", source.zero_point)
+        total = total * term((weights.units / cast(float, source.scale)).view(-1, *trailing))
+        options = {"zero_point": source.zero_point}
     else:
         weights = packed(weight, precision, geometry, False)
         source = Held(source.real()) if source.scale else source
     total = total if bias is None else total + term(stored(bias).real().view(-1, *trailing))
     total = apply("at_least", total, 0) if relu else total
-    if isinstance(precision, Entry):
-        total = Formula(
-            "byte",
-            torch.uint8,
-            (apply("fma", total, term(torch.tensor(precision.output_scale, dtype=_F32, device="cpu")), BYTE_ZERO),),
-        )
-    else:
+    if not isinstance(precision, Entry):
         total = total.to(precision)
+    elif not precision.outputs_uint8_used[0]:  # or else the values must first show whether they need a sign
+        scale = term(torch.tensor(precision.outputs_scale[0], dtype=_F32, device="cpu"))
+        total = Formula("byte", torch.uint8, (apply("fma", total, scale, BYTE_ZERO),))
     rest = (geometry,) if geometry else ()
     plan = weights.single.plan(source.tensor, total, operands, rest, Spec(tuple(shape), total.dtype), options)
     return plan, [None, source.tensor, *operands]
@@ -112,8 +123,14 @@ def run_layer(
     name: str, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Any, reported: Any, relu: bool = False
 ) -> Tensor:
     mixing = mixing_now()
-    precision = precision_of(mixing, name, x)
+    precision = precision_of(mixing, name, x, weight)
     plan, tensors = _plan_layer(x, weight, bias, geometry, reported.shape, precision, relu)
-    held = Held(plan.run(tensors)[0], precision.output_scale if isinstance(precision, Entry) else None)
+    result = plan.run(tensors)[0]
+    if not isinstance(precision, Entry):
+        held = Held(result)
+    elif precision.outputs_uint8_used[0]:
+        held = precision.quantized_output(result)
+    else:
+        held = Held(result, precision.outputs_scale[0])
     observe(mixing, name, x, held.tensor)
     return holding(held, reported.strides)

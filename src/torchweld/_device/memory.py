@@ -44,14 +44,20 @@ class Held(NamedTuple):
     """Values in the kernels' layout and precision."""
 
     tensor: Tensor
-    scale: float | None = None  # of int8, which is stored as real * scale + BYTE_ZERO
+    scale: float | None = None  # of int8, which is stored as real * scale + zero_point
+    zero_point: int = BYTE_ZERO
 
     @staticmethod
-    def quantized(real: Tensor, scale: float) -> Held:
-        return Held((real * scale).add_(BYTE_ZERO).round_().clamp_(0, 255).to(torch.uint8), scale)
+    def quantized(real: Tensor, scale: float, unsigned: bool = False) -> Held:
+        """An `unsigned` scale spreads 0 to 255 over the range. Negative values need a sign, which costs one bit."""
+        if unsigned and real.min() < 0:
+            scale, unsigned = scale / 2, False
+        zero_point = 0 if unsigned else BYTE_ZERO
+        return Held((real * scale).add_(zero_point).round_().clamp_(0, 255).to(torch.uint8), scale, zero_point)
 
     def real(self) -> Tensor:
-        return self.tensor.float() if self.scale is None else self.tensor.float().sub_(BYTE_ZERO).div_(self.scale)
+        values = self.tensor.float()
+        return values if self.scale is None else values.sub_(self.zero_point).div_(self.scale)
 
 
 class Promise(Protocol):
@@ -79,6 +85,7 @@ class Memory:
     # Most memories keep most of these defaults, and every operator makes one.
     is_plain = True  # the host memory is up to date
     is_held = False  # there are held values, or a promise of them
+    is_exposed = False  # the user has its address, and may write there unseen
     deferred: Promise | None = None
     float32_shape: torch.Size | None = None  # of those values, if they are in fp32
     reported_strides: tuple[int, ...] = ()  # with which they belong in the host memory
@@ -155,7 +162,8 @@ def memory_of(tensor: Tensor) -> Memory:
 def owned_memory(value: Any) -> Memory | None:
     """The memory of a dense device tensor, if the device sees every write to it."""
     is_dense = isinstance(value, Tensor) and not value.is_cpu and value.layout is torch.strided
-    return getattr(value.untyped_storage(), "_memory", None) if is_dense else None
+    memory = getattr(value.untyped_storage(), "_memory", None) if is_dense else None
+    return None if memory is None or memory.is_exposed else memory
 
 
 def whole_float32(value: Any) -> Memory | None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .configure import Entry
-from .memory import Held, stored
+from .memory import Held, memory_of, stored
 from .switches import Mixing
 
 aten = torch.ops.aten
@@ -32,13 +32,26 @@ def int8_name(op: Any, args: Sequence[Any]) -> str | None:
     return _INT8_NAMES.get(op)
 
 
-def precision_of(mixing: Mixing, name: str | None, x: Tensor) -> Precision:
+def precision_of(mixing: Mixing, name: str | None, x: Tensor, weight: Tensor | None = None) -> Precision:
     """Steps past the operator's entry, if it has one."""
     if mixing.cursor and name and not mixing.cursor.calibrates:
-        entry, held = mixing.cursor.next_entry(name), stored(x)
+        held = stored(x)
+        # A weight that an operator has computed may differ from batch to batch, so it identifies no layer.
+        is_computed = weight is not None and not weight.is_cpu and memory_of(weight).described is not None
+        entry = mixing.cursor.next_entry(name, None if is_computed else weight, held.scale is not None)
         # A byte cannot be NaN, so such values go on in fp32.
         return entry if entry.quantized and (held.scale or held.tensor.sum().isfinite()) else torch.float32
     return torch.bfloat16 if mixing.dtype == torch.bfloat16 else torch.float32
+
+
+def keeps_float32(mixing: Mixing, inputs: Sequence[Tensor]) -> bool:
+    """In training only convolutions and products round. Another operator gives bf16 if its inputs are bf16 already."""
+    return mixing.train and not all(_is_stored_in_bf16(x) for x in inputs if x.dim())
+
+
+def _is_stored_in_bf16(x: Tensor) -> bool:
+    held = None if x.is_cpu else memory_of(x).held
+    return held is not None and held.tensor.dtype == torch.bfloat16
 
 
 def is_observed(mixing: Mixing, name: str | None) -> bool:
@@ -52,7 +65,7 @@ def observe(mixing: Mixing, name: str | None, source: Tensor, result: Tensor) ->
 
 
 def narrowed(real: Tensor, precision: Precision) -> Held:
-    return Held.quantized(real, precision.output_scale) if isinstance(precision, Entry) else Held(real.to(precision))
+    return precision.quantized_output(real) if isinstance(precision, Entry) else Held(real.to(precision))
 
 
 def is_updating_weights(mixing: Mixing) -> bool:

@@ -70,8 +70,24 @@ def _before_views(node: Node) -> Node:
     return node
 
 
+def _is_never_negative(node: Node) -> bool:
+    node = _before_views(node)
+    if node.target is compute.pool:
+        return _is_never_negative(arguments(node)[0])
+    return node.op == "call_function" and tuple(node.meta["operators"][-1:]) == ("relu",)
+
+
+def _input_range(node: Node, entry: Entry) -> tuple[float, float]:
+    """A scale marked uint8 reaches twice as far, and needs no sign after a ReLU."""
+    if not entry.inputs_uint8_used[0]:
+        reach = FULL_SCALE / entry.inputs_scale[0]
+        return -reach, reach
+    reach = 2 * FULL_SCALE / entry.inputs_scale[0]
+    return 0.0 if _is_never_negative(arguments(node)[0]) else -reach, reach
+
+
 def _choose(node: Node, entry: Entry) -> None:
     if node.target in (compute.conv, compute.linear) and has_constant_weights(node):
-        shape, reach = shape_of(arguments(node)[1]), FULL_SCALE / entry.input_scale
-        low, high, mean = ((value,) * (shape[1] * groups_of(node)) for value in (-reach, reach, 0.0))
+        shape = shape_of(arguments(node)[1])
+        low, high, mean = ((value,) * (shape[1] * groups_of(node)) for value in (*_input_range(node, entry), 0.0))
         node.meta["choice"] = Choice("int8", "static", Layer("int8", "static", shape, low, high, mean))
