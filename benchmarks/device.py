@@ -5,16 +5,16 @@ import copy
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
 import torchweld
 import torchweld.ipex as ipex
-from benchmarks import metrics, models, options, output, tensors
+from benchmarks import models, options, output, tensors
 
 
-def take_turns(runs: dict[str, Callable[[], object]], rounds: int, calls: int) -> dict[str, list[float]]:
+def take_turns(runs: Mapping[str, Callable[[], object]], rounds: int, calls: int) -> dict[str, list[float]]:
     """Each round's seconds for one call. A turn starts with a call that is not timed."""
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
@@ -38,12 +38,13 @@ def resnet(rounds: int) -> None:
         "torchweld.optimize": lambda: fast(image).logits,
         "device, scripted": lambda: scripted(device_image).logits.cpu(),
     }
-    seconds, expected = take_turns(runs, rounds, 3), tensors.to_arrays(runs["eager CPU"]())
+    recorded = {name: tensors.Recorded(run) for name, run in runs.items()}
+    seconds = take_turns(recorded, rounds, 3)
     references = ("eager CPU", "torchweld.optimize")
     table = output.new_table(left=["ResNet-50"], right=["ms", *(f"speed over {name}" for name in references), "error"])
     for name, times in seconds.items():
         ratios = (statistics.median(base / own for base, own in zip(seconds[each], times)) for each in references)
-        error = metrics.relative_error(tensors.to_arrays(runs[name]()), expected)
+        error = tensors.require_right(name, recorded[name].last, recorded["eager CPU"].last)
         table.add_row(name, f"{statistics.median(times) * 1e3:.1f}", *(f"{r:.2f}" for r in ratios), f"{error:.1e}")
     output.print_table(table)
 
@@ -64,9 +65,10 @@ def tiny_operators(rounds: int) -> None:
             place: [torch.ones(4, 4, device=place, requires_grad=records) for _ in range(2)]
             for place in ("cpu", ipex.DEVICE)
         }
-        runs = {place: functools.partial(operator, *pair) for place, pair in pairs.items()}
+        runs = {place: tensors.Recorded(functools.partial(operator, *pair)) for place, pair in pairs.items()}
         with torch.set_grad_enabled(records):
             cpu, device = take_turns(runs, rounds, 1000).values()
+        tensors.require_right(f"{name} on the device", runs[ipex.DEVICE].last.cpu(), runs["cpu"].last)
         figures = (cpu, device, [there - here for here, there in zip(cpu, device)])
         table.add_row(name, *(f"{statistics.median(each) * 1e6:.1f}" for each in figures))
     output.print_table(table)

@@ -4,13 +4,30 @@ import statistics
 
 import numpy as np
 
+# On the relative L2 error. Each is far above what rounding costs, so that no honest peer fails, and zeros give 1.
+ERROR_BOUNDS = {"fp32": 5e-4, "fp16": 0.02, "bf16": 0.1, "int8": 0.5}
+
+
+class WrongAnswer(Exception):
+    """The speed of whatever gave it does not count."""
+
 
 def relative_error(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
     """The relative L2 error of the worst output. NaN anywhere gives NaN."""
     if [array.shape for array in actual] != [array.shape for array in expected]:
         return float("inf")
     pairs = [(ours.astype(np.float64), theirs.astype(np.float64)) for ours, theirs in zip(actual, expected)]
-    return float(np.max([np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in pairs]))
+    sizes = [(np.linalg.norm(ours - theirs), np.linalg.norm(theirs)) for ours, theirs in pairs]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return float(np.max([difference and difference / size for difference, size in sizes]))
+
+
+def require_right(what: str, actual: list[np.ndarray], expected: list[np.ndarray], bound: float) -> float:
+    """The error, if it is within the bound."""
+    error = relative_error(actual, expected)
+    if not error <= bound:  # true of NaN
+        raise WrongAnswer(f"{what} gave a wrong answer: its error is {error:.1e}, and the bound is {bound:g}")
+    return error
 
 
 def speed_over(reference_seconds: list[float], seconds: list[float]) -> float:

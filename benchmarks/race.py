@@ -50,6 +50,7 @@ def race(
         for contestant in contestants:
             progress(f"{model}: starting {contestant.job.runner}")
             contestant.start(inputs, cache)
+            contestant.ask(worker.expect, expected)
 
         progress(f"{model}: {rounds} rounds")
         times = {contestant: [] for contestant in contestants}
@@ -93,6 +94,10 @@ def _result(contestant: Contestant, times: list[float], inputs: list[np.ndarray]
     job, conversion = contestant.job, contestant.conversion
     if contestant.failure:
         return Result(job.model, job.runner, contestant.failure)
+    try:
+        error = metrics.require_right("the last call", outputs, expected, metrics.ERROR_BOUNDS[job.dtype])
+    except metrics.WrongAnswer as wrong:
+        return Result(job.model, job.runner, f"WrongAnswer: {wrong}", error=metrics.relative_error(outputs, expected))
     return Result(
         job.model,
         job.runner,
@@ -102,6 +107,6 @@ def _result(contestant: Contestant, times: list[float], inputs: list[np.ndarray]
         conversion_seconds=conversion.seconds if conversion else None,
         conversion_reused=bool(conversion and conversion.reused),
         peak_memory_bytes=peak_memory_bytes,
-        error=metrics.relative_error(outputs, expected),
+        error=error,
         details=details,
     )

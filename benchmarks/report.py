@@ -2,7 +2,7 @@
 
 import itertools
 
-from benchmarks import output
+from benchmarks import metrics, output
 from benchmarks.lead import Lead, leads, mean_lead
 from benchmarks.race import Result, geometric_means
 
@@ -14,7 +14,7 @@ first call  from the loaded model to the first answer with empty caches: convers
             (* the conversion was timed in an earlier run, whose file was reused)
 memory      the peak resident size of the runner's process. ONNX Runtime and OpenVINO convert in another process,
             which is not counted; the others hold torch and the original model, and compile in the counted process
-error       relative L2 against eager in fp32, of the worst output"""
+error       relative L2 against eager in fp32, of the worst output. A runner fails above {bounds}"""
 
 
 def print_report(results: list[Result], reference: str, rounds: int) -> None:
@@ -43,7 +43,8 @@ def print_report(results: list[Result], reference: str, rounds: int) -> None:
     if lead_by_model:
         table.add_row("geometric mean", _LEAD, "", "", _ratio(mean_lead(lead_by_model)))
     output.print_table(table)
-    print(_LEGEND.format(reference=reference, rounds=rounds))
+    bounds = ", ".join(f"{metrics.ERROR_BOUNDS[name]:g} in {name}" for name in ("fp32", "bf16", "int8"))
+    print(_LEGEND.format(reference=reference, rounds=rounds, bounds=bounds))
     for result in results:
         if result.failure:
             print(f"{result.runner} failed on {result.model}: {result.failure}")

@@ -15,6 +15,8 @@ import safetensors.torch
 import torch
 
 import torchweld
+from benchmarks.metrics import WrongAnswer
+from benchmarks.tensors import Recorded, require_right
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "int8": torch.int8}
 _CALIBRATION_BATCHES = 4
@@ -70,11 +72,15 @@ def _save(name: str, precision: str, folder: Path) -> float:
     model, args, kwargs = models.load(name)
     batches = models.calibration(name)[:_CALIBRATION_BATCHES] if precision == "int8" else None
     fast = torchweld.optimize(model, dtype=_DTYPES[precision], calibration=batches)
-    answer = fast(*args, **kwargs)[0]
+    answer, expected = fast(*args, **kwargs)[0], model(*args, **kwargs)[0]
+    require_right("the unsaved model", answer, expected, precision)
     torchweld.save(fast, folder / "model.weld")
     tensors = {"answer": answer, **{str(at): tensor for at, tensor in enumerate(args)}, **kwargs}
     safetensors.torch.save_file({key: value.contiguous() for key, value in tensors.items()}, folder / "call")
-    return _seconds_of(lambda: fast(*args, **kwargs))
+    call = Recorded(lambda: fast(*args, **kwargs)[0])
+    seconds = _seconds_of(call)
+    require_right("the unsaved model's last timed call", call.last, expected, precision)
+    return seconds
 
 
 def _start(folder: Path) -> subprocess.Popen:
@@ -85,7 +91,10 @@ def _start(folder: Path) -> subprocess.Popen:
 
 def _ask(worker: subprocess.Popen) -> dict:
     print(file=worker.stdin, flush=True)
-    return json.loads(worker.stdout.readline())
+    line = worker.stdout.readline()
+    if not line:
+        raise RuntimeError("a worker failed, and has printed why")
+    return json.loads(line)
 
 
 def _work(folder: Path) -> None:
@@ -97,9 +106,12 @@ def _work(folder: Path) -> None:
     model = torchweld.load(folder / "model.weld")
     answer = model(*args, **kwargs)[0]
     seconds, after = time.perf_counter() - started, _memory()
-    assert torch.equal(answer, expected) and "transformers" not in sys.modules
-    found = {key: after[key] - before[key] for key in after}
-    print(json.dumps(found | {"seconds": seconds, "call_seconds": _seconds_of(lambda: model(*args, **kwargs))}))
+    assert "transformers" not in sys.modules
+    call = Recorded(lambda: model(*args, **kwargs)[0])
+    found = {key: after[key] - before[key] for key in after} | {"seconds": seconds, "call_seconds": _seconds_of(call)}
+    if not (torch.equal(answer, expected) and torch.equal(call.last, expected)):
+        raise WrongAnswer("the loaded model gave another answer than the model that was saved")
+    print(json.dumps(found))
     sys.stdout.flush()
     for _ in sys.stdin:
         print(json.dumps({"shared": _shared_packed_bytes()}), flush=True)

@@ -1,9 +1,11 @@
 """Moves values between torch and the plain arrays that pass between processes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import torch
+
+from benchmarks import metrics
 
 
 def leaves(value: object) -> list[torch.Tensor]:
@@ -25,3 +27,21 @@ def to_arguments(tensors: Iterable[torch.Tensor], keywords: list[str]) -> tuple[
     tensors = tuple(tensors)
     positional = len(tensors) - len(keywords)
     return tensors[:positional], dict(zip(keywords, tensors[positional:]))
+
+
+def require_right(what: str, actual: object, expected: object, precision: str = "fp32") -> float:
+    """The error of a nest of tensors. Raises `WrongAnswer` if it is over the precision's bound."""
+    return metrics.require_right(what, to_arrays(actual), to_arrays(expected), metrics.ERROR_BOUNDS[precision])
+
+
+class Recorded:
+    """A call that keeps its latest result, so that the last timed one can be checked."""
+
+    def __init__(self, call: Callable[[], object]) -> None:
+        self._call = call
+        self.last: object = None
+
+    def __call__(self) -> object:
+        self.last = None  # so that the call can use that memory again, as it would without the record
+        self.last = result = self._call()
+        return result

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from benchmarks import metrics
 from benchmarks.runners import BaseRunner, Job
 
 _MIN_CALLS = 3
@@ -17,11 +18,13 @@ _QUIET_TIMEOUT_SECONDS = 10
 
 _runner: BaseRunner
 _call: Callable[[], object]
+_first_answer: list[np.ndarray]
+_expected: list[np.ndarray]
 
 
 def start(job: Job, inputs: list[np.ndarray], scratch: str) -> float:
     """Compiles with empty caches. Returns the seconds from the loaded model to the first answer."""
-    global _runner, _call
+    global _runner, _call, _first_answer
     os.environ["TORCHWELD_CACHE"] = os.path.join(scratch, "torchweld")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(scratch, "inductor")
     # Inductor keeps its precompiled headers in the temporary folder, whatever its cache folder is.
@@ -30,22 +33,38 @@ def start(job: Job, inputs: list[np.ndarray], scratch: str) -> float:
     began = time.perf_counter()
     _runner.compile()
     _call = _runner.bind(inputs)
-    _call()
+    outputs = _call()
     seconds = time.perf_counter() - began
+    _first_answer = _runner.to_arrays(outputs)
     wait_until_quiet()
     return seconds
 
 
+def expect(expected: list[np.ndarray]) -> None:
+    """Gives eager's answer in fp32, which comes before any turn."""
+    global _expected
+    _expected = expected
+    _check("the first call", _first_answer)
+
+
+def _check(what: str, actual: list[np.ndarray]) -> None:
+    metrics.require_right(what, actual, _expected, metrics.ERROR_BOUNDS[_runner.job.dtype])
+
+
 def take_turn(seconds: float) -> float:
-    """The median time of the calls that fit in `seconds`."""
-    _call()  # Wakes the threads, and refills the caches that the others emptied.
+    """The median time of the calls that fit in `seconds`. Raises `WrongAnswer` if the last of them gave one."""
+    outputs = _call()  # Wakes the threads, and refills the caches that the others emptied.
     times = []
     deadline = time.perf_counter() + seconds
     while len(times) < _MIN_CALLS or time.perf_counter() < deadline:
         began = time.perf_counter()
-        _call()
+        del outputs  # Freeing a result is part of a call's cost.
+        outputs = _call()
         times.append(time.perf_counter() - began)
-    wait_until_quiet()
+    try:
+        _check("a timed call", _runner.to_arrays(outputs))
+    finally:
+        wait_until_quiet()
     return statistics.median(times)
 
 

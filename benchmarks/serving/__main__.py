@@ -1,9 +1,11 @@
 import argparse
+import sys
 from pathlib import Path
 
 import torch
 
 from benchmarks import host, options, output
+from benchmarks.metrics import WrongAnswer
 from benchmarks.serving import calls, clients, neighbour, shapes
 from benchmarks.serving.measure import Row
 
@@ -26,7 +28,7 @@ def _run(part: str, threads: int, cache: Path) -> list[Row]:
         return list(PARTS[part](cache) if part == "neighbour" else PARTS[part]())
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving")
     parts = options.names(PARTS, {"all": list(PARTS)})
     parser.add_argument("--parts", type=parts, default="all", help=f"of {', '.join(PARTS)} (all)")
@@ -36,11 +38,17 @@ def main() -> None:
     chosen = parser.parse_args()
     print(f"{host.cpu_name()} ({' '.join(host.cpu_features())}), {chosen.threads} threads, fp32\n")
     print("| Measure | Eager | torchweld | Notes |\n|---|---|---|---|", flush=True)
+    status = 0
     for part in chosen.parts:
         output.progress(f"{part}...")
-        for row in _run(part, chosen.threads, chosen.cache):
+        try:
+            rows = _run(part, chosen.threads, chosen.cache)
+        except WrongAnswer as wrong:
+            rows, status = [Row(part, "", "failed", str(wrong))], 1
+        for row in rows:
             print(f"| {' | '.join(row)} |", flush=True)
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

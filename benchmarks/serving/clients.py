@@ -11,7 +11,8 @@ import transformers
 from sentence_transformers import SentenceTransformer
 from torch import nn
 
-from benchmarks import data
+from benchmarks import data, tensors
+from benchmarks.metrics import WrongAnswer
 from benchmarks.serving.measure import ModelClock, Row, milliseconds, timed
 from torchweld import explain, optimize
 
@@ -33,11 +34,12 @@ def _compare(
 
     pairs = [(timed(partial(call, model, job)), clock.run(partial(call, fast, job))) for job in jobs]
     eager, ours = (statistics.mean(times) for times in zip(*pairs))
-    expected, actual = torch.cat(answers[model]), torch.cat(answers[fast])
-    if expected.is_floating_point():
-        agreement = f"error {(actual - expected).norm() / expected.norm():.0e}"
+    if answers[model][0].is_floating_point():
+        agreement = f"error {tensors.require_right(name, answers[fast], answers[model]):.0e}"
+    elif all(map(torch.equal, answers[fast], answers[model])):
+        agreement = "same tokens"
     else:
-        agreement = "same tokens" if torch.equal(actual, expected) else "OTHER TOKENS"
+        raise WrongAnswer(f"{name} gave other tokens than eager")
     notes = f"{eager / ours:.2f} times as fast, {clock.share:.0%} in kernels, {agreement}"
     late = explain(fast).captures - captures
     return Row(name, milliseconds(eager), milliseconds(ours), notes + f", {late} captures while timed" * bool(late))

@@ -13,6 +13,7 @@ from unittest import mock
 from torch import nn
 
 import torchweld
+from benchmarks.tensors import Recorded, require_right
 
 
 class Row(NamedTuple):
@@ -31,6 +32,14 @@ def timed(call: Callable[[], object]) -> float:
 def in_turns(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
     """Each call's median time. Taking turns spreads the machine's drift over all of them."""
     return [statistics.median(times) for times in zip(*([timed(call) for call in calls] for _ in range(rounds)))]
+
+
+def race_pair(eager: Callable[[], object], ours: Callable[[], object], rounds: int) -> list[float]:
+    """`in_turns`, if the last timed calls agree."""
+    pair = [Recorded(eager), Recorded(ours)]
+    times = in_turns(pair, rounds)
+    require_right("torchweld", pair[1].last, pair[0].last)
+    return times
 
 
 def milliseconds(seconds: float) -> str:

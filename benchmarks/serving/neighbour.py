@@ -34,12 +34,14 @@ def _busy_process() -> Iterator[None]:
 def _times(model: str, cache: Path) -> dict[str, tuple[float, float]]:
     """Each runner's time alone, and beside the busy process."""
     runners = ["eager", "torchweld", *["openvino"] * bool(find_spec("openvino"))]
-    inputs = tensors.to_arrays(models.load(model)[1:])
+    eager, args, kwargs = models.load(model)
+    inputs, expected = tensors.to_arrays((args, kwargs)), tensors.to_arrays(eager(*args, **kwargs))
     with ExitStack() as stack:
         jobs = (Job(runner, model, "fp32", torch.get_num_threads()) for runner in runners)
         contestants = [stack.enter_context(Contestant(job)) for job in jobs]
         for contestant in contestants:
             contestant.start(inputs, cache)
+            contestant.ask(worker.expect, expected)
         alone, beside = [], []
         for _ in range(_ROUNDS):
             alone.append([each.ask(worker.take_turn, _TURN_SECONDS) for each in contestants])

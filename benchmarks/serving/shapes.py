@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 import torchweld
-from benchmarks import models, process
+from benchmarks import models, process, tensors
 from benchmarks.serving.measure import Row, in_turns, milliseconds, peak_megabytes, resident_megabytes, timed
 
 
@@ -30,9 +30,12 @@ def new_shapes() -> Iterator[Row]:
     fast = _warm(model)
     shapes = [(1, 1), (1, 512), *random.Random(0).sample(list(itertools.product((1, 2), range(2, 25))), 13)]
     extras = {model: [], fast: []}
-    for shape, each in itertools.product(shapes, extras):
-        call = partial(each, **_tokens(*shape))
-        extras[each].append(timed(call) - timed(call))
+    for shape in shapes:
+        tokens = _tokens(*shape)
+        calls = {each: tensors.Recorded(partial(each, **tokens)) for each in extras}
+        for each, call in calls.items():
+            extras[each].append(timed(call) - timed(call))
+        tensors.require_right(f"torchweld at {shape}", calls[fast].last, calls[model].last)
     medians = (milliseconds(statistics.median(times)) for times in extras.values())
     yield Row("A new shape over a repeat, BERT-base, median", *medians, "no capture; lengths 1 and 512 included")
 
@@ -57,15 +60,19 @@ def many_shapes() -> Iterator[Row]:
 
 def _at_two_batches(optimized: bool, threads: int) -> tuple[list[float], list[float]]:
     torch.set_num_threads(threads)
-    model = models.load("minilm")[0]
-    model = _warm(model) if optimized else model
+    eager = models.load("minilm")[0]
+    model = _warm(eager) if optimized else eager
     with torch.no_grad():
         model(**_tokens(1, 2))
-        calls = [partial(model, **_tokens(batch, 64)) for batch in (8, 80)]
+        batches = [_tokens(batch, 64) for batch in (8, 80)]
+        calls = [partial(model, **tokens) for tokens in batches]
         # Memory that the smaller batch made the process keep serves the larger one too.
         base = resident_megabytes()
         peaks = [resident_megabytes() - base + peak_megabytes(call) for call in calls]
-        return in_turns(calls, 3), peaks
+        recorded = [tensors.Recorded(call) for call in calls]
+        times = in_turns(recorded, 3)
+        tensors.require_right("torchweld", [call.last for call in recorded], [eager(**tokens) for tokens in batches])
+        return times, peaks
 
 
 def large_batch() -> Iterator[Row]:

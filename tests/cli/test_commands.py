@@ -1,9 +1,12 @@
 """Both commands, through the real compiler."""
 
+import itertools
 import json
 
 import pytest
 import transformers
+
+import torchweld
 
 MLP = """
     print("building")
@@ -28,6 +31,27 @@ def test_bench_prints_speed_beside_error(cli, model_file):
     ((_, _, speed, error),) = (row for row in rows if row[:1] == ["torchweld"])
     assert float(speed.removesuffix("x")) > 0
     assert float(error) <= 1e-4
+
+
+@pytest.mark.parametrize("is_wrong", [lambda call: call == 0, lambda call: call > 0], ids=["first", "timed"])
+def test_bench_gives_a_wrong_answer_no_speed(cli, model_file, monkeypatch, is_wrong):
+    calls = itertools.count()
+    monkeypatch.setattr(torchweld, "optimize", lambda model, **_: lambda x: model(x) + is_wrong(next(calls)))
+    result = cli("bench", model_file(MLP), "--json", "--rounds", 1)
+    assert (result.status, result.out) == (1, "")
+    assert "the answer is wrong" in result.err
+
+
+def test_bench_times_a_model_that_has_no_one_answer(cli, model_file):
+    body = """
+        class Sampler(nn.Module):
+            def forward(self, x):
+                return x + torch.randn_like(x)
+
+        return Sampler(), torch.zeros(64)
+    """
+    data = json.loads(cli("bench", model_file(body), "--json", "--rounds", 1).out)
+    assert data["error"] > 0.5 and data["speedup"] > 0
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "int8"])

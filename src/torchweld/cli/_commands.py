@@ -15,18 +15,24 @@ from rich.text import Text
 import torchweld
 from torchweld._codegen.isa import select_isa
 from torchweld.cli import _measure, _terminal, _trial
-from torchweld.cli._errors import InputError, blame_file
+from torchweld.cli._errors import InputError, WrongAnswerError, blame_file
 
 Findings = tuple[dict[str, Any], RenderableType]
+_ROUNDING = 1e-5  # by which eager may differ from itself
 
 
 def bench(options: argparse.Namespace) -> Findings:
     trial = _trial.start(options)
     workload = trial.workload
-    eager_times, fast_times = [], []
+    eager_times, fast_times, errors, drifts = [], [], [trial.error], []
     for _ in _terminal.rounds(options.rounds):
-        eager_times.append(_measure.time_turn(trial.eager))
-        fast_times.append(_measure.time_turn(lambda: workload.run(trial.fast)))
+        seconds, answer = _measure.time_turn(trial.eager)
+        eager_times.append(seconds)
+        drifts.append(_measure.relative_error(answer, trial.expected))
+        seconds, answer = _measure.time_turn(lambda: workload.run(trial.fast))
+        fast_times.append(seconds)
+        errors.append(_measure.relative_error(answer, trial.expected))
+    _require_right(errors, drifts, trial.settings["dtype"])
     eager_seconds, fast_seconds = statistics.median(eager_times), statistics.median(fast_times)
     # Per-round ratios cancel the machine's drift, which a ratio of the medians would keep.
     speedup = statistics.median(eager / fast for eager, fast in zip(eager_times, fast_times))
@@ -53,6 +59,18 @@ def bench(options: argparse.Namespace) -> Findings:
     if report.fallbacks:
         summary += f"\nsteps left to ATen: {len(report.fallbacks)} (`torchweld explain` says why)"
     return data, Group(Text(trial.heading()), table, Text(summary))
+
+
+def _require_right(errors: list[float | None], eager_drifts: list[float | None], precision: str) -> None:
+    """A model that draws random numbers or keeps state has no one right answer, which eager's own drift shows."""
+    if any(drift and drift > _ROUNDING for drift in eager_drifts):
+        return
+    worst, bound = max(error or 0.0 for error in errors), _measure.ERROR_BOUNDS[precision]
+    if worst > bound:
+        raise WrongAnswerError(
+            f"the answer is wrong, so its speed does not count: the error against eager is {worst:.1e}, "
+            f"and the bound in {precision} is {bound:g}"
+        )
 
 
 def explain(options: argparse.Namespace) -> Findings:

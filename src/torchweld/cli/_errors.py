@@ -1,11 +1,15 @@
-"""Faults in what the user gave. Any other exception is a bug in torchweld and keeps its traceback."""
+"""Faults that are shown as one line. Any other exception is a bug in torchweld and keeps its traceback."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class InputError(Exception):
-    """Shown as one line."""
+    """A fault in what the user gave."""
+
+
+class WrongAnswerError(Exception):
+    """The answer is too far from eager's for its speed to count."""
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from importlib import metadata
 from torchweld import ModelFileError
 from torchweld._artifact.document import PRECISIONS
 from torchweld.cli import _commands, _info, _terminal
-from torchweld.cli._errors import InputError
+from torchweld.cli._errors import InputError, WrongAnswerError
 
 _MODEL_HELP = (
     "a Hugging Face name, a local model folder, a saved model, or file.py:function, "
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # What the model prints must not end up in the results.
         with redirect_stdout(sys.stderr):
             data, printable = options.command(options)
-    except (InputError, ModelFileError) as error:
+    except (InputError, ModelFileError, WrongAnswerError) as error:
         print("torchweld: error:", *str(error).splitlines(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -8,19 +8,22 @@ from dataclasses import fields, is_dataclass
 
 import torch
 
+# On the relative L2 error. Each is far above what rounding costs, and zeros give 1.
+ERROR_BOUNDS = {"fp32": 5e-4, "bf16": 0.1, "int8": 0.5}
 _TURN_SECONDS = 0.1
 
 
-def time_turn(call: Callable[[], object]) -> float:
-    """The median seconds of a call, over one short turn."""
-    call()  # Refills the caches that the other side emptied.
+def time_turn(call: Callable[[], object]) -> tuple[float, list[torch.Tensor]]:
+    """The median seconds of a call over one short turn, and the last call's answer."""
+    output = call()  # Refills the caches that the other side emptied.
     times: list[float] = []
     deadline = time.perf_counter() + _TURN_SECONDS
     while not times or time.perf_counter() < deadline:
         start = time.perf_counter()
-        call()
+        del output  # Freeing a result is part of a call's cost.
+        output = call()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(times), snapshot(output)
 
 
 def snapshot(output: object) -> list[torch.Tensor]:

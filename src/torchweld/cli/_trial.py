@@ -22,6 +22,7 @@ class Trial:
     workload: Workload
     fast: torch.nn.Module
     eager: Callable[[], Any]
+    expected: list[torch.Tensor]  # eager's first answer
     first_call_seconds: float
     error: float | None
     # What was run, ready for JSON.
@@ -68,4 +69,4 @@ def start(options: argparse.Namespace) -> Trial:
         "calibration": _CALIBRATION_NOTE if calibration else None,
     }
     error = _measure.relative_error(_measure.snapshot(output), expected)
-    return Trial(workload, fast, eager, first_call_seconds, error, settings)
+    return Trial(workload, fast, eager, expected, first_call_seconds, error, settings)
