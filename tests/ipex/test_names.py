@@ -95,6 +95,9 @@ def test_in_training_an_fp32_operand_keeps_its_digits():
         ones = through_convolution(torch.ones_like(steps).to(DEVICE))
         assert_agrees(ones + steps.to(DEVICE), steps + 1, 0)
         assert_agrees(torch.cat([ones, steps.to(DEVICE)])[1:], steps, 0)
+        assert ipex.is_bf16_dil_tensor(ones.clone().add_(ones))
+        assert_agrees(ones.clone().add_(steps.to(DEVICE)), steps + 1, 0)
+        assert_agrees(ones.clone().mul_(steps.to(DEVICE)), steps, 0)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])

@@ -134,7 +134,8 @@ def _in_place(op: Any) -> Kernel:
         if target.dtype != _F32 or not are_float32(tensors_in(args)):
             return plain(*args, **kwargs)
         mixing, name = mixing_now(), int8_name(op, args)
-        precision = _F32 if op in _UPDATES and is_updating_weights(mixing) else precision_of(mixing, name, target)
+        stays_wide = op in _UPDATES and (is_updating_weights(mixing) or keeps_float32(mixing, tensors_in(args)))
+        precision = _F32 if stays_wide else precision_of(mixing, name, target)
         before = in_any_layout(target).clone() if is_observed(mixing, name) else None
         if target.is_cpu or any(
             not other.is_cpu and memory_of(other) is memory_of(target) for other in tensors_in(rest)

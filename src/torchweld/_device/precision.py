@@ -46,7 +46,8 @@ def precision_of(mixing: Mixing, name: str | None, x: Tensor, weight: Tensor | N
 
 def keeps_float32(mixing: Mixing, inputs: Sequence[Tensor]) -> bool:
     """In training only convolutions and products round. Another operator gives bf16 if its inputs are bf16 already."""
-    return mixing.train and not all(_is_stored_in_bf16(x) for x in inputs if x.dim())
+    trains_in_bf16 = mixing.train and mixing.dtype == torch.bfloat16
+    return trains_in_bf16 and not all(_is_stored_in_bf16(x) for x in inputs if x.dim())
 
 
 def _is_stored_in_bf16(x: Tensor) -> bool:

@@ -9,19 +9,7 @@ import torch
 from torch import Tensor
 
 from .._capture import adapters
-from . import (
-    accelerated,
-    addresses,
-    autocast,
-    backend,
-    composites,
-    inductor,
-    mixed_devices,
-    shortcuts,
-    storages,
-    tiny,
-    transforms,
-)
+from . import accelerated, autocast, backend, composites, inductor, mixed_devices, shortcuts, storages, tiny, transforms
 from .memory import CPU, NAME, borrowed, is_ours, on_device, on_host, with_cpu_kernel
 from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten, has_kernel, with_kernel_for
 from .plain import Kernel, as_tensor, plain_kernel, up
@@ -98,7 +86,6 @@ def register() -> list[torch.library.Library]:
     shortcuts.register(operators)
     autocast.register(operators, fallbacks)
     storages.register()
-    addresses.register()
     inductor.register()
     transforms.register()
     adapters.register(NAME, on_host, lambda tensor: on_device(tensor, switches.auto_dnnl))

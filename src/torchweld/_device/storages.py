@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from . import addresses
 from .memory import CPU, NAME, device_storage, follow_host, is_ours, memory_of_storage, set_geometry
 from .operators import aten
 from .plain import Kernel
@@ -75,6 +76,7 @@ def register() -> None:
     for name in (*_READS, *_WRITES):
         setattr(UntypedStorage, name, _by_way_of_host(name))
     UntypedStorage.__new__ = staticmethod(_new)  # type: ignore[method-assign, assignment]
+    addresses.register()
 
     def restore(storage: Any, location: str) -> Any:
         return device_storage(storage) if location.startswith(NAME) and is_ours(torch.device(location)) else None
