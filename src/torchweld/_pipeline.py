@@ -12,6 +12,7 @@ from ._passes.fold import fold_batch_norm, fold_padding
 from ._passes.fuse import fuse_elementwise, fuse_epilogues, fuse_reductions, repeat_widenings
 from ._passes.lowering import lower
 from ._passes.merge import merge_linears
+from ._passes.noise import mark_sensitive_convolutions
 from ._passes.precision import lower_precisions
 from ._passes.rescale import fold_result_scales
 from ._passes.results import mark_results
@@ -40,6 +41,7 @@ def passes(settings: Settings) -> list[Pass]:
         partial(lower_precisions, settings=settings),
         *fusions,
         *if_fusing(fold_result_scales),
+        mark_sensitive_convolutions,
         mark_results,
     ]
 

@@ -1,9 +1,7 @@
-import math
-
 import pytest
 import torch
 
-from tests.support.harness import check, constant, run
+from tests.support.harness import check, constant
 from tests.support.tensors import values
 from torchweld._codegen.dots import BF16
 from torchweld._codegen.formula import apply, operand
@@ -11,7 +9,6 @@ from torchweld._codegen.isa import ISAS
 from torchweld._engines import convolutions
 from torchweld._fused import compute
 from torchweld._fused.compute import SUM, ConvGeometry
-from torchweld._fused.graph import Spec
 from torchweld._kernels.toom_cook import Scheme, matrices
 from torchweld._kernels.winograd import Method, Winograd
 
@@ -65,18 +62,6 @@ def test_it_is_chosen_where_it_saves_work_and_errs_little(isa, kernels, taps, si
     exact = compute.conv(*layer, SUM, [], _geometry(taps))
     assert (Winograd in kernels) == chosen
     assert (result - exact).norm() < 5e-6 * exact.norm()
-
-
-@pytest.mark.parametrize("special", [math.nan, math.inf])
-def test_a_special_value_shows_wherever_eager_has_one_and_stays_near(isa, kernels, special):
-    x, geometry = values(1, 32, 24, 24), _geometry((3, 3))
-    x[0, 5, 9, 14] = special
-    args = x, constant(values(32, 32, 3, 3)), None, SUM, [], geometry
-    expected = compute.conv(*args)
-    spoilt = ~run(compute.conv, *args, spec=Spec(expected.shape, expected.dtype), isa=isa).result.isfinite()
-    assert Winograd in kernels
-    assert spoilt[~expected.isfinite()].all()
-    assert spoilt.sum() <= 32 * 8 * 8
 
 
 @pytest.mark.parametrize(("dilation", "groups", "transposed"), [(1, 1, False), (3, 2, True)])

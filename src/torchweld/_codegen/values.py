@@ -256,6 +256,12 @@ def any_lane(condition: Value) -> Value:
     return Value(call_named(f"llvm.vector.reduce.or.{condition.suffix}", "i1", str(condition)), torch.bool)
 
 
+def count_lanes(condition: Value) -> Value:
+    """In how many lanes of a vector it holds."""
+    bits = current().assign(f"bitcast {condition} to i{condition.lanes}")
+    return intrinsic("ctpop", Value(current().assign(f"zext i{condition.lanes} {bits} to i32"), torch.int32))
+
+
 def nearest_byte(x: Value) -> Value:
     """Rounds to even and saturates at 0 and 255. NaN gives any byte."""
     x, result = larger(x, 0.0), constant(0, torch.int32, x.lanes)

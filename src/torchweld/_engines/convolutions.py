@@ -114,9 +114,9 @@ def plan_conv(
         image = planner.innermost(image, 1) if depthwise else readable(planner, image, 1, dot)
         padding = planner.filled(zero_point, image.dtype, image.shape[1] + dot.group)
         image, *others, target = tensors = [in_groups(view, layer.groups) for view in (image, *parts)]
-        if method := choose_method(planner, node, layer, dot, windows, [each.spacing for each in phases]):
+        if method := choose_method(planner, node, layer, dot, chosen, windows, [each.spacing for each in phases]):
             planner.precision = planner.precision if dot is method.dot else "bf16 widened"
-            plan_winograd(planner, layer, method, chosen, windows, padding, formula, tensors)
+            plan_winograd(planner, layer, method, dot, chosen, windows, padding, formula, tensors)
             continue
         launch = launch_depthwise if depthwise else launch_contraction
         weights = (

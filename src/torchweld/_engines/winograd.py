@@ -15,7 +15,6 @@ from .._codegen.formula import Formula, operand
 from .._fused import compute
 from .._fused.graph import Size, arguments, is_constant, shape_of
 from .._fused.sizes import SizeValues
-from .._kernels.contraction import Filters
 from .._kernels.machine import ceil_div
 from .._kernels.packing import pack_weights
 from .._kernels.patches import Axis, bind_grid, launch_points
@@ -23,7 +22,6 @@ from .._kernels.tile import best_tile
 from .._kernels.toom_cook import MOST_POINTS, Scheme, matrices
 from .._kernels.windows import Window
 from .._kernels.winograd import Method, cycles, launch_winograd, with_fetching
-from .._runtime.memory import round_up
 from .._runtime.views import View, dense_strides
 from . import filters
 from .constants import PAGES
@@ -38,6 +36,9 @@ _WORTHWHILE = 0.85  # of the direct kernel's time
 # the least that the layer's result then is.
 _USUAL_SIZES = {1: (48, 128), 2: (224, 7)}
 _TRAINING_BATCH = 8
+_LEAST_DENSITY = 0.75  # the share of a filter's weights that are not zero
+_NOTABLE = 1 / 16  # of a filter's largest weight
+_SHORT_DENOMINATOR = 256  # sums of such fractions are exact in the direct kernel
 
 
 def _methods(down: int, across: int, in_bf16: bool) -> Iterator[Method]:
@@ -98,18 +99,57 @@ def _usual(size: Size, rank: int) -> int:
         return least
 
 
+def _skips_a_channel(weight: torch.Tensor, peaks: torch.Tensor) -> torch.Tensor:
+    """The filters that ignore a channel on which another relies. They cannot tell of a no-data value in it."""
+    sizes = weight.flatten(2).abs().amax(2)
+    is_relied_on = (sizes > _NOTABLE * peaks[:, None]).any(0)
+    return ((sizes == 0) & is_relied_on).any(1)
+
+
+def _is_handmade(weight: torch.Tensor) -> torch.Tensor:
+    """Whether any filter has a structure that gives exact zeros, signs or counts, which learnt weights do not."""
+    rows = weight.flatten(1).float()
+    least, most = rows.aminmax(dim=1)
+    has_one_sign = (least >= 0) | (most <= 0)
+    is_sparse = rows.count_nonzero(1) < _LEAST_DENSITY * rows.shape[1]
+    is_short = (rows * _SHORT_DENOMINATOR).frac_().count_nonzero(1) == 0
+    is_used = (least != 0) | (most != 0)
+    is_odd = has_one_sign | is_sparse | is_short | _skips_a_channel(weight, torch.maximum(most, -least))
+    return ((is_used & is_odd) | ~(most - least).isfinite()).any().reshape(1)
+
+
+def _has_handmade_filters(planner: Planner, layer: Layer, taps: Sequence[range]) -> bool:
+    def judge(weight: torch.Tensor) -> torch.Tensor:
+        return _is_handmade(filters.chosen_taps(weight, taps))
+
+    if not is_constant(layer.weight) or not planner.constants.get(layer.weight, ("handmade", tuple(taps)), judge):
+        return False
+    # These steps must not serve other layers. Nor will theirs serve this one, which never has points.
+    planner.is_repeatable = False
+    return True
+
+
 def choose_method(
-    planner: Planner, node: Node, layer: Layer, dot: Dot, windows: Sequence[Window], spacing: Sequence[int]
+    planner: Planner,
+    node: Node,
+    layer: Layer,
+    dot: Dot,
+    taps: Sequence[range],
+    windows: Sequence[Window],
+    spacing: Sequence[int],
 ) -> Method | None:
     """`spacing` is that of the outputs which these windows give. `dot` is the direct kernel's."""
     columns, depth, *_ = planner.shape(layer.weight)
     if dot.sums != FP32.sums or len(windows) > 2 or depth < _LEAST_DEPTH or any(window.step != 1 for window in windows):
         return None
+    if node.meta.get("is_sensitive"):
+        return None
     sizes = [ceil_div(_usual(size, len(windows)), step) for size, step in zip(shape_of(node)[2:], spacing)]
     batch = 1 if is_constant(layer.weight) else _TRAINING_BATCH
     in_bf16, outputs = dot is BF16 and is_constant(layer.weight), (1, *sizes)[-2:]
     sizes_of_layer = batch, outputs, depth, columns // layer.groups
-    return _cheapest(planner.machine.isa.lanes, dot, in_bf16, _two(windows), *sizes_of_layer)
+    method = _cheapest(planner.machine.isa.lanes, dot, in_bf16, _two(windows), *sizes_of_layer)
+    return None if method is None or _has_handmade_filters(planner, layer, taps) else method
 
 
 def _unrounded(weight: Node) -> Node:
@@ -118,7 +158,9 @@ def _unrounded(weight: Node) -> Node:
     return arguments(weight)[1][0] if is_rounding and shape_of(arguments(weight)[1][0]) == shape_of(weight) else weight
 
 
-def _transformed(planner: Planner, layer: Layer, method: Method, taps: Sequence[range], flips: Sequence[bool]) -> View:
+def _packed_points(
+    planner: Planner, layer: Layer, method: Method, taps: Sequence[range], flips: Sequence[bool]
+) -> View:
     outputs, depth, *_ = planner.shape(layer.weight)
     groups, columns = layer.groups, outputs // layer.groups
     width = best_tile(planner.machine.isa, columns).width
@@ -134,13 +176,15 @@ def _transformed(planner: Planner, layer: Layer, method: Method, taps: Sequence[
         points = points.permute(0, 1, 4, 3, 2).flatten(2, 3).to(method.dot.source)
         return View.of_constant(pack_weights(filters.in_lanes(points, method.dot), width, PAGES))
 
-    if is_constant(layer.weight):
-        return planner.packed(
-            _unrounded(layer.weight), ("points", groups, width, method, tuple(taps), tuple(flips)), pack
-        )
-    # Packed, each panel is an image of its taps, with all its weights for channels.
-    plain, size = filters.packed(planner, layer, FP32, taps).panels, depth * width
-    images = groups * plain.shape[1]
+    form = "points", groups, width, method, tuple(taps), tuple(flips)
+    return planner.packed(_unrounded(layer.weight), form, pack)
+
+
+def _points_now(planner: Planner, plain: View, method: Method, taps: Sequence[range], flips: Sequence[bool]) -> View:
+    """From the direct kernel's panels. Each is an image of its taps, with all its weights for channels."""
+    groups, panels, _, depth, width = plain.shape
+    images, size, counts = groups * panels, depth * width, (1, *map(len, taps))[-2:]
+    down, across = (matrices(scheme).taps for scheme in method[:2])
     axes = [
         Axis(patches, scheme.taps, -1 if flipped else 1, count - 1 if flipped else 0, count, stride)
         for patches, scheme, flipped, count, stride in zip(
@@ -152,7 +196,7 @@ def _transformed(planner: Planner, layer: Layer, method: Method, taps: Sequence[
     target = View.new(torch.float32, shape, dense_strides(shape, (0, 2, 1, 3)))
     grid = bind_grid(source, images, axes, planner.filled(0, torch.float32, size))
     planner.steps.append(launch_points(planner.machine, grid, down, across, target))
-    packed = (*plain.shape[:2], method.points * method.pieces, depth, width)
+    packed = (groups, panels, method.points * method.pieces, depth, width)
     return target.restride(packed, dense_strides(packed))
 
 
@@ -166,20 +210,22 @@ def plan_winograd(
     planner: Planner,
     layer: Layer,
     method: Method,
+    dot: Dot,
     taps: Sequence[range],
     windows: Sequence[Window],
     padding: View,
     formula: Formula,
     tensors: Sequence[View],
 ) -> None:
-    """`tensors` are the source, the epilogue's operands and the result, in groups."""
+    """`tensors` are the source, the epilogue's operands and the result, in groups. `dot` is the direct kernel's."""
     flips = [window.dilation < 0 for window in _two(windows)]
-    forwards = [
-        w._replace(dilation=-w.dilation, start=w.start + (w.taps - 1) * w.dilation) if w.dilation < 0 else w
-        for w in _two(windows)
-    ]
-    panels = _transformed(planner, layer, method, taps, flips)
+    direct = filters.packed(planner, layer, dot, taps)
+    if is_constant(layer.weight):
+        points = _packed_points(planner, layer, method, taps, flips)
+    else:
+        plain = direct if dot is FP32 else filters.packed(planner, layer, FP32, taps)
+        points = _points_now(planner, plain.panels, method, taps, flips)
     source, *operands, result = map(_as_plane, tensors)
-    starts = filters.starts(planner, layer, taps, round_up(result.shape[-1], panels.shape[-1]), torch.float32)
-    work = source, forwards, padding, Filters(panels, starts, method.dot), formula, operands, result
-    planner.steps.append(launch_winograd(planner.machine, *work, method))
+    work = source, _two(windows), padding, direct, formula, operands, result
+    # `choose_method` has looked at the values of constant weights.
+    planner.steps.append(launch_winograd(planner.machine, *work, method, points, is_dense=is_constant(layer.weight)))

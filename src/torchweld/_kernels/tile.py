@@ -127,7 +127,7 @@ def call_tile(table: Pointer, rows: Value, *arguments: Number | Pointer) -> None
 class EvenTiles:
     """Cuts rows into tiles that differ by at most one row, since a tile of one or two rows starves the multipliers."""
 
-    def __init__(self, rows: Value, most: int) -> None:
+    def __init__(self, rows: Value, most: Number) -> None:
         self.count = (rows + (most - 1)) // most
         self._least, self._longer = rows // self.count, rows % self.count
 

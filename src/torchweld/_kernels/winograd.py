@@ -1,4 +1,7 @@
-"""Convolution with fewer multiplications. A task transforms patches, multiplies and transforms back, in its cache."""
+"""Convolution with fewer multiplications. A task transforms patches, multiplies and transforms back, in its cache.
+
+A patch for which that was not accurate is done again by the plain definition.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from .._codegen.control import lanes, loop, when
-from .._codegen.dots import FP32, Dot
+from .._codegen.dots import BF16, FP32, Dot
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Span, stack_array
 from .._codegen.values import Value, smaller
@@ -20,7 +23,9 @@ from .._runtime.memory import CACHE_LINE, round_up
 from .._runtime.views import View
 from .access import offset_of, share, unravel
 from .contraction import Filters
+from .direct_patch import Direct, bind_direct, emit_direct
 from .machine import Machine, ceil_div, l2_bytes
+from .patch_range import Patch, RangeTest
 from .patches import Axis, Corner, Grid, bind_grid, corners, emit_points
 from .tile import EvenTiles, TileShape, call_tile, tile_shape, tile_table
 from .toom_cook import Scheme, matrices, transform
@@ -60,6 +65,7 @@ class _Args(NamedTuple):
     pitch: Int  # from one patch's points to the next one's
     points_at: Int  # in the scratch, after the table
     sums_at: Int
+    direct: Direct
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,7 @@ class Winograd:
     across: Scheme
     shape: TileShape
     epilogue: Epilogue
+    test: RangeTest
 
     def emit(self, args: _Args, task: Value, scratch: Pointer) -> None:
         width, dot, points = self.shape.width, self.shape.dot, self.down.points * self.across.points
@@ -100,16 +107,31 @@ class Winograd:
                     *((block + steps * width).view(torch.uint8) + index * steps * pace, pace, block),
                 )
             with corners(grid, first, stop - first) as (row, corner):
-                self._finish(args, sums + row * sums_pitch, group, corner, panel * width)
+                patch = self._transform_back(args, sums + row * sums_pitch, group, panel * width)
+                with when(self.test.fails(patch, functools.partial(self._is_inside, args, corner))):
+                    size, place = (self.down.outputs, self.across.outputs), group * panels + panel
+                    emit_direct(args.direct, grid, corner, size, place, width, patch.bias, patch.outputs, scratch)
+                self._finish(args, patch.outputs, group, corner, panel * width)
 
-    def _finish(self, args: _Args, sums: Pointer, group: Value, corner: Corner, left: Value) -> None:
+    def _transform_back(self, args: _Args, sums: Pointer, group: Value, left: Value) -> Patch:
         width, high, wide = self.shape.width, self.down.points, self.across.points
         outputs = stack_array(torch.float32, self.down.outputs * self.across.outputs * width)
+        bias = args.starts + (group * args.group_starts + left)
         with loop(0, width, lanes()) as lane:
             patch = [[sums[Span(lane + (y * wide + x) * width, lanes())] for x in range(wide)] for y in range(high)]
-            start = args.starts[Span(group * args.group_starts + left + lane, lanes())]
+            start = bias[Span(lane, lanes())]
             for at, value in enumerate(transform(matrices(self.down).outputs, matrices(self.across).outputs, patch)):
                 outputs[Span(lane + at * width, lanes())] = value + start
+        return Patch(outputs, bias, sums)
+
+    def _is_inside(self, args: _Args, corner: Corner, output: Value) -> Value:
+        high, wide = args.grid.axes
+        y = corner.top + output // self.across.outputs * high.dilation
+        x = corner.left + output % self.across.outputs * wide.dilation
+        return (y < args.outputs[0]) & (x < args.outputs[1])
+
+    def _finish(self, args: _Args, outputs: Pointer, group: Value, corner: Corner, left: Value) -> None:
+        width = self.shape.width
         (image, top, first), (high_step, wide_step) = corner, (axis.dilation for axis in args.grid.axes)
         origins = [t.start + (t.group * group + offset_of([image, top, first], t.pixels[1:])) for t in args.tensors]
         steps = [(t.pixels[2] * high_step, t.pixels[3] * wide_step) for t in args.tensors]
@@ -182,6 +204,19 @@ def grid_of(source: View, windows: Sequence[Window], method: Method, outputs: Se
     return bind_grid(source, source.shape[0], axes, padding)
 
 
+def _forwards(window: Window) -> Window:
+    """The same inputs, from the first to the last."""
+    if window.dilation > 0:
+        return window
+    return window._replace(dilation=-window.dilation, start=window.start + (window.taps - 1) * window.dilation)
+
+
+def _range_test(method: Method, width: int, is_dense: bool) -> RangeTest:
+    """Among more outputs, chance gives a wider range. Points in bf16 leave less room for one."""
+    outputs = method.down.outputs * method.across.outputs
+    return RangeTest(outputs, width, outputs * (4 if method.dot is BF16 else 8), is_dense)
+
+
 def launch_winograd(
     machine: Machine,
     source: View,
@@ -192,12 +227,18 @@ def launch_winograd(
     operands: Sequence[View],
     result: View,
     method: Method,
+    points: View,
+    is_dense: bool,
 ) -> Launch:
-    """As `launch_contraction`, for two windows that step by one. The filters have a tap for each point and piece."""
-    weights, starts, dot = filters
+    """As `launch_contraction`, for two windows that step by one.
+
+    `points` are the filters transformed, with a tap for each point and piece. `is_dense` is as in `RangeTest`.
+    """
+    weights, starts, dot = points, filters.starts, method.dot
     (groups, panels, _, _, width), depth, skew = weights.shape, source.shape[-1], _SKEW * dot.group
     shape, outputs = tile_shape(machine.isa, width // machine.isa.lanes, dot), result.shape[2:4]
-    grid = grid_of(source.restride(source.shape[1:], source.strides[1:]), windows, method, outputs, padding)
+    forwards = [_forwards(window) for window in windows]
+    grid = grid_of(source.restride(source.shape[1:], source.strides[1:]), forwards, method, outputs, padding)
     tensors, epilogue = bind_epilogue(formula, operands, result)
     patches, spare = math.prod(grid.sizes), (method.pieces - 1) * grid.sizes[-1]
     tasks = (groups, *_cut(machine, method, shape, groups, patches, spare, depth, panels))
@@ -205,6 +246,8 @@ def launch_winograd(
     points_at = round_up(8 * (height + spare), CACHE_LINE)
     sums_at = points_at + dot.source.itemsize * pitch * (height + spare)
     layer = weights, starts, starts.strides[0], method.pieces, depth, result.shape[-1], tile_table(machine.isa, shape)
-    args = _Args(grid, source.strides[0], tensors, outputs, *layer, tasks, pitch, points_at, sums_at)
-    scratch = sums_at + 4 * height * (method.points * width + _SKEW)
-    return Launch(Winograd(method.down, method.across, shape, epilogue), args, math.prod(tasks), scratch)
+    test = _range_test(method, width, is_dense)
+    direct_at = sums_at + 4 * height * (method.points * width + _SKEW)
+    direct, scratch = bind_direct(machine.isa, windows, filters, test.outputs, direct_at)
+    args = _Args(grid, source.strides[0], tensors, outputs, *layer, tasks, pitch, points_at, sums_at, direct)
+    return Launch(Winograd(method.down, method.across, shape, epilogue, test), args, math.prod(tasks), scratch)
