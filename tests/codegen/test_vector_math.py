@@ -26,7 +26,9 @@ def test_against_float64(isa, name):
     args = (apply(name, operand(0, torch.float32)), [x], x.shape, (), False)
     actual = run(compute.rows, *args, spec=Spec(tuple(x.shape), x.dtype), isa=isa).result
     expected = getattr(torch, name)(x.double()).float()
-    floor = 1e-13 if name in ("sin", "cos") else 2 * _TINY  # pi has only float64's digits
+    if name == "sigmoid":  # torch's is zero where its exp overflows
+        expected[x.sigmoid() == 0] = 0
+    floor = 1e-13 if name in ("sin", "cos") else 3e-45  # pi has only float64's digits
     torch.testing.assert_close(actual, expected, rtol=RELATIVE_ERRORS[name], atol=floor, equal_nan=True)
     assert torch.equal(actual[x == 0].signbit(), expected[x == 0].signbit())
 
@@ -37,3 +39,10 @@ def test_the_normal_distribution_is_near_and_reaches_its_limits(isa):
     actual = run(compute.rows, *args, spec=Spec(tuple(x.shape), x.dtype), isa=isa).result
     torch.testing.assert_close(actual, torch.special.ndtr(x.double()).float(), rtol=0, atol=2e-7, equal_nan=True)
     assert torch.equal(actual[x.abs() > 12], (x[x.abs() > 12] > 0).float())
+
+
+def test_tanh_is_rounded_to_nearest_where_it_saturates(isa):
+    x = torch.linspace(7, 10, 301)
+    args = (apply("tanh", operand(0, torch.float32)), [x], x.shape, (), False)
+    actual = run(compute.rows, *args, spec=Spec(tuple(x.shape), x.dtype), isa=isa).result
+    assert torch.equal(actual, x.double().tanh().float())

@@ -52,6 +52,7 @@ PRIMITIVES = {
     "fma": Primitive(lambda a, b, c: a * b + c, fma),
     "byte": Primitive(lambda x: x.nan_to_num().round().clamp(0, 255).to(torch.uint8), nearest_byte, 4),
     "finite": Primitive(_checked_finite, lambda x: x, 2),  # `emit_term` adds the check
+    "unless_infinite": Primitive(lambda x, _: x, lambda x, _: x, 2),  # `emit_term` checks the second
     "neg": Primitive(operator.neg, operator.neg),
     "abs": Primitive(torch.abs, abs),
     "and": Primitive(operator.and_, operator.and_),
@@ -90,6 +91,8 @@ def emit_term(term: Formula, args: list[Value], mask: Value | None) -> Value:
         return args[0].to(term.dtype)
     if term.op == "finite":
         fault_if(~(abs(args[0]) < math.inf), mask)
+    if term.op == "unless_infinite":
+        fault_if(args[1].eq(math.inf), mask)
     if term.op == "nonzero":
         fault_if(args[0].eq(0), mask)
     return PRIMITIVES[term.op].emit(*args)

@@ -16,7 +16,6 @@ from .values import Number, Value, call_named, fma, fold_lanes, intrinsic, large
 
 _LN2_HIGH = float(np.float32(math.log(2)))
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_LEAST_NORMAL_EXPONENT = -87.3
 _ERF_IS_ONE = 4.0
 
 
@@ -46,13 +45,6 @@ def exp(x: Value) -> Value:
     n, p = _split_exponential(smaller(89.0, where(vanishes, 0.0, x)))
     first = _two_to(n >> 1)
     return where(vanishes, 0.0, fma(p, first, first) * _two_to(n - (n >> 1)))
-
-
-def exp_of_negative(x: Value) -> Value:
-    """A cheaper exp for x <= 0, which gives zero in place of a subnormal."""
-    n, p = _split_exponential(larger(_LEAST_NORMAL_EXPONENT, x))
-    scale = _two_to(n)
-    return where(x < _LEAST_NORMAL_EXPONENT, 0.0, fma(p, scale, scale))
 
 
 @functools.cache
@@ -100,12 +92,16 @@ def expm1(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     grown = _bounded_expm1(smaller(20.0, abs(x) * 2.0))
-    return intrinsic("copysign", grown / (grown + 2.0), x)
+    is_high = grown > 2.0  # then by its distance from one, which `1 - tanh(x)` needs to the last bit
+    part = where(is_high, 2.0, grown) / (grown + 2.0)
+    return intrinsic("copysign", where(is_high, 1.0 - part, part), x)
 
 
 def sigmoid(x: Value) -> Value:
-    small = exp_of_negative(-abs(x))
-    return where(x < 0.0, small, 1.0) / (small + 1.0)
+    """1 / (1 + exp(-x)), as torch has it: subnormal in the tail, and zero from where exp overflows."""
+    n, p = _split_exponential(larger(-80.0, smaller(89.0, -x)))
+    half = _two_to(n - 1)  # 2**128 is no float
+    return 1.0 / fma(fma(p, half, half), 2.0, 1.0)
 
 
 @functools.cache

@@ -211,5 +211,5 @@ class Plan:
 
 def _refusal(fault: Exception) -> Refusal:
     if isinstance(fault, IndexFault):
-        return Refusal("an index is out of range, a divisor is 0, or an int8 layer met NaN or infinity")
+        return Refusal("an index is out of range, a divisor is 0, a norm met huge values, or int8 met NaN or infinity")
     return Refusal("a factorization failed, which the model may catch")

@@ -15,7 +15,7 @@ import torch
 from .._codegen.control import fault_if, lanes, loop, repeat_while, span_groups, spans
 from .._codegen.formula import REDUCTIONS, Formula
 from .._codegen.memory import SCALAR, Pointer, Span, Variable
-from .._codegen.primitives import cost_of, emit_term
+from .._codegen.primitives import PRIMITIVES, cost_of, emit_term
 from .._codegen.values import Value, constant, fold_lanes, smaller, unify, where
 from .._codegen.vector_math import maximum, minimum
 from .._runtime.launch import Int, Launch, Memory
@@ -78,6 +78,12 @@ def _reduction(term: Formula) -> tuple[Callable[[Value, Value], Value], Value]:
     return (maximum, constant(least, dtype)) if term.op == "amax" else (minimum, constant(most, dtype))
 
 
+def _mean(total: Value, count: Value, dtype: torch.dtype) -> Value:
+    """Infinite if the sum does not fit the dtype, as in torch."""
+    rounded = total.to(dtype)
+    return where(abs(rounded).eq(math.inf), rounded, (total / count.to(total.dtype)).to(dtype))
+
+
 @dataclass(frozen=True)
 class Rows:
     formula: Formula
@@ -123,8 +129,9 @@ class Rows:
                         total.value = combine(total.value, value.spread(lanes()))
             for term, total in totals.items():
                 value = fold_lanes(_reduction(term)[0], total.value) if self.reduces_lanes else total.value
-                known[term] = (value / args.count.to(value.dtype) if term.op == "mean" else value).to(term.dtype)
+                known[term] = _mean(value, args.count, term.dtype) if term.op == "mean" else value.to(term.dtype)
             pending = [term for term in pending if term not in known]
+            self._add_statistics(known, single)
 
         def write(rows: list[Pointer], span: Span) -> None:
             value = self._evaluate(self.formula, args, rows, span, known)
@@ -136,6 +143,14 @@ class Rows:
                     write(rows, span)
         else:
             write(starts, single)
+
+    def _add_statistics(self, known: dict[Formula, Value], span: Span) -> None:
+        """Terms that follow from the reductions alone are computed once. LLVM would leave their checks in the loop."""
+        for term in self.formula.terms:
+            varying = [arg for arg in term.args if arg.op != "constant"]
+            is_plain = term.op in PRIMITIVES or term.op == "cast"
+            if is_plain and term not in known and varying and all(arg in known for arg in varying):
+                known[term] = term.fold(lambda each, inputs: emit_term(each, inputs, span.mask), known)
 
     @contextmanager
     def _reduced_axes(self, args: _Args, starts: list[Pointer]) -> Iterator[list[Pointer]]:

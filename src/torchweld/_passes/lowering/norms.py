@@ -13,10 +13,10 @@ from torch.fx import Node
 from ..._codegen.formula import Formula, apply
 from ..._fused.graph import Size, dtype_of, shape_of
 from .builder import Builder, Declined, lowers
-from .reductions import variance_of
 
 aten = torch.ops.aten
 _mean = partial(apply, "mean")
+_LONGEST_ROW = 2.0**28  # whose sum of squares is shown not to overflow
 
 
 def _require_dtypes(x: Node, *parameters: Node | None) -> None:
@@ -30,18 +30,28 @@ def _inverse_root(variance: Formula, eps: Any) -> Formula:
     return 1 / apply("sqrt", variance + eps)
 
 
+def _scale(mean: Formula, variance: Formula, eps: Any) -> Formula:
+    """Where torch's sum of squares may overflow, its order decides between zero and NaN. Such calls go to eager."""
+    return apply("unless_infinite", _inverse_root(variance, eps), (mean * mean + variance) * _LONGEST_ROW)
+
+
+def _scale_of(x: Formula, eps: Any) -> Formula:
+    centred = x - _mean(x)
+    return _scale(_mean(x), _mean(centred * centred), eps)
+
+
 def _affine(x: Formula, weight: Formula | None, bias: Formula | None) -> Formula:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
 
 
 def _normalized(x: Formula, weight: Formula | None, bias: Formula | None, eps: Any) -> Formula:
-    return _affine((x - _mean(x)) * _inverse_root(variance_of(x), eps), weight, bias)
+    return _affine((x - _mean(x)) * _scale_of(x, eps), weight, bias)
 
 
 def _with_statistics(b: Builder, x: Node, weight: Any, bias: Any, eps: Any, axes: Sequence[int]) -> list[Node]:
     _require_dtypes(x, weight, bias)
-    statistics = (lambda value, _: _mean(value), lambda value, eps: _inverse_root(variance_of(value), eps))
+    statistics = (lambda value, _: _mean(value), _scale_of)
     return [
         b.map(_normalized, x, weight, bias, eps, axes=axes),
         *(
@@ -109,7 +119,7 @@ def group_norm(
 
     mean = group_mean(lambda value: value, x)
     variance = group_mean(lambda value, mean: (value - mean) * (value - mean), x, spread(mean))
-    inverse = wide(_inverse_root, variance, eps)
+    inverse = wide(_scale, mean, variance, eps)
     parameters = (per_channel(b, x, vector) for vector in (weight, bias))
     result = b.map(
         lambda v, m, scale, *rest: _affine((v - m) * scale, *rest), x, spread(mean), spread(inverse), *parameters

@@ -11,11 +11,13 @@ import torch
 from torch.fx import Node
 
 from ..._codegen.formula import Formula, apply, operand, select
-from ..._fused.graph import dtype_of, shape_of
-from .builder import Builder, Declined, lowers, positive_axes, working_dtype
+from ..._fused import compute, movement
+from ..._fused.graph import Size, arguments, dtype_of, shape_of
+from .builder import RULES, Builder, Declined, lowers, positive_axes, working_dtype
 from .rehearsal import rehearse
 
 aten = torch.ops.aten
+_WIDE = torch.float64
 
 
 def _axes(axes: Any, x: Node) -> tuple[int, ...]:
@@ -66,32 +68,52 @@ for _kind, _extreme, _place, _test in (
     lowers(_test)(partial(_logical, _kind))
 
 
-def variance_of(x: Formula) -> Formula:
-    centred = x - apply("mean", x)
-    return apply("mean", centred * centred)
+def _count(axes: Any, x: Node) -> Size:
+    return math.prod(shape_of(x)[axis] for axis in _axes(axes, x))
 
 
 @lowers(aten.var.correction)
 def variance(b: Builder, x: Node, axes: Any = None, *, correction: Any = None, keepdim: bool = False) -> Node:
-    count = math.prod(shape_of(x)[axis] for axis in _axes(axes, x))
-    freedom = count - (1 if correction is None else correction)
+    """In float64, as torch does it, so that no square overflows or vanishes."""
 
-    def corrected(value: Formula, count: Any, freedom: Any) -> Formula:
-        limited = apply("at_least", freedom, 0) if isinstance(freedom, Formula) else max(freedom, 0)
-        return variance_of(value) * count / limited
+    def corrected(value: Formula, freedom: Any) -> Formula:
+        limited = apply("at_least", freedom, 0).to(_WIDE) if isinstance(freedom, Formula) else max(freedom, 0)
+        centred = value.to(_WIDE) - apply("mean", value.to(_WIDE))
+        return apply("sum", centred * centred) / limited
 
-    return _reduce(b, corrected, x, axes, count, freedom)
+    return _reduce(b, corrected, x, axes, _count(axes, x) - (1 if correction is None else correction))
 
 
 @lowers(aten.var_mean.correction)
 def variance_and_mean(b: Builder, x: Node, axes: Any = None, **options: Any) -> list[Node]:
-    return [variance(b, x, axes, **options), _plain("mean", b, x, axes)]
+    def running_mean(value: Formula, last: Formula) -> Formula:
+        """torch updates the mean value by value, so any value after an infinite one makes it NaN."""
+        infinities = [apply("abs", each).eq(math.inf).to(each.dtype) for each in (value, last)]
+        return select(apply("sum", infinities[0]) > infinities[1], math.nan, apply("mean", value.to(_WIDE)))
+
+    last = x
+    for axis in _axes(axes, x):
+        last = b.narrow(last, axis, shape_of(x)[axis] - 1, 1)
+    return [variance(b, x, axes, **options), _reduce(b, running_mean, x, axes, last)]
+
+
+@lowers(aten.sqrt.default)
+def root(b: Builder, x: Node) -> Node:
+    """`std` is traced as the root of a variance. It takes that before the rounding to float32, which may overflow."""
+    source = arguments(x)[0] if x.target is movement.reshape else x
+    if b.operators in (("std",), ("std_mean",)) and source.target is compute.rows:
+        rounded, *rest = arguments(source)
+        if rounded.op == "cast" and rounded.args[0].dtype == _WIDE:
+            return b.reshape(b.rows(apply("sqrt", rounded.args[0]).to(rounded.dtype), *rest), b.result.shape)
+    return RULES[aten.sqrt](b, x)
 
 
 @lowers(aten.linalg_vector_norm)
 def vector_norm(b: Builder, x: Node, order: float = 2, axes: Any = None, keepdim: bool = False, **_: Any) -> Node:
     def norm(value: Formula) -> Formula:
         size = apply("abs", value)
+        if order and _count(axes, x) == 1:  # torch takes no power then, so nothing overflows
+            return apply("sum", size)
         if order == 2:
             return apply("sqrt", apply("sum", value * value))
         if order in (0, 1):
