@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.platforms.emulator import ARM_ROWS, emulating
 from tests.platforms.toolchain import Toolchain
+from tests.support import last_call
 from torchweld._codegen.isa import ISAS
 
 # No deadline, since an example may compile a kernel.
@@ -26,6 +27,12 @@ def temporary_cache(tmp_path_factory):
         patch.setenv("TORCHWELD_CACHE", str(tmp_path_factory.mktemp("cache")))
         # Inductor would reuse code that it wrote for another vector width, if the folder outlives the CPU.
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def record_last_calls():
+    with last_call.recording():
         yield
 
 

@@ -15,8 +15,8 @@ from ._frontend import accounts, backend
 from ._frontend.clone import independent_copy
 from ._frontend.drivers import drivers_of, install_drivers
 from ._frontend.forward import forwards_of, install
+from ._frontend.guards.weights import reread
 from ._frontend.python_runs import isa_or_warn
-from ._frontend.writes import note_writes
 from ._quant.error import warn_if_large
 from ._quant.observers import OBSERVERS
 from ._quant.recipe import Recipe
@@ -122,14 +122,11 @@ def recipe_of(fast: nn.Module) -> Recipe:
 
 
 def refresh(fast: nn.Module) -> None:
-    """Makes the next call read the model afresh, after changes that torch does not count.
-
-    Those are writes through `.data` or NumPy, and writes to tensors that were made under `inference_mode`.
-    """
+    """Makes the next call read the model afresh. Only a write through a raw pointer can need it."""
     _require_optimized(fast, "refresh")
-    note_writes([*fast.parameters(), *fast.buffers()])
+    reread([*fast.parameters(), *fast.buffers()])
     for forward in forwards_of(fast).values():
-        note_writes(forward.tensors())
+        reread(forward.tensors())
         forward.forget_traces()
 
 

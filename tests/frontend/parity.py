@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import torchweld
+from tests.support import last_call
 
 
 def with_torch_compile(model):
@@ -70,7 +71,8 @@ def reasons(fast):
 
 
 def assert_kernels_ran(fast):
-    assert any(step.engine == "native" for step in torchweld.explain(fast).steps), reasons(fast)
+    """In the latest call."""
+    assert last_call.native_runs(fast), reasons(fast)
 
 
 def assert_only_kernels_ran(fast):

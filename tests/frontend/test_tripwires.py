@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torchweld
-from torchweld._frontend import tripwires
+from torchweld._frontend.guards import tripwires
 
 TENSOR_CHANGES = {
     "in place": lambda p: p.mul_(2),
@@ -31,11 +31,17 @@ def test_a_tensor_trips_the_wire_when_changed_but_not_when_read(change):
 
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="dicts have no version")
 @pytest.mark.parametrize(
-    "change", [lambda m: m.eval(), lambda m: delattr(m, "training"), lambda m: m.register_forward_hook(print)]
+    "change",
+    [
+        lambda m: m.eval(),
+        lambda m: delattr(m, "training"),
+        lambda m: m.register_forward_hook(print),
+        lambda m: setattr(m, "__class__", torch.nn.Tanh),
+    ],
 )
 def test_a_dict_trips_the_wire_when_changed_but_not_when_read(change):
     module = torch.nn.ReLU()
-    wire = tripwires.on_dicts([vars(module), module._forward_hooks])
+    wire = tripwires.on_objects([vars(module), module._forward_hooks], [module])
     module(torch.ones(1))
     assert wire.is_intact()
     change(module)

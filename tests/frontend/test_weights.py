@@ -45,6 +45,7 @@ SHARED_CHANGES = {
     "sgd": step(torch.optim.SGD),
     "fused adam": step(torch.optim.Adam, fused=True),
     "statistics": gather_statistics,
+    "uncounted statistics": gather_statistics_uncounted,
 }
 OWN_CHANGES = {
     "assign": lambda model: model.load_state_dict(convnet().state_dict(), assign=True),
@@ -91,27 +92,12 @@ def test_replacing_the_weights_often_stays_on_kernels():
     assert torchweld.explain(fast).fallbacks == []
 
 
-@both_entry_points
-@torch.no_grad()
-def test_refresh_shows_uncounted_writes(entry):
-    model = convnet()
-    fast = entry(model)
-    fast(images())
-    model[0].weight.data.mul_(2)
-    model[4].weight.detach().numpy()[0] = 1
-    gather_statistics_uncounted(model)
-    torchweld.refresh(fast)
-    assert_same_call(fast, model, images())
-    assert_kernels_ran(fast)
-
-
 def test_a_model_built_under_inference_mode():
     with torch.inference_mode():
         model = convnet()
         fast = torchweld.optimize(model)
         assert_same_call(fast, model, images())
         model[0].weight.mul_(2)
-        torchweld.refresh(fast)
         assert_same_call(fast, model, images())
     with torch.no_grad():
         assert_same_call(fast, model, images())

@@ -89,6 +89,13 @@ def test_in_training_bf16_inputs_give_bf16(layer):
     assert_agrees(result, copy.deepcopy(layer)(x.cpu()), 0.02)
 
 
+@pytest.mark.parametrize("target", [lambda x: x * 2 + 1, nn.AvgPool2d(2).eval()], ids=["function", "frozen module"])
+def test_in_training_scripted_code_keeps_fp32_digits(target):
+    steps = torch.arange(1001.0, 1009).view(1, 2, 2, 2)
+    with ipex.AutoMixPrecision(ipex.AmpConf(BF16), "training"):
+        assert_agrees(ipex.jit.script(target)(steps.to(DEVICE)), target(steps), 0)
+
+
 def test_in_training_an_fp32_operand_keeps_its_digits():
     steps = torch.arange(1001.0, 1009).view(1, 2, 2, 2)
     with ipex.AutoMixPrecision(ipex.AmpConf(BF16), "training"):

@@ -60,14 +60,14 @@ def captures_of(fast: nn.Module, forward: Forward) -> list[Capture]:
     )
     trains = any(module.training for module in fast.modules())
     require(not trains, "it is in train mode: call .eval(), run it on an example, and save it then")
-    state = forward._state()
-    require(not state.in_python, f"it has no graph of its own ({state.in_python}). {_INSTEAD}")
-    calls = [call for call in state.calls.values() if isinstance(call, Compiled)]
-    found = sorted(
-        (each for call in calls for each in _of_call(call, state.snapshot.tensors)), key=lambda each: each[0]
-    )
-    obstacles = [str(call) for call in state.calls.values() if not isinstance(call, Compiled)]
-    if any(variant.trace.structure.type is Outcome for call in calls for variant in call._variants):
+    in_python = forward.captures.why_in_python()
+    require(not in_python, f"it has no graph of its own ({in_python}). {_INSTEAD}")
+    current = [entry.call for entry in forward.captures.current()]
+    calls = [call for call in current if isinstance(call, Compiled)]
+    found = sorted((each for call in calls for each in _of_call(call)), key=lambda each: each[0])
+    obstacles = [str(call) for call in current if not isinstance(call, Compiled)]
+    obstacles += [variant.mismatch for call in calls for variant in call.variants if variant.mismatch]
+    if any(variant.trace.structure.type is Outcome for call in calls for variant in call.variants):
         obstacles.append("it takes or returns a key-value cache, as in generate")
     if not found:
         raise ModelFileError(_why_none(fast, obstacles or list(forward.python.seconds)))
@@ -88,11 +88,12 @@ def _why_none(fast: nn.Module, reasons: list[str]) -> str:
     )
 
 
-def _of_call(call: Compiled, state: Sequence[torch.Tensor]) -> Iterator[tuple[bool, Capture]]:
+def _of_call(call: Compiled) -> Iterator[tuple[bool, Capture]]:
     """With whether gradients were on."""
-    function: Any = call._function
-    for variant in call._variants:
-        if variant.trace.structure.type is Outcome:
+    function: Any = call.function
+    state = function.state
+    for variant in call.variants:
+        if variant.trace.structure.type is Outcome or variant.mismatch:
             continue
         kind: Any = variant.kind
         gradients, autocast, default_dtype, *_ = kind[0]
@@ -104,7 +105,7 @@ def _of_call(call: Compiled, state: Sequence[torch.Tensor]) -> Iterator[tuple[bo
         planned = [plan.sizes for planned_variant, _, plan in list(call.plans.values()) if planned_variant is variant]
         known = planned[0] if planned else _some_sizes(traced)
         example = [list(known.shape(spec.shape)) for spec in inputs] if known else None
-        capture = Capture(traced, function, function._template, state, inputs, autocast or None, default_dtype, example)
+        capture = Capture(traced, function, function.template, state, inputs, autocast or None, default_dtype, example)
         yield gradients is not None, capture
 
 

@@ -47,7 +47,7 @@ class Runner:
         """The caller holds the model's lock. Raises Refusal if these sizes have no program."""
         if self._fused is None and not packed.has_mark(mark := f"rehearsed-{self._number}"):
             # Kernels trust the graph's types, so ATen confirms them first. This changes no tensor.
-            with plain_torch(), torch.random.fork_rng([]):
+            with plain_torch(), torch.random.fork_rng([], self.saved.trace.is_random):
                 self.interpreter(sizes).run(values)
             packed.set_mark(mark)
         with plain_torch(), blaming(self._origin):

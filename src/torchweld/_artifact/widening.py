@@ -87,7 +87,7 @@ def _traced_at(capture: Capture, example: Shapes, shapes: Shapes) -> Capture | N
             return None  # the model fixes this size, and one more value of it serves nobody
         # Stand-ins accept shapes that real tensors refuse, so eager has the last word. Any error is its "no".
         tensors = [tensor.clone() if at in traced.written else tensor for at, tensor in enumerate(tensors)]
-        with contextlib.suppress(Exception), torch.random.fork_rng([]):
+        with contextlib.suppress(Exception), torch.random.fork_rng([], traced.is_random):
             capture.function(tensors[: len(inputs)], tensors[len(inputs) :], None)
             return replace(capture, trace=traced, inputs=specs, example=shapes)
     return None

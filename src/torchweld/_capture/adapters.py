@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 
-class _Adapter(NamedTuple):
-    to_host: Callable[[Tensor], Tensor]
+class Adapter(NamedTuple):
+    to_host: Callable[[Tensor], Tensor]  # these two give a tensor over the same memory
     from_host: Callable[[Tensor], Tensor]
+    stamp_of: Callable[[Tensor], object]
+    note_write: Callable[[Tensor], object]
 
 
-_adapters: dict[str, _Adapter] = {}
+_adapters: dict[str, Adapter] = {}
 
 
-def register(device_type: str, to_host: Callable[[Tensor], Tensor], from_host: Callable[[Tensor], Tensor]) -> None:
-    """Both functions give a tensor over the same memory."""
-    _adapters[device_type] = _Adapter(to_host, from_host)
+def register(device_type: str, adapter: Adapter) -> None:
+    _adapters[device_type] = adapter
 
 
 def is_adapted(device: torch.device) -> bool:
@@ -36,3 +37,12 @@ def to_host(value: Any) -> Any:
 
 def from_host(tensor: Tensor, device_type: str) -> Tensor:
     return tensor if device_type == "cpu" else _adapters[device_type].from_host(tensor)
+
+
+def stamp_of(tensor: Tensor) -> object:
+    """The same object until the tensor is written."""
+    return _adapters[tensor.device.type].stamp_of(tensor)
+
+
+def note_write(tensor: Tensor) -> None:
+    _adapters[tensor.device.type].note_write(tensor)

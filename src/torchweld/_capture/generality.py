@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -51,24 +49,6 @@ def matching_sizes(attention: Callable[..., Any]) -> Callable[..., Any]:
         return attention(query, key, value, attn_mask, *args, **kwargs)
 
     return attend if torch.__version__ >= "2.14" else attention
-
-
-def ignoring_idle_length_checks(truth: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    """transformers asks `length > 1 and mask is None and is_causal`, which would give length one a trace of its own.
-
-    Where a later term is false, the first may as well be true.
-    """
-
-    def answer(condition: Any) -> bool:
-        caller = sys._getframe(1)
-        if caller.f_globals.get("__name__") == "transformers.integrations.sdpa_attention":
-            names, test = caller.f_locals, condition.node.expr
-            is_idle = names.get("is_causal") is False or names.get("attention_mask") is not None
-            if is_idle and "is_causal" in names and isinstance(test, sympy.StrictGreaterThan) and test.rhs == 1:
-                return True
-        return truth(condition)
-
-    return answer
 
 
 def keeping_shape(reshape: Callable[..., Any]) -> Callable[..., Any]:

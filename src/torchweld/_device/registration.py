@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._capture import adapters
 from . import accelerated, autocast, backend, composites, inductor, mixed_devices, shortcuts, storages, tiny, transforms
-from .memory import CPU, NAME, borrowed, is_ours, on_device, on_host, with_cpu_kernel
+from .memory import CPU, NAME, borrowed, is_ours, memory_of, on_device, on_host, with_cpu_kernel
 from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten, has_kernel, with_kernel_for
 from .plain import Kernel, as_tensor, plain_kernel, up
 from .switches import switches
@@ -88,5 +88,11 @@ def register() -> list[torch.library.Library]:
     storages.register()
     inductor.register()
     transforms.register()
-    adapters.register(NAME, on_host, lambda tensor: on_device(tensor, switches.auto_dnnl))
+    adapter = adapters.Adapter(
+        to_host=on_host,
+        from_host=lambda tensor: on_device(tensor, switches.auto_dnnl),
+        stamp_of=lambda tensor: memory_of(tensor).stamp(),
+        note_write=lambda tensor: memory_of(tensor).before_write(),
+    )
+    adapters.register(NAME, adapter)
     return [operators, fallbacks]

@@ -11,14 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from .._capture.errors import TraceFailed, Uncapturable
-from .._engines.constants import Refusal
-from .._frontend import arguments
+from .._capture.errors import Uncapturable
 from .._frontend.clone import STAND_IN, independent_copy
-from .._frontend.compiled import Compiled
-from .._frontend.forward import Forward, install
-from .._frontend.python_runs import booked, is_transformed, isa_or_warn
-from .._frontend.writes import note_writes
+from .._frontend.forward import NOT_RUN, Forward, install
+from .._frontend.python_runs import is_transformed, isa_or_warn
 from .._settings import Settings
 from .._tuning.calibration import Sample, retarget
 from .configure import Cursor, Entry
@@ -28,8 +24,6 @@ from .scripted_int8 import EntryChooser
 from .step_graph import graph_for
 from .switches import is_unmixed, mixing_now, switches, unmixed
 
-_UNWRITTEN = "unwritten"  # among what is derived from a storage, which any write drops
-_NO_GRAPH = object()
 _DIFFER_IN_TRAINING = nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RReLU
 
 
@@ -59,10 +53,11 @@ class _FollowsMode(Forward):
         mixing = mixing_now()
         if self.module.training and (mixing.train or self._trains()):
             return self._eager("train mode runs in eager: call .eval() first", args, kwargs)
-        _note_uncounted_writes(self._states[0].snapshot.tensors if self._states else self._state().snapshot.tensors)
+        if mixing.train and mixing.dtype == torch.bfloat16:  # only the eager operators know what is stored in fp32
+            return self._eager("bf16 training runs in eager", args, kwargs)
         if mixing.cursor:
             result = self._in_int8(mixing.cursor, args, kwargs)
-            if result is _NO_GRAPH:  # only eager can count the operators in order of execution
+            if result is NOT_RUN:  # only eager can count the operators in order of execution
                 return self._eager("in int8, a module that is not one graph runs in eager", args, kwargs)
             return result
         with self._lock:
@@ -96,32 +91,17 @@ class _FollowsMode(Forward):
             return self.settings.chooser
 
     def _in_int8(self, cursor: Cursor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        state = self._state()
-        if state.in_python or self.settings.isa is None or is_transformed():
-            return _NO_GRAPH
-        try:
-            tensors, template, key = arguments.split(args, kwargs)
-        except (Refusal, Uncapturable):
-            return _NO_GRAPH
+        if self.settings.isa is None or is_transformed() or self.captures.why_in_python():
+            return NOT_RUN
         chooser = self._chooser_for(cursor)
-        call = state.calls.get(key) or self._new_call(state, key, template)
-        if not isinstance(call, Compiled):
-            return _NO_GRAPH
         with unmixed():
-            try:
-                result, refusal = booked(call, tensors, state.snapshot.tensors), ""
-            except Uncapturable as error:
-                if not isinstance(error, TraceFailed):  # which may be the input's fault
-                    state.calls[key] = type(error)(str(error))
-                return _NO_GRAPH
-            except Refusal as error:
-                refusal = str(error)
-            if refusal and call.latest:  # such as for NaN, which goes on in fp32
-                result = self._eager(refusal, args, kwargs)
-        if not call.latest:
-            return _NO_GRAPH
-        entry = chooser.step_past(call.latest.graph, cursor)
-        if entry and not refusal:
+            result, obstacle, compiled = self._attempt(args, kwargs)
+            if isinstance(obstacle, Uncapturable) or compiled is None or compiled.latest is None:
+                return result
+            if result is NOT_RUN:  # such as for NaN, which goes on in fp32
+                result = self._eager(str(obstacle), args, kwargs)
+        entry = chooser.step_past(compiled.latest.graph, cursor)
+        if entry and not obstacle:
             self._store_narrow(result, entry, (args, kwargs))
         return result
 
@@ -145,14 +125,6 @@ def _restored(module: nn.Module, replaced: Any, fuses: bool, module_path: str) -
 
 def _is_on_device(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_cpu and value.device.type == NAME
-
-
-def _note_uncounted_writes(tensors: Sequence[Tensor]) -> None:
-    """torch counts no write through `.data`, but the device sees them all."""
-    written = [tensor for tensor in tensors if not tensor.is_cpu and _UNWRITTEN not in memory_of(tensor).derived]
-    note_writes(written)
-    for tensor in written:
-        memory_of(tensor).derived[_UNWRITTEN] = True
 
 
 def script(target: nn.Module | Callable[..., Any]) -> nn.Module:

@@ -13,9 +13,14 @@ from .forward import Forward
 from .plan_store import Rate
 from .python_runs import PythonRuns
 
+_CHECKSUMS = "writes to some weights leave no sign, as in shared memory, so they are read at every call"
+
 
 def _compiled_steps(compiled: Compiled, prefix: str) -> Iterable[Step]:
     """A node's plans for different shapes make one step, which shows the newest shape."""
+    weights = [variant.weights for variant in getattr(compiled, "variants", ()) if variant.weights]
+    if seconds := sum(each.guard.checksum_seconds for each in weights):
+        yield dataclasses.replace(_python_step(prefix, _CHECKSUMS, seconds), operators=("checksum",), engine="python")
     rates = compiled.plans.rates()
     for key, (placed, seconds) in compiled.plans.times().items():
         yield Step(
@@ -31,18 +36,21 @@ def _compiled_steps(compiled: Compiled, prefix: str) -> Iterable[Step]:
         )
 
 
+def _python_step(path: str, reason: str, seconds: float) -> Step:
+    return Step(
+        module=path,
+        operators=("forward",),
+        engine="aten",
+        precision="",
+        shape=(),
+        seconds=seconds,
+        share=0.0,
+        reason=reason,
+    )
+
+
 def _python_steps(runs: PythonRuns, path: str) -> Iterator[Step]:
-    for reason, seconds in list(runs.seconds.items()):
-        yield Step(
-            module=path,
-            operators=("forward",),
-            engine="aten",
-            precision="",
-            shape=(),
-            seconds=seconds,
-            share=0.0,
-            reason=reason,
-        )
+    return (_python_step(path, reason, seconds) for reason, seconds in list(runs.seconds.items()))
 
 
 def graph_steps(graph: DynamoGraph, compiled: Iterable[Compiled], path: str = "") -> Iterator[Step]:

@@ -73,7 +73,7 @@ def split_simple(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[torc
                 if earlier is leaf:
                     return [], None
             check_tensor(leaf)
-            key.append(len(tensors))
+            key.append((len(tensors), *leaf.__dict__) if leaf.__dict__ else len(tensors))
             tensors.append(leaf)
         elif kind in _SIMPLE:
             key.append(repr(leaf))
@@ -85,7 +85,7 @@ def split_simple(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[torc
 def split(
     args: Sequence[Any], kwargs: dict[str, Any], containers: list[Any] | None = None
 ) -> tuple[list[Any], Template, Hashable]:
-    """The tensors, each once; how to put the arguments together again; and a key for all but the tensors.
+    """The tensors, each once; how to put the arguments together again; and a key for all but their values.
 
     Caches are taken apart only if there is a list for their `containers`. Their ints are then among the tensors.
     """
@@ -97,8 +97,8 @@ def split(
     key: list[Any] = [structure if isinstance(structure, tuple) else _key_of(structure)]
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, torch.Tensor):
-            key.append(contents.describe(leaf))
-            leaves[index] = Slot(key[-1])
+            leaves[index] = slot = Slot(contents.describe(leaf))
+            key.append((slot.position, *vars(leaf)) if vars(leaf) else slot.position)
         elif isinstance(leaf, PLAIN_TYPES):
             key.append(repr(leaf))  # which tells 1 from 1.0 and True, and makes NaN equal to itself
         elif containers is not None and caches.is_cache(type(leaf)):  # type: ignore[arg-type]

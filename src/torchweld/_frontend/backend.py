@@ -10,11 +10,13 @@ import torch
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Interpreter, Node
 
-from .._capture.errors import TraceFailed, Uncapturable
+from .._capture.errors import Uncapturable
 from .._engines.constants import Refusal
+from .._integrations import transformers
 from .._settings import Settings
 from .arguments import check_tensor
 from .compiled import Compiled
+from .first_call import EagerCall, NeedsEagerRun
 from .gate import Gate
 from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, booked, is_transformed, isa_or_warn
 
@@ -83,14 +85,34 @@ class DynamoGraph:
         reason = self._uncapturable or (TRANSFORMED if is_transformed() else "")
         if not reason:
             try:
-                return self._run_compiled(values)
-            except (Refusal, TraceFailed) as refusal:
-                reason = str(refusal)
-            except Uncapturable as cause:
-                reason = self._uncapturable = str(cause)
-        return self.python.run(reason, self._graph.forward, values, {})
+                compiled, inputs, state = self._compiled_for(values)
+                return booked(compiled, inputs, state)
+            except NeedsEagerRun as need:
+                cause = str(need)
+            except (Refusal, Uncapturable) as obstacle:
+                reason = self._note(obstacle)
+        # Outside the handlers, so that an error of eager's comes alone.
+        if reason:
+            return self.python.run(reason, self._graph.forward, values, {})
+        return self._first_call(compiled, cause, EagerCall(inputs, state), values)
 
-    def _run_compiled(self, values: Sequence[Any]) -> Any:
+    def _first_call(self, compiled: Compiled, cause: str, eager: EagerCall, values: Sequence[Any]) -> Any:
+        if cause:
+            self.gate.permit_capture(compiled.name, cause)
+        booked(eager.run, self._graph.forward, values, {})
+        try:
+            return booked(compiled.capture, eager, cause)
+        except (Refusal, Uncapturable) as obstacle:
+            reason = self._note(obstacle)
+        self.python.book(reason, eager.seconds)
+        return eager.result
+
+    def _note(self, obstacle: Refusal | Uncapturable) -> str:
+        if isinstance(obstacle, Uncapturable):
+            self._uncapturable = str(obstacle)
+        return str(obstacle)
+
+    def _compiled_for(self, values: Sequence[Any]) -> tuple[Compiled, list[Any], list[torch.Tensor]]:
         # A buffer that is replaced from call to call is no constant.
         for at in [at for at, buffer in self._buffers.items() if buffer() is not values[at]]:
             self._buffers.pop(at)
@@ -112,7 +134,7 @@ class DynamoGraph:
         # One graph serves every instance of a class, so the weights are part of the key.
         key = repr(baked), *map(id, state)
         compiled = self.compiled.get(key) or self._compile(key, [*places, *weights], baked, state)
-        return booked(compiled, inputs, state)
+        return compiled, inputs, state
 
     def _compile(self, key: Any, places: list[int], baked: dict[int, Any], state: Sequence[torch.Tensor]) -> Compiled:
         if key[0] not in self._float_settings and len(self._float_settings) >= _MAX_FLOAT_SETTINGS:
@@ -157,6 +179,7 @@ def _unwrap_floats(graph: GraphModule) -> set[int]:
 
 
 def compile_graph(graph: GraphModule, example_inputs: Sequence[Any]) -> Any:
+    transformers.keep_collector_by_thread()
     runner = DynamoGraph(graph, example_inputs, Settings(isa_or_warn()))
     _user_graphs[runner] = set(TracingContext.get_traced_code() or ())
     return runner

@@ -5,49 +5,38 @@ from __future__ import annotations
 import gc
 import logging
 import operator
+import warnings
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.fx import Graph
 
 from .. import _pipeline
-from .._capture.adapters import to_host
 from .._capture.errors import TraceFailed, Uncapturable
 from .._capture.symbols import Place, memory_order, sizes_of
 from .._capture.trace import Function, Output, Trace, flatten, trace
-from .._engines.constants import Constants, Refusal
+from .._engines.constants import Refusal
 from .._engines.plan import Plan
 from .._engines.planner import is_dense
-from .._engines.stencils import Stencils
-from .._fused.graph import is_constant
 from .._fused.sizes import SizeValues
 from .._quant.error import relative_error, warn_if_large
 from .._runtime.forks import new_lock
 from .._settings import Settings
 from .caches import Outcome
+from .comparison import difference
 from .edge_sizes import edge_inputs
+from .first_call import EagerCall, NeedsEagerRun
 from .gate import Gate
 from .plan_store import PlanStore
-from .results import builder_of
 from .running import check_writes, plain_torch, run_plan
-from .steps import Graded, StepTrace
 from .training import Trainer
-from .writes import WriteWatch
+from .variant import Variant, Weights, description_of
 
 MAX_TRACES = 32
 _LARGE_GRAPH = 400
 _log = logging.getLogger("torchweld")
 _needs_gradient = operator.attrgetter("requires_grad")
-
-
-def _description(tensor: torch.Tensor) -> Hashable:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
-
-
-def _kind_of(tensor: torch.Tensor, grad: bool) -> tuple[Hashable, ...]:
-    return tensor.dtype, tensor.is_cpu, grad and tensor.requires_grad
 
 
 def _key_of(inputs: Sequence[Any], state: Sequence[torch.Tensor], trainer: Trainer) -> tuple[Any, ...]:
@@ -61,59 +50,23 @@ def _key_of(inputs: Sequence[Any], state: Sequence[torch.Tensor], trainer: Train
         torch.get_default_dtype(),
         torch._C._get_deterministic_algorithms(),
         # While they are being trained, weights are read at each call, however they were written.
-        tuple(map(_description, state)) if trainer.in_train_mode or (grad and trainer.expected) else None,
+        tuple(map(description_of, state)) if trainer.in_train_mode or (grad and trainer.expected) else None,
     )
     geometry = [
-        value
-        if type(value) is int
-        else (value.dtype, value.is_cpu, grad and value.requires_grad, value.shape, value.stride())
+        value if type(value) is int else (value.dtype, value.is_cpu, value.requires_grad, value.shape, value.stride())
         for value in inputs
     ]
     return modes, torch.get_num_threads(), *geometry
 
 
-class _Weights:
-    """A trace's constants, for as long as the weights keep their values."""
-
-    def __init__(self, positions: Sequence[int], tensors: Sequence[torch.Tensor], graph: Graph) -> None:
-        self.stencils = Stencils(graph)
-        self.watch = WriteWatch(tensors)
-        self.constants = Constants(dict(zip(positions, zip(map(to_host, tensors), self.watch.stamps))))
+def _kind_of(modes: tuple[Any, ...], inputs: Sequence[Any]) -> tuple[Any, ...]:
+    """All that a trace is made for, but sizes."""
+    kinds = (None if type(x) is int else (x.dtype, x.is_cpu, x.requires_grad, memory_order(x)) for x in inputs)
+    return modes, *kinds
 
 
-class Variant:
-    """One trace, fused."""
-
-    def __init__(
-        self, traced: Trace, kind: Hashable, inputs: int, state: Sequence[torch.Tensor], settings: Settings
-    ) -> None:
-        self.trace, self.kind, self.graph = traced, kind, _pipeline.fuse(traced.graph, settings)
-        self.descriptions = [_description(tensor) for tensor in (*state, *traced.found)]
-        placeholders = traced.graph.find_nodes(op="placeholder")
-        self.constant_positions = [node.meta["position"] for node in placeholders if is_constant(node)]
-        self.steps: dict[Graded, list[StepTrace]] = {}
-        self.weights: _Weights | None = None
-        self.build = builder_of(traced.structure)
-        self.checked_gaps = {frozenset[int]()}  # the sets of inputs with gaps in their memory that eager has accepted
-        self.is_retargeted = False  # so the weights' constants belong to an earlier graph
-        self.differentiable = any(isinstance(leaf, Output) and leaf.requires_grad for leaf in traced.outputs)
-        # Eager's views of an input, and its writes to one, depend on strides that the trace did not see.
-        self.shares_inputs = {at for at in traced.written if at < inputs} | {
-            leaf.position for leaf in traced.outputs if isinstance(leaf, Output) and not leaf.is_result and leaf.view
-        } & set(range(inputs))
-
-    def values_of(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> list[Any]:
-        return [*inputs, *state, *self.trace.found]
-
-    def constants_among(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if len(self.constant_positions) == len(state) and not self.trace.found:
-            return state
-        values = self.values_of(inputs, state)
-        return [values[at] for at in self.constant_positions]
-
-    def describes(self, state: Sequence[torch.Tensor]) -> bool:
-        """Whether the weights still have the dtypes and the geometry that they were traced with."""
-        return self.descriptions == list(map(_description, (*state, *self.trace.found)))
+def _gaps_of(inputs: Sequence[Any]) -> frozenset[int]:
+    return frozenset(at for at, x in enumerate(inputs) if type(x) is not int and not is_dense(x.shape, x.stride()))
 
 
 class Compiled:
@@ -123,162 +76,213 @@ class Compiled:
         self, function: Function, name: str, settings: Settings, gate: Gate | None = None, trains: bool = False
     ) -> None:
         self.name, self.settings, self.gate = name, settings, gate or Gate()
+        self.function = function
+        self.reads_strides = False  # so it can tell an input with gaps from the dense one that a trace sees
         self.error: float | None = None  # of lower precision, at the first call
         self.plans = PlanStore()
+        self.variants: list[Variant] = []
         self.latest: Variant | None = None  # of the last call
-        self._function = function
-        self._variants: list[Variant] = []
         self.lock = new_lock()
         self._trainer = Trainer(function, trains)
 
     def __call__(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Any:
-        """`inputs` are tensors and ints. `state` is the same tensors at every call, though their values may change."""
+        """`inputs` are tensors and ints. `state` is the same tensors at every call, though their values may change.
+
+        After NeedsEagerRun, the caller runs the function in eager and passes that run to `capture`.
+        """
         key = _key_of(inputs, state, self._trainer)
         found = self.plans.get(key)
-        if not found or not found[1].watch.holds(found[0].constants_among(inputs, state)):
+        if not found or not found[1].guard.holds(found[0].constants_among(inputs, state)):
             with self.lock:
-                known = self._variants[-1:]
-                found = self._prepare(key, key[0], inputs, state)
-                if known != self._variants[-1:] and key[0][-1] is None and not self.settings.observations:
-                    self._prepare_edges(found[0], inputs, state, may_capture=False)
+                found = self._prepare(key, inputs, state)
         variant, _, plan = found
-        if self.gate.is_warming_up:
-            self._prepare_edges(variant, inputs, state, may_capture=True)
-        values = variant.values_of(inputs, state)
+        return variant.build(self._run(variant, plan, variant.values_of(inputs, state), len(inputs)))
+
+    def _run(self, variant: Variant, plan: Plan, values: Sequence[Any], inputs: int) -> list[Any]:
         self.latest = variant
         if plan.fallback:
             self.gate.permit_fallback(plan.fallback)
         if variant.trace.written:
             check_writes(variant.trace.written, values)
-        reference = self._reference(variant.trace, inputs, state) if self._awaits_measure() else None
         if variant.trace.lineage or (variant.differentiable and torch.is_grad_enabled()):
-            leaves = self._trainer.run(self, variant, plan, values, len(inputs))
-        else:
-            leaves = run_plan(variant.trace, plan, values)
-        if reference is not None:
-            self.error = relative_error([(reference[0], leaves)])
+            return self._trainer.run(self, variant, plan, values, inputs)
+        return run_plan(variant.trace, plan, values)
+
+    def capture(self, eager: EagerCall, cause: str) -> Any:
+        """Traces the call that eager has just run, and checks the trace against it. Gives the call's result."""
+        inputs, state = eager.inputs, eager.state
+        eager.check_forms()
+        key = _key_of(inputs, state, self._trainer)
+        with self.lock:
+            variant, sizes = self._admitting(key[0], inputs, state) or self._trace(key[0], eager, cause)
+            found = self._plan(variant, sizes, inputs, state)
+            result = self._check(variant, found[2], eager)
+            variant.checked_gaps.add(_gaps_of(inputs))
+            self.plans.add(key, found)
+        if key[0][-1] is None and not self.settings.observations:
+            self.prepare_edges(inputs, state)
+        return result
+
+    def _check(self, variant: Variant, plan: Plan, eager: EagerCall) -> Any:
+        """Runs the plan on what eager was given. Where eager's writes or draws cannot be undone, its result stands."""
+        traced, before = variant.trace, eager.values_before(variant.trace.written)
+        self.latest = variant
+        if before is None or (traced.is_random and not eager.rewind_generator()):
+            return eager.result
+        after, values = variant.values_of(eager.inputs, eager.state), [*before, *traced.found]
+        try:
+            if traced.written:
+                check_writes(traced.written, after)
+                leaves = run_plan(traced, plan, values)
+            else:
+                leaves = self._run(variant, plan, values, len(eager.inputs))
+        finally:
+            eager.restore_generator()
+        wanted, structure = flatten(eager.result)
+        got, want = ([*a, *(b[at] for at in traced.written)] for a, b in ((leaves, values), (wanted, after)))
+        is_exact = not self.settings.lowers_precision and not self.settings.chooser
+        with plain_torch():
+            found = difference(got, want, is_exact, variant.has_halves())
+        if found or structure != traced.structure:
+            self._set_aside(variant, found or "it has another structure")
+        if self._awaits_measure():
+            self.error = relative_error([(wanted, leaves)])
             warn_if_large(self.error, f"on the first call of {self.name}")
-        return variant.build(leaves)
+        return eager.result if traced.written else variant.build(leaves)
+
+    def _set_aside(self, variant: Variant, found: str) -> None:
+        variant.mismatch = f"its compiled result differs from eager's: {found}"
+        self.plans.keep_only(lambda owner, _: owner is not variant)
+        warnings.warn(
+            f"{self.name} runs in eager, since {variant.mismatch}. Unless rounding alone can move its result that far, "
+            "this is a fault in torchweld: please report it, with the model's forward, the dtypes, shapes and strides "
+            f"of its inputs, and torch {torch.__version__} on {self.settings.isa and self.settings.isa.name}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        raise Refusal(variant.mismatch)
 
     def _awaits_measure(self) -> bool:
         recipe = self.settings.recipe
         return self.error is None and self.settings.lowers_precision and (recipe is None or recipe._error is None)
 
-    def _reference(self, traced: Trace, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Any:
-        """Eager's leaves and their structure, with nothing changed by asking. None if that cannot be had."""
-        values, written = [*inputs, *state], traced.written
-        if any(at >= len(values) for at in written):
-            return None
-        with torch.random.fork_rng([], traced.is_random):
-            values = [value.clone() if at in written else value for at, value in enumerate(values)]
-            answer = self._function(values[: len(inputs)], values[len(inputs) :], None)
-        leaves, structure = flatten(answer)
-        return [leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], structure
-
-    def _check_in_eager(self, traced: Trace, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> None:
-        """Stand-ins accept dtypes, shapes and strides that real tensors refuse. They are also all on the CPU."""
-        try:
-            answer = self._reference(traced, inputs, state)
-        except Exception as error:
-            raise Refusal(f"eager raised {type(error).__name__}") from None
-        leaves, structure = answer or ([], traced.structure)
-        if structure.type is Outcome and structure != traced.structure:
-            raise Uncapturable("a cache is left otherwise than tracing foresaw")
-        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        outputs = [leaf for leaf in traced.outputs if isinstance(leaf, Output)]
-        traced.devices = {
-            output.position: tensor.device.type
-            for output, tensor in zip(outputs, tensors)
-            if output.is_result and not tensor.is_cpu
-        }
-
     def retarget(self, settings: Settings) -> None:
         """Fuses the traces again under other settings."""
         with self.lock:
             self.settings, self.error, self.plans = settings, None, PlanStore()
-            for variant in self._variants:
+            for variant in self.variants:
                 variant.steps = {}
                 variant.graph, variant.is_retargeted = _pipeline.fuse(variant.trace.graph, settings), True
 
     def found_tensors(self) -> list[torch.Tensor]:
-        return [tensor for variant in self._variants for tensor in variant.trace.found]
+        return [tensor for variant in self.variants for tensor in variant.trace.found]
+
+    def prepare_edges(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> list[Sequence[Any]]:
+        """Plans for sizes on the other side of one. Gives the inputs of those that need a capture first."""
+        uncaptured = []
+        for edge in edge_inputs(inputs, self.latest.trace.guard) if self.latest else ():
+            key = _key_of(edge, state, self._trainer)
+            try:
+                with self.lock, suppress(Refusal):  # the model need not take such sizes
+                    if key not in self.plans:
+                        self._prepare(key, edge, state)
+            except NeedsEagerRun:
+                uncaptured.append(edge)
+        return uncaptured
 
     def _prepare(
-        self, key: Hashable, modes: tuple[Any, ...], inputs: Sequence[Any], state: Sequence[torch.Tensor]
-    ) -> tuple[Variant, _Weights, Plan]:
-        variant, sizes = self._variant_for(modes, inputs, state)
-        values = variant.values_of(inputs, state)
-        gaps = frozenset(at for at, x in enumerate(inputs) if type(x) is not int and not is_dense(x.shape, x.stride()))
-        if gaps & variant.shares_inputs:
-            raise Refusal("an argument with gaps in its memory is changed in place, or a view of it is returned")
-        if gaps not in variant.checked_gaps:
-            self._check_in_eager(variant.trace, inputs, state)
-            variant.checked_gaps.add(gaps)
+        self, key: tuple[Any, ...], inputs: Sequence[Any], state: Sequence[torch.Tensor]
+    ) -> tuple[Variant, Weights, Plan]:
+        admitting = self._admitting(key[0], inputs, state)
+        if admitting is None:
+            raise NeedsEagerRun(self._cause(_kind_of(key[0], inputs), inputs))
+        found = self._plan(*admitting, inputs, state)
+        # Stand-ins accept strides that real tensors refuse.
+        if _gaps_of(inputs) not in found[0].checked_gaps:
+            raise NeedsEagerRun()
+        self.plans.add(key, found)
+        return found
+
+    def _plan(
+        self, variant: Variant, sizes: SizeValues, inputs: Sequence[Any], state: Sequence[torch.Tensor]
+    ) -> tuple[Variant, Weights, Plan]:
+        if variant.mismatch:
+            raise Refusal(variant.mismatch)
+        if (gaps := _gaps_of(inputs)) & variant.shares_inputs:
+            raise Refusal("an argument with gaps in its memory is changed in place, or it or a view of it is returned")
+        if gaps and self.reads_strides:
+            raise Refusal("an argument has gaps in its memory, and forward reads strides")
         tensors, outdated = variant.constants_among(inputs, state), variant.weights
         with plain_torch():
             weights = variant.weights
-            if not weights or variant.is_retargeted or not weights.watch.holds(tensors):
-                weights = _Weights(variant.constant_positions, tensors, variant.graph)
+            if not weights or variant.is_retargeted or not weights.guard.holds(tensors):
+                weights = Weights(variant.constant_positions, tensors, variant.graph)
                 variant.weights, variant.is_retargeted = weights, False
-            given = dict(enumerate(values))
+            given = dict(enumerate(variant.values_of(inputs, state)))
             plan = Plan(variant.graph, given, self.settings, weights.constants, sizes, weights.stencils)
         # The outdated constants have lived until now, so that those of unchanged weights were found again.
         if outdated is not weights:
-            self.plans.keep_only(lambda owner, its: owner in self._variants and owner.weights is its)
-        self.plans.add(key, (variant, weights, plan))
+            self.plans.keep_only(lambda owner, its: owner in self.variants and owner.weights is its)
         return variant, weights, plan
 
-    def _prepare_edges(
-        self, variant: Variant, inputs: Sequence[Any], state: Sequence[torch.Tensor], may_capture: bool
-    ) -> None:
-        for edge in edge_inputs(inputs, variant.trace.guard):
-            key = _key_of(edge, state, self._trainer)
-            if key not in self.plans and (may_capture or variant.trace.guard.admit(edge)):
-                with self.lock, suppress(Refusal, Uncapturable):  # the model need not take such sizes
-                    self._prepare(key, key[0], edge, state)
+    def _similar(self, kind: Hashable) -> list[Variant]:
+        return [variant for variant in self.variants if variant.kind == kind]
 
-    def _variant_for(
+    def _admitting(
         self, modes: tuple[Any, ...], inputs: Sequence[Any], state: Sequence[torch.Tensor]
-    ) -> tuple[Variant, SizeValues]:
-        grad = torch.is_grad_enabled()
-        kind = (
-            modes,
-            *(None if type(value) is int else (*_kind_of(value, grad), memory_order(value)) for value in inputs),
-        )
-        self._variants = [each for each in self._variants if each.describes(state)]
-        similar = [variant for variant in self._variants if variant.kind == kind]
-        for variant in similar:
+    ) -> tuple[Variant, SizeValues] | None:
+        self.variants = [each for each in self.variants if each.describes(state)]
+        for variant in self._similar(_kind_of(modes, inputs)):
             if sizes := variant.trace.guard.admit(inputs):
                 return variant, sizes
-        self.gate.count_capture(self.name, self._cause(kind, similar, inputs))
+        return None
+
+    def _trace(self, modes: tuple[Any, ...], eager: EagerCall, cause: str) -> tuple[Variant, SizeValues]:
+        inputs, state, kind = eager.inputs, eager.state, _kind_of(modes, eager.inputs)
+        self.gate.count_capture(self.name, cause)
+        varying = _varying(inputs, self._similar(kind), getattr(self.function, "cached", ()))
         try:
-            traced = trace(
-                self._function, inputs, state, _varying(inputs, similar, getattr(self._function, "cached", ()))
-            )
+            traced = trace(self.function, inputs, state, varying)
         except TraceFailed as failure:
             _log.debug("%s is traced for these sizes alone: %s", self.name, failure)
-            traced = trace(self._function, inputs, state, ())
+            traced = trace(self.function, inputs, state, ())
         if not traced.guard.admit(inputs):
-            traced = trace(self._function, inputs, state, ())
-        self._check_in_eager(traced, inputs, state)
+            traced = trace(self.function, inputs, state, ())
+        if not eager.is_valid():
+            raise Refusal("another thread changed what forward reads while it was being captured")
+        _take_from_eager(traced, eager.result)
         if modes[-1] is not None:
             traced.release_constants(range(len(inputs), len(inputs) + len(state)))
         variant = Variant(traced, kind, len(inputs), state, self.settings)
         if len(traced.graph.nodes) > _LARGE_GRAPH:
             gc.collect()  # or so many new objects bring on a full collection during some later call
-        self._variants = [*self._variants[1 - MAX_TRACES :], variant]
+        self.variants = [*self.variants[1 - MAX_TRACES :], variant]
         return variant, traced.guard.admit(inputs) or SizeValues({})
 
-    def _cause(self, kind: Any, similar: Sequence[Variant], inputs: Sequence[Any]) -> str:
-        if similar:
+    def _cause(self, kind: Any, inputs: Sequence[Any]) -> str:
+        if similar := self._similar(kind):
             return similar[-1].trace.guard.objection(inputs)
-        if not self._variants:
+        if not self.variants:
             return "the first call with these arguments, attributes and weights"
-        earlier: Any = self._variants[-1].kind
+        earlier: Any = self.variants[-1].kind
         changed = next((at for at, (now, before) in enumerate(zip(kind, earlier)) if now != before), 0)
         if changed:
             return f"input {changed - 1} has another dtype, rank, layout or need of a gradient"
         return "gradients, autocast or the default dtype were switched"
+
+
+def _take_from_eager(traced: Trace, result: Any) -> None:
+    """Stand-ins are all on the CPU, so only eager knows each result's device."""
+    leaves, structure = flatten(result)
+    if structure.type is Outcome and structure != traced.structure:
+        raise Uncapturable("a cache is left otherwise than tracing foresaw")
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    outputs = [leaf for leaf in traced.outputs if isinstance(leaf, Output)]
+    traced.devices = {
+        output.position: tensor.device.type
+        for output, tensor in zip(outputs, tensors)
+        if output.is_result and not tensor.is_cpu
+    }
 
 
 def _varying(inputs: Sequence[Any], earlier: Sequence[Variant], cached: Collection[int]) -> set[Place]:

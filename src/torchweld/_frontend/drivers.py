@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._capture.ambient import is_tracing
+from .._capture.patches import is_tracing
 from .clone import StandsForMethod
 from .gate import Gate
 from .python_runs import PythonRuns

@@ -4,62 +4,50 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from .._capture.ambient import is_tracing
-from .._capture.errors import NeedsPython, TraceFailed, Uncapturable
+from .._capture.errors import NeedsPython, Uncapturable
+from .._capture.patches import is_tracing
 from .._engines.constants import Refusal
+from .._integrations import transformers
 from .._runtime.forks import new_lock
 from .._settings import Settings
-from . import arguments, hooks
+from . import arguments
 from .backend import DynamoGraph
 from .caches import Outcome
-from .clone import STAND_IN, StandsForForward, is_wrapped
+from .capture_table import CaptureTable, Entry
+from .clone import STAND_IN, StandsForForward
 from .compiled import Compiled
+from .dynamo import under_dynamo
+from .first_call import NeedsEagerRun
 from .gate import Gate
+from .guards.observer import structure_of
+from .guards.watches import are_same
 from .module_function import ModuleFunction
+from .observed_call import ObservedCall
 from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, booked, is_transformed, isa_or_warn, thread
-from .snapshot import Snapshot
 
-# Past this many traces for changed attributes or arguments, Dynamo takes over: it guards only what is read.
-_MAX_KINDS_OF_CALL = 16
-_FAILED_TRACE = 4  # counts as this many, so that a forward that counts its calls is soon left to Dynamo
-_KEPT_STATES = 3
+NOT_RUN = object()
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # set while Dynamo watches for frames
 
 
-class _State:
-    """How the module runs while its Python state stays as it is."""
+class Attempt(NamedTuple):
+    """Of a call on a capture."""
 
-    def __init__(self, module: nn.Module, replaced: Any, trains: bool) -> None:
-        self.snapshot = Snapshot(module)
-        self.trains, self.in_python = trains, _why_in_python(self.snapshot, replaced)
-        self.calls: dict[Hashable, Compiled | Uncapturable] = {}
-
-
-def _why_in_python(snapshot: Snapshot, replaced: Any) -> str:
-    """If the module itself must run in Python, while its submodules may still be compiled."""
-    modules = snapshot.modules
-    if any(map(hooks.has_effects, modules[1:] + snapshot.outside_modules)):
-        return "a submodule has hooks, which run in Python"
-    if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
-        return "a submodule is TorchScript"
-    if any(isinstance(module, nn.RNNBase) for module in modules):
-        return "a recurrent layer runs in ATen, since its trace would be unrolled for each length"
-    if replaced is not None and is_wrapped(modules[0]):
-        return "forward was replaced both before and after optimize"
-    if any(map(nn.parameter.is_lazy, modules[0].parameters())):
-        return "a lazy module has no weights yet"
-    return ""
+    result: Any  # or NOT_RUN
+    obstacle: Uncapturable | Refusal | None
+    compiled: Compiled | None = None
 
 
-def _parameters(state: _State) -> list[int]:
-    return [id(tensor) for tensor in state.snapshot.tensors if isinstance(tensor, nn.Parameter)]
+def _bare(error: Uncapturable | Refusal) -> Uncapturable | Refusal:
+    """Without the frames, which hold the call's tensors."""
+    return type(error)(str(error))
 
 
 class Forward(StandsForForward):
@@ -68,8 +56,8 @@ class Forward(StandsForForward):
         self.gate = Gate()
         self.python = PythonRuns(self.gate)
         self.dynamo_graphs: list[DynamoGraph] = []
-        self._states: list[_State] = []
-        self._kinds_of_call = 0
+        self.captures = CaptureTable(module, replaced)
+        self._changed_state = False  # at the last observed call
         self._lock = new_lock()
         self._under_dynamo: Callable[..., Any] | None = None
 
@@ -102,67 +90,122 @@ class Forward(StandsForForward):
             return self.python.run(
                 TRANSFORMED if self.settings.isa else NO_ISA, self.__wrapped__, args, kwargs, all_eager=True
             )
-        state = self._state()
-        if state.in_python:
-            return self.python.run(state.in_python, self.__wrapped__, args, kwargs)
-        key: Hashable = None
-        try:
-            containers: list[Any] = []
-            tensors, key = arguments.split_simple(args, kwargs)
-            call = state.calls.get(key)
-            if call is None:
-                tensors, template, key = arguments.split(args, kwargs, containers)
-                call = state.calls.get(key) or self._new_call(state, key, template)
-            if isinstance(call, Compiled):
-                result = booked(call, tensors, state.snapshot.tensors)
-                return result.apply(containers) if type(result) is Outcome else result
-            obstacle: Uncapturable | Refusal = call
-        except (Refusal, Uncapturable) as error:
-            obstacle = type(error)(str(error))  # without the frames, which hold the call's tensors
-        # Outside the handler, so that an error of eager's comes alone.
-        if isinstance(obstacle, (Refusal, TraceFailed)):
-            result = self.python.run(str(obstacle), self.__wrapped__, args, kwargs, all_eager=True, may_be_bad=True)
-            if isinstance(obstacle, TraceFailed):  # so the input was good
-                state.calls[key] = Uncapturable(str(obstacle))
+        result, obstacle, _ = self._attempt(args, kwargs)
+        if result is not NOT_RUN:
             return result
-        if isinstance(state.calls.get(key), Compiled):
-            state.calls[key] = obstacle
-            self._kinds_of_call += _FAILED_TRACE - 1
+        if isinstance(obstacle, Refusal):
+            return self.python.run(str(obstacle), self.__wrapped__, args, kwargs, all_eager=True, may_be_bad=True)
         if isinstance(obstacle, NeedsPython):
             return self.python.run(str(obstacle), self.__wrapped__, args, kwargs)
-        return self.python.run(f"between Dynamo's graphs, since {obstacle}", self._dynamo(), args, kwargs)
+        return self.python.run(_reason_of(obstacle), self._dynamo(), args, kwargs)
+
+    def _attempt(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Attempt:
+        containers: list[Any] = []
+        try:
+            tensors, key = arguments.split_simple(args, kwargs)
+            if key is None:
+                tensors, _, key = arguments.split(args, kwargs, containers)
+        except (Refusal, Uncapturable) as error:
+            in_python = self.captures.why_in_python()
+            return Attempt(NOT_RUN, NeedsPython(in_python) if in_python else _bare(error))
+        entry = self.captures.find(key)
+        if entry is None:
+            if in_python := self.captures.why_in_python():
+                return Attempt(NOT_RUN, NeedsPython(in_python))
+            if self.captures.is_full():
+                return Attempt(NOT_RUN, Uncapturable("attributes or arguments keep changing"))
+            attempt = self._first_call(key, self.captures.cause_of_miss(key), args, kwargs, containers)
+        elif not isinstance(compiled := entry.call, Compiled):
+            return Attempt(NOT_RUN, compiled)
+        else:
+            cause = None
+            try:
+                result = booked(compiled, tensors, entry.state)
+                attempt = Attempt(result.apply(containers) if type(result) is Outcome else result, None, compiled)
+            except Refusal as refusal:
+                return Attempt(NOT_RUN, _bare(refusal), compiled)
+            except NeedsEagerRun as need:
+                cause = str(need)
+            if cause is not None:  # outside the handler, so that an error of eager's comes alone
+                attempt = self._first_call(key, cause, args, kwargs, containers)
+        if self.gate.is_warming_up and attempt.compiled and not attempt.obstacle:
+            self._capture_edges(key, attempt.compiled, tensors)
+        return attempt
+
+    def _first_call(
+        self, key: Hashable, cause: str, args: Sequence[Any], kwargs: dict[str, Any], containers: list[Any]
+    ) -> Attempt:
+        """Runs the call in eager, and then captures it if that is safe."""
+        if cause:
+            self.gate.permit_capture(type(self.module).__name__, cause)
+        call = booked(ObservedCall, self.module, self.__wrapped__, args, kwargs)
+        with self._lock:
+            entry = self._entry_for(key, call)
+        obstacle: Uncapturable | Refusal
+        compiled = entry.call if entry and isinstance(entry.call, Compiled) else None
+        if entry is None:
+            obstacle = NeedsPython(str(call.obstacle))
+        elif compiled is None:
+            obstacle = entry.call  # type: ignore[assignment]
+        else:
+            try:
+                result = booked(compiled.capture, call.eager, cause)
+                if result is call.eager.result:
+                    return Attempt(call.result, None, compiled)
+                return Attempt(result.apply(containers) if type(result) is Outcome else result, None, compiled)
+            except Refusal as refusal:
+                obstacle = _bare(refusal)
+            except Uncapturable as error:
+                self.captures.give_up(entry, obstacle := type(error)(str(error)))
+        if not isinstance(obstacle, Refusal):
+            if call.undo():
+                return Attempt(NOT_RUN, obstacle)
+            self.gate.put_off += 1
+        self.python.book(_reason_of(obstacle), call.eager.seconds)
+        return Attempt(call.result, obstacle, compiled)
+
+    def _entry_for(self, key: Hashable, call: ObservedCall) -> Entry | None:
+        """None after one call that changed Python state, which may only have filled a cache."""
+        changed_before, self._changed_state = self._changed_state, bool(call.changed)
+        state = call.tree.tensors
+        if call.changed and not changed_before:
+            return None
+        if call.obstacle:
+            guard = structure_of(self.module).finish()[0] if call.changed else call.guard
+            return self.captures.add(key, Entry(guard, state, call.obstacle))
+        entry = self.captures.find(key)
+        if entry is None or not isinstance(entry.call, Compiled) or not are_same(entry.state, state):
+            function = ModuleFunction(call.tree, call.template, call.guard)
+            compiled = Compiled(function, type(self.module).__name__, self.settings, self.gate, self._trains())
+            entry = self.captures.add(key, Entry(call.guard, state, compiled))
+        self._extend(entry, call)
+        return entry
+
+    @staticmethod
+    def _extend(entry: Entry, call: ObservedCall) -> None:
+        """Other sizes or modes may take another branch, which reads more."""
+        compiled: Any = entry.call
+        if entry.guard is not call.guard:
+            entry.guard = entry.guard.joined(call.guard)
+            compiled.function.update(call.tree, entry.guard)
+        compiled.function.user_globals |= call.user_globals
+        compiled.reads_strides |= call.reads_strides
+        call.eager.is_valid = entry.guard.holds
+
+    def _capture_edges(self, key: Hashable, compiled: Compiled, inputs: Sequence[Any]) -> None:
+        entry, function = self.captures.find(key), compiled.function
+        if entry is None or not isinstance(function, ModuleFunction):
+            return
+        for edge in compiled.prepare_edges(inputs, entry.state):
+            with suppress(Exception):  # the model need not take such sizes
+                call = ObservedCall(self.module, self.__wrapped__, *function.template.fill(edge))
+                if not call.obstacle and are_same(entry.state, call.tree.tensors):
+                    with self._lock:
+                        self._extend(entry, call)
+                    compiled.capture(call.eager, "a size of one, or of more than one, in warmup")
 
     def _trains(self) -> bool:
         return any(module.training for module in self.module.modules())
-
-    def _state(self) -> _State:
-        for state in self._states:
-            if state.snapshot.holds():
-                return state
-        with self._lock:
-            if self._states and self._states[0].snapshot.holds():  # another thread was first
-                return self._states[0]
-            state = _State(self.module, self.replaced, self._trains())
-            tensors = set(map(id, state.snapshot.tensors))
-            # One that holds a replaced tensor would only keep it alive.
-            earlier = [old for old in self._states if tensors.issuperset(map(id, old.snapshot.tensors))]
-            if self.compiled() and _parameters(state) != _parameters(self._states[0]):
-                self._kinds_of_call = 0  # another checkpoint, not a value that keeps changing
-            self._states = [state, *earlier][:_KEPT_STATES]
-        return state
-
-    def _new_call(self, state: _State, key: Hashable, template: arguments.Template) -> Compiled | Uncapturable:
-        with self._lock:
-            if key not in state.calls:
-                self.gate.permit_capture(type(self.module).__name__, "other arguments, attributes or weights")
-                self._kinds_of_call += 1
-                if self._kinds_of_call > _MAX_KINDS_OF_CALL:
-                    return Uncapturable("attributes or arguments keep changing")
-                function = ModuleFunction(self.module, state.snapshot.tensors, template)
-                state.calls[key] = Compiled(
-                    function, type(self.module).__name__, self.settings, self.gate, state.trains
-                )
-            return state.calls[key]
 
     def _dynamo(self) -> Callable[..., Any]:
         def backend(graph: GraphModule, examples: Sequence[Any]) -> DynamoGraph:
@@ -171,17 +214,15 @@ class Forward(StandsForForward):
 
         with self._lock:
             if self._under_dynamo is None:
-                # Or all models of one library would share Dynamo's small limit on recompiles.
-                options: dict[str, Any] = {"isolate_recompiles": True}
-                self._under_dynamo = _with_eagers_errors(torch.compile(self.__wrapped__, backend=backend, **options))
+                self._under_dynamo = under_dynamo(self.__wrapped__, backend)
             return self._under_dynamo
 
     def compiled(self) -> list[Compiled]:
-        return [call for state in self._states for call in state.calls.values() if isinstance(call, Compiled)]
+        return [entry.call for entry in self.captures.entries() if isinstance(entry.call, Compiled)]
 
     def tensors(self) -> list[torch.Tensor]:
         """Those that constants may have been made from."""
-        own = [tensor for state in self._states for tensor in state.snapshot.tensors]
+        own = [tensor for entry in self.captures.entries() for tensor in entry.state]
         return own + [tensor for compiled in self.compiled() for tensor in compiled.found_tensors()]
 
     def retarget(self, settings: Settings) -> None:
@@ -196,18 +237,12 @@ class Forward(StandsForForward):
         return self.compiled() + [compiled for graph in self.dynamo_graphs for compiled in graph.compiled.values()]
 
     def forget_traces(self) -> None:
-        self._states, self._kinds_of_call = [], 0
+        self.captures = CaptureTable(self.module, self.replaced)
 
 
-def _with_eagers_errors(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo meets bad input on stand-ins. It must then run that frame in Python, and not raise its own error."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        # By default Dynamo would draw NumPy's random numbers from torch's generator.
-        with torch._dynamo.config.patch(suppress_errors=True, use_numpy_random_stream=True):
-            return compiled(*args, **kwargs)
-
-    return call
+def _reason_of(obstacle: Uncapturable | Refusal | None) -> str:
+    is_for_dynamo = not isinstance(obstacle, (NeedsPython, Refusal))
+    return f"between Dynamo's graphs, since {obstacle}" if is_for_dynamo else str(obstacle)
 
 
 def _on_this_cpu(module: nn.Module, replaced: Any, settings: Settings) -> Forward:
@@ -224,6 +259,7 @@ def _is_worth_compiling(module: nn.Module) -> bool:
 
 def install(root: nn.Module, settings: Settings, kind: type[Forward] = Forward) -> None:
     """Submodules get a Forward too. It serves when they are called directly, or by a parent that runs in Python."""
+    transformers.keep_collector_by_thread()
     for path, module in root.named_modules():
         if module is root or _is_worth_compiling(module):
             forward = kind(module, vars(module).get("forward"), replace(settings, module_path=path))

@@ -16,6 +16,7 @@ class Gate:
         self.is_strict = False
         self.is_warming_up = False
         self.captures = 0
+        self.put_off = 0  # calls that ran in eager, and left what compiling there is to the next one
 
     def permit_capture(self, name: str, cause: str) -> None:
         if self.is_strict:

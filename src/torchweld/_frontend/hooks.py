@@ -10,17 +10,19 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-_KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+from .._integrations import transformers
+
+TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # These only recompute an attribute from the parameters.
 _WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    return [vars(module)[kind] for kind in _KINDS]
+    return [vars(module)[kind] for kind in TABLES]
 
 
 def global_hook_tables() -> list[dict[int, Any]]:
-    return [getattr(torch_module, f"_global{kind}") for kind in _KINDS]
+    return [getattr(torch_module, f"_global{kind}") for kind in TABLES]
 
 
 def weight_hooks(module: nn.Module) -> list[Any]:
@@ -31,9 +33,13 @@ def recomputed_attributes(module: nn.Module) -> set[str]:
     return {hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name for hook in weight_hooks(module)}
 
 
+def is_own_to_library(hook: Any) -> bool:
+    """A library installs such a hook by itself, and it changes no result."""
+    return transformers.is_collecting_hook(hook)
+
+
 def _is_pure(hook: Any) -> bool:
-    # transformers collects hidden states with hooks, and returns them from the same call.
-    return isinstance(hook, _WEIGHT_HOOKS) or getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
+    return isinstance(hook, _WEIGHT_HOOKS) or is_own_to_library(hook)
 
 
 def has_effects(module: nn.Module) -> bool:

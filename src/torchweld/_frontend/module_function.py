@@ -4,56 +4,72 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from .._capture.ambient import sizes_are_ints
-from .._capture.errors import NeedsPython, Uncapturable
+from .._capture.errors import Uncapturable
+from .._capture.patches import sizes_are_ints
 from . import caches, hooks
 from .arguments import Template
-from .clone import is_wrapped, with_tensors
-from .snapshot import Snapshot
+from .clone import ModuleTree, is_wrapped, with_tensors
+from .guards.state import StateGuard
+from .guards.watches import are_same
 from .torch_layers import keep_eager_behaviour
 
 
 class ModuleFunction:
-    def __init__(self, module: nn.Module, tensors: Sequence[torch.Tensor], template: Template) -> None:
+    def __init__(self, tree: ModuleTree, template: Template, guard: StateGuard) -> None:
+        self.template, self.cached, self.state = template, template.cached, tree.tensors
+        self.user_globals: dict[int, dict[str, Any]] = {}
+        self.update(tree, guard)
+
+    def update(self, tree: ModuleTree, guard: StateGuard) -> None:
+        """The tree has the same tensors as before, and differs only in what no earlier trace has read."""
         # A copy, so that a backward pass runs the module as it was, whatever was switched since.
-        frozen = with_tensors(Snapshot(module), tensors)
-        if is_wrapped(module):  # the wrapper has run already
+        frozen = with_tensors(tree, tree.tensors)
+        if is_wrapped(tree.modules[0]):  # the wrapper has run already
             del vars(frozen)["forward"]
-        self._frozen = Snapshot(frozen)
-        self._template, self.cached = template, template.cached
+        self._frozen = ModuleTree(frozen)
+        places = {id(tensor): at for at, tensor in enumerate(tree.tensors)}
+        self._order = [places[id(tensor)] for tensor in self._frozen.tensors]
+        self._copied = {id(items) for module in tree.modules for items in _dicts_of(module)}
+        self.guard = guard
 
     def __call__(self, inputs: Sequence[Any], state: Sequence[torch.Tensor], module_path: list[str] | None) -> Any:
-        module = with_tensors(self._frozen, state)
+        module = with_tensors(self._frozen, [state[at] for at in self._order])
         containers: dict[int, Any] = {}
-        args, kwargs = self._template.fill(inputs, containers)
-        forward = _forward if module_path is None else functools.partial(_traced_forward, module_path=module_path)
-        return caches.outcome_of(forward(module, args, kwargs), list(containers.values()))
+        args, kwargs = self.template.fill(inputs, containers)
+        forward = _forward if module_path is None else functools.partial(self._traced, module_path=module_path)
+        # The copy shares configs and globals, which may have changed since the forward pass.
+        is_in_backward = torch._C._current_graph_task_id() != -1
+        with self.guard.as_recorded(but=self._copied) if is_in_backward else nullcontext():
+            return caches.outcome_of(forward(module, args, kwargs), list(containers.values()))
+
+    def _traced(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], module_path: list[str]) -> Any:
+        """An eager call has changed nothing. It may still have stored a value that was there already."""
+        keep_eager_behaviour(module)
+        _follow_modules(module, module_path)
+        tree, (given, structure) = ModuleTree(module), pytree.tree_flatten((args, kwargs), caches.is_leaf)
+        attributes = list(tree.leaves())
+        try:
+            with sizes_are_ints(self.user_globals.values()):
+                result = _forward(module, args, kwargs)
+        finally:
+            left_fakes = self.guard.remove_fakes()
+        if left_fakes or not are_same(list(tree.leaves()), attributes):
+            raise Uncapturable("forward changes Python state, such as an attribute or a list")
+        left, left_structure = pytree.tree_flatten((args, kwargs), caches.is_leaf)
+        if left_structure != structure or any(now is not before for now, before in zip(left, given)):
+            raise Uncapturable("forward changes a list or a dict among its arguments")
+        return result
 
 
-def _traced_forward(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], module_path: list[str]) -> Any:
-    keep_eager_behaviour(module)
-    _follow_modules(module, module_path)
-    snapshot, (given, structure) = Snapshot(module), pytree.tree_flatten((args, kwargs), caches.is_leaf)
-    if kind := snapshot.unwatchable():
-        raise NeedsPython(f"forward uses an object of type {kind}, which changes unseen")
-    try:
-        with sizes_are_ints(snapshot.functions):
-            result = _forward(module, args, kwargs)
-    finally:
-        changed = snapshot.was_changed_by_forward()
-        snapshot.restore()
-    if changed:
-        raise Uncapturable("forward changes Python state, such as an attribute or a list")
-    left, left_structure = pytree.tree_flatten((args, kwargs), caches.is_leaf)
-    if left_structure != structure or any(now is not before for now, before in zip(left, given)):
-        raise Uncapturable("forward changes a list or a dict among its arguments")
-    return result
+def _dicts_of(module: nn.Module) -> list[Any]:
+    return [vars(module), module._modules, module._parameters, module._buffers, *hooks.hook_tables(module)]
 
 
 def _forward(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

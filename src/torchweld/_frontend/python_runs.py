@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._device import DeviceContext
 
 from .._codegen.isa import Isa, select_isa
 from .gate import Gate
@@ -27,6 +28,11 @@ class PythonRuns:
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
         self.seconds: Counter[str] = Counter()
+
+    def book(self, reason: str, seconds: float) -> None:
+        """For a call that has run already."""
+        self._gate.permit_fallback(reason)
+        self.seconds[reason] += seconds  # type: ignore[assignment]
 
     def run(
         self,
@@ -69,9 +75,16 @@ def is_transformed() -> bool:
     return (
         torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
+        or (torch._C._len_torch_function_stack() > 0 and _has_function_mode())
         or torch._C._is_tracing()
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def _has_function_mode() -> bool:
+    """`torch.device("cpu")` is such a mode too, and changes nothing."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode) is not DeviceContext or mode.device.type != "cpu" for mode in modes)
 
 
 NO_ISA = "this CPU has no instruction set that torchweld generates code for"

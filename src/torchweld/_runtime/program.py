@@ -122,7 +122,7 @@ class Program:
         self._constants = []  # the words point into these
         for buffer in last:
             if buffer.constant is not None:
-                starts[buffer] = (ABSOLUTE_SLOT << OFFSET_BITS) + buffer.constant.data_ptr()
+                starts[buffer] = (ABSOLUTE_SLOT << OFFSET_BITS) + buffer.constant.const_data_ptr()  # type: ignore[attr-defined]
                 self._constants.append(buffer.constant)
             elif buffer.external:
                 starts[buffer] = self._slot(buffer) << OFFSET_BITS

@@ -1,16 +1,17 @@
-"""Tells in one native pass whether any of many words of memory has changed."""
+"""Tells in one native pass whether any of many small pieces of memory has changed."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from .._codegen.control import repeat_while
+from .._codegen.control import call_c, loop, repeat_while
 from .._codegen.isa import ISAS
 from .._codegen.jit import address_of
 from .._codegen.memory import Pointer, Variable
@@ -40,9 +41,9 @@ class _CountUnchanged:
 
 
 @functools.cache
-def _counter() -> Callable[..., None]:
+def _routine(routine: _CountUnchanged | _CountEqual) -> Callable[..., None]:
     # It keeps the GIL, so that no object is freed while its words are read.
-    return ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 3)(address_of(_CountUnchanged(), ISAS["avx2"]))
+    return ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 3)(address_of(routine, ISAS["avx2"]))
 
 
 class Tripwire:
@@ -52,8 +53,41 @@ class Tripwire:
         # Threads share this word. One that reads another's count reads a later one, which is as good.
         self._count, self._unchanged = len(addresses), ctypes.c_int64()
         arguments = self._table.ctypes.data, self._count, ctypes.addressof(self._unchanged)
-        self._check = functools.partial(_counter(), *map(ctypes.c_int64, arguments))
+        self._check = functools.partial(_routine(_CountUnchanged()), *map(ctypes.c_int64, arguments))
 
     def is_intact(self) -> bool:
         self._check()
         return self._unchanged.value == self._count
+
+    def changed(self, count: int) -> list[int]:
+        """Which of the first words have changed. They must all be safe to read."""
+        return [at for at, (address, word) in enumerate(self._table[:count].tolist()) if word_at(address) != word]
+
+
+@dataclass(frozen=True)
+class _CountEqual:
+    signature = (torch.int64, int, torch.int64)
+
+    def emit(self, rows: Pointer, count: Value, equal: Pointer) -> None:
+        equal_rows = Variable(0)
+        with loop(0, count) as row:
+            difference = call_c("memcmp", rows[3 * row], rows[3 * row + 1], rows[3 * row + 2])
+            equal_rows.value += difference.to(torch.int32).eq(0).to(torch.int64)
+        equal[0] = equal_rows.value
+
+
+class Copies:
+    """Tells in one native pass whether many short runs of memory still equal their copies."""
+
+    def __init__(self, runs: Sequence[tuple[int, bytes]]) -> None:
+        """Each run is an address, and the bytes that were there."""
+        self._copy = np.frombuffer(b"".join(content for _, content in runs), np.uint8)
+        starts = itertools.accumulate((len(content) for _, content in runs), initial=self._copy.ctypes.data)
+        self._table = np.array([(at, start, len(content)) for (at, content), start in zip(runs, starts)], np.int64)
+        self._count, self._equal = len(runs), ctypes.c_int64()
+        arguments = self._table.ctypes.data, self._count, ctypes.addressof(self._equal)
+        self._check = functools.partial(_routine(_CountEqual()), *map(ctypes.c_int64, arguments))
+
+    def are_equal(self) -> bool:
+        self._check()
+        return self._equal.value == self._count

@@ -11,7 +11,10 @@ from rich.progress import track
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from .._frontend.forward import forwards_of
+
 _T = TypeVar("_T")
+_MOST_RUNS = 8
 
 
 class Sample(NamedTuple):
@@ -22,6 +25,15 @@ class Sample(NamedTuple):
     reference: Any = None
 
     def run(self, model: nn.Module) -> Any:
+        """Runs again after a call that had to stay in eager, so that all that can be compiled is."""
+        for _ in range(_MOST_RUNS):
+            before = _calls_put_off(model)
+            output = self._run_once(model)
+            if _calls_put_off(model) == before:
+                break
+        return output
+
+    def _run_once(self, model: nn.Module) -> Any:
         # On copies, since the model may write to its arguments and a loader may reuse its memory.
         args, kwargs = copied((self.args, self.kwargs))
         buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
@@ -32,6 +44,10 @@ class Sample(NamedTuple):
                 if not torch.equal(buffer, before):
                     buffer.copy_(before)
         return output
+
+
+def _calls_put_off(model: nn.Module) -> int:
+    return sum(forward.gate.put_off for forward in forwards_of(model).values())
 
 
 def copied(tree: Any) -> Any:

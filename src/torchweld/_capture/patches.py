@@ -1,0 +1,119 @@
+"""What must be patched in torch while a function is traced. Every patch acts on the tracing thread alone."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.nn.modules import activation
+
+from .._integrations import transformers
+from .generality import choosing_freely, deciding_flags, keeping_shape, matching_sizes
+from .symbols import SYMBOLIC, FakeTensor
+
+ABSENT = object()
+_NUMBERS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+_KNOW_OF_TRACING = ("torch", "torchweld", "sympy", transformers.PACKAGE)
+_REPLACED = "_torchweld_replaced"
+
+
+class _Thread(threading.local):
+    is_tracing = False
+
+
+_thread = _Thread()
+
+
+def is_tracing() -> bool:
+    return _thread.is_tracing
+
+
+def unpatched(value: Any) -> Any:
+    """What stood in the place of this value before a patch, so that no guard takes a patch for a change."""
+    return vars(value).get(_REPLACED, value) if type(value) is type(unpatched) else value
+
+
+@contextmanager
+def _patched(owner: Any, name: str, replace: Callable[[Any], Any]) -> Iterator[None]:
+    """`replace` gets the real function, and gives the tracing thread's."""
+    real, own = getattr(owner, name), vars(owner).get(name, ABSENT)
+    replacement = replace(real)
+
+    def by_thread(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if _thread.is_tracing else real)(*args, **kwargs)
+
+    vars(by_thread)[_REPLACED] = own
+    setattr(owner, name, by_thread)
+    try:
+        yield
+    finally:
+        if own is ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)
+
+
+def _caller_knows_of_tracing() -> bool:
+    """Of the code that called the patched function."""
+    return sys._getframe(3).f_globals.get("__name__", "").partition(".")[0] in _KNOW_OF_TRACING
+
+
+def _for_libraries(is_compiling: Callable[[], bool]) -> Callable[[], bool]:
+    """Libraries skip their checks on values while "compiling". The user's code must take eager's path."""
+    return lambda: _caller_knows_of_tracing()
+
+
+def _spelling_out(text_of: Callable[..., str]) -> Callable[..., str]:
+    """The text of a size is that of its value, to which the trace is then tied."""
+
+    def text(size: Any, *specification: str) -> str:
+        if _caller_knows_of_tracing():
+            return text_of(size, *specification)
+        return format(type(_NUMBERS[type(size)])(size), *specification)
+
+    return text
+
+
+@contextmanager
+def patched_torch() -> Iterator[None]:
+    """The caller holds a lock, so that one thread at a time patches."""
+    patches: list[tuple[Any, str, Callable[[Any], Any]]] = [
+        (torch.compiler, "is_compiling", _for_libraries),
+        # Or MultiheadAttention would be one opaque operator.
+        (activation, "_is_make_fx_tracing", lambda real: lambda: True),
+        (torch._C, "_select_conv_backend", choosing_freely),
+        (torch.nn.functional, "scaled_dot_product_attention", lambda real: matching_sizes(deciding_flags(real))),
+        (FakeTensor, "reshape", keeping_shape),
+        *((kind, name, _spelling_out) for kind in SYMBOLIC for name in ("__repr__", "__format__")),
+    ]
+    transformers.keep_collector_by_thread()
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(_patched(*patch))
+        stack.callback(setattr, _thread, "is_tracing", _thread.is_tracing)
+        _thread.is_tracing = True
+        yield
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    is_size = _thread.is_tracing and type(value) in _NUMBERS
+    return builtins.isinstance(_NUMBERS[type(value)] if is_size else value, kinds)
+
+
+vars(_isinstance)[_REPLACED] = ABSENT
+
+
+@contextmanager
+def sizes_are_ints(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """Makes `isinstance(size, int)` true of a symbolic size in the code that has these globals."""
+    with ExitStack() as stack:
+        for namespace in namespaces:
+            if "isinstance" not in namespace:
+                namespace["isinstance"] = _isinstance
+                stack.callback(namespace.pop, "isinstance")
+        yield

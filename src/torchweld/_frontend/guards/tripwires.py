@@ -1,0 +1,165 @@
+"""A quick way to know that dicts and tensors are untouched: reading the counters that Python and torch keep in them.
+
+Asking each of a model's thousands of objects takes a tenth of a small model's time, as the last call has pushed
+them out of the cache. No offset is assumed. Each is found by trial on objects of our own, and then tested; where
+that fails, there is no tripwire and the objects are asked one by one.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._runtime.tripwire import Tripwire, word_at
+
+# Less than the size of each kind of C++ object.
+_TENSOR_BYTES, _STORAGE_BYTES, _VERSION_BYTES = 176, 56, 24
+_INLINE_AXES = 5  # a tensor with more keeps its sizes and strides elsewhere
+
+
+def _only(offsets: Sequence[int]) -> int:
+    if len(offsets) != 1:
+        raise LookupError
+    return offsets[0]
+
+
+def _words(address: int, nbytes: int) -> list[int]:
+    return [word_at(address + offset) for offset in range(0, nbytes, 8)]
+
+
+def _offset_of(value: int, address: int, nbytes: int) -> int:
+    return _only([8 * at for at, word in enumerate(_words(address, nbytes)) if word == value])
+
+
+def _offset_changed_by(change: Callable[[], Any], address: int, nbytes: int) -> int:
+    before = _words(address, nbytes)
+    change()
+    return _only([8 * at for at, word in enumerate(_words(address, nbytes)) if word != before[at]])
+
+
+def _trips(addresses: Sequence[int], change: Callable[[], Any]) -> bool:
+    before = list(map(word_at, addresses))
+    change()
+    return any(word_at(address) != word for address, word in zip(addresses, before))
+
+
+class _Holder:
+    value = 0
+
+    def count(self) -> None:
+        self.value += 1
+
+
+@functools.cache
+def _dict_version_offset() -> int | None:
+    holder, ordered = _Holder(), OrderedDict(key=0)
+    holder.count()
+    attributes = vars(holder)
+    try:
+        offset = _offset_changed_by(holder.count, id(attributes), dict.__basicsize__)
+    except LookupError:
+        return None
+    # Often enough for the interpreter to specialise the store.
+    counted = all(_trips([id(attributes) + offset], holder.count) for _ in range(200))
+    changes = (lambda: ordered.update(key=1), lambda: ordered.update(other=1), lambda: ordered.pop("other"))
+    return offset if counted and all(_trips([id(ordered) + offset], change) for change in changes) else None
+
+
+def has_dict_versions() -> bool:
+    return _dict_version_offset() is not None
+
+
+@functools.cache
+def _type_offset() -> int:
+    holder = _Holder()
+    return _offset_of(id(_Holder), id(holder), object.__basicsize__)
+
+
+def on_objects(dicts: Sequence[dict[Any, Any]], instances: Sequence[object]) -> Tripwire:
+    """Trips when a dict's version changes, or an instance's class. The caller keeps them alive."""
+    offset = _dict_version_offset()
+    assert offset is not None
+    return Tripwire([id(each) + offset for each in dicts] + [id(each) + _type_offset() for each in instances])
+
+
+class _TensorLayout(NamedTuple):
+    implementation: int  # in the Python object
+    storage: int  # these in the implementation
+    counter: int
+    rank: int
+    sizes: int
+    strides: int
+    storage_offset: int
+    dtype: int
+    data: int  # these two in the storage
+    context: int  # which a copy-on-write mark replaces
+    version: int  # in the counter
+
+    def addresses(self, tensor: torch.Tensor) -> list[int]:
+        """Each pointer comes before the words that it leads to."""
+        implementation = tensor._cdata
+        storage, counter = word_at(implementation + self.storage), word_at(implementation + self.counter)
+        axes = [start + 8 * axis for start in (self.sizes, self.strides) for axis in range(tensor.dim())]
+        own = (self.storage, self.counter, self.rank, *axes, self.storage_offset, self.dtype)
+        found = [id(tensor) + self.implementation, *(implementation + offset for offset in own)]
+        found += [storage + self.data, storage + self.context]
+        return [*found, counter + self.version] if counter else found
+
+
+def _find_layout(tensor: torch.Tensor) -> _TensorLayout:
+    # These share the storage. Only the first shares the version counter too.
+    twin, stranger, storage = tensor.detach(), tensor.data, tensor.untyped_storage()
+    words = zip(*(_words(each._cdata, _TENSOR_BYTES) for each in (tensor, twin, stranger)))
+    counter = _only(
+        [8 * at for at, (a, b, c) in enumerate(words) if a == b != c and min(a, c) > 1 << 16 and not (a | c) % 8]
+    )
+    data, context = (
+        8 * at for at, word in enumerate(_words(storage._cdata, _STORAGE_BYTES)) if word == storage.data_ptr()
+    )
+    numbers = tensor.dim(), tensor.shape[0], tensor.stride(0), tensor.storage_offset()
+    rank, sizes, strides, offset = (_offset_of(int(number), tensor._cdata, _TENSOR_BYTES) for number in numbers)
+    as_integers = stranger.view(torch.int32)
+    return _TensorLayout(
+        implementation=_offset_of(tensor._cdata, id(tensor), torch.Tensor.__basicsize__),
+        storage=_offset_of(storage._cdata, tensor._cdata, _TENSOR_BYTES),
+        counter=counter,
+        rank=rank,
+        sizes=sizes,
+        strides=strides,
+        storage_offset=offset,
+        dtype=_offset_changed_by(lambda: setattr(stranger, "data", as_integers), stranger._cdata, _TENSOR_BYTES),
+        data=data,
+        context=context,
+        version=_offset_changed_by(tensor.neg_, word_at(tensor._cdata + counter), _VERSION_BYTES),
+    )
+
+
+@functools.cache
+def _tensor_layout() -> _TensorLayout | None:
+    with torch.inference_mode(False), torch.no_grad():
+        tensor = torch.zeros(1000, device="cpu").as_strided((11, 9, 5), (55, 6, 1), 77).data
+        try:
+            layout = _find_layout(tensor)
+        except (LookupError, ValueError):
+            return None
+        changes = (
+            tensor.detach().neg_,
+            lambda: setattr(tensor, "data", tensor[1:]),
+            lambda: setattr(tensor, "data", tensor.mT),
+            lambda: tensor.untyped_storage().resize_(1 << 20),
+            tensor._lazy_clone,
+            tensor.data.neg_,
+        )
+        return layout if all(_trips(layout.addresses(tensor), change) for change in changes) else None
+
+
+def on_tensors(tensors: Sequence[torch.Tensor]) -> Tripwire | None:
+    """Trips when a tensor's version, address, geometry or mark changes. It may be asked only while the tensors live."""
+    layout = _tensor_layout()
+    if layout is None or any(tensor.dim() > _INLINE_AXES for tensor in tensors):
+        return None
+    return Tripwire([address for tensor in tensors for address in layout.addresses(tensor)])

@@ -1,0 +1,189 @@
+"""The pieces of Python state that a guard checks. Each remembers what it first saw, and can put that back."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Set
+from typing import Any, Protocol
+
+from ..._capture.patches import ABSENT, unpatched
+from ..._capture.trace import PLAIN_TYPES
+from .. import hooks
+
+
+class Watch(Protocol):
+    label: str  # what a user would call the place
+
+    @property
+    def versioned(self) -> dict[Any, Any] | None:
+        """A dict whose version moves at any change that matters."""
+
+    def holds(self) -> bool: ...
+
+    def now(self) -> Watch:
+        """A watch on the same place, as it is at present."""
+
+    def restore(self) -> None: ...
+
+    def values(self) -> Collection[Any]:
+        """What it saw."""
+
+
+def is_same(now: Any, before: Any) -> bool:
+    if now is before:
+        return True
+    if type(now) is not type(before):
+        return False
+    if type(now) is tuple:
+        return are_same(now, before)
+    return isinstance(now, PLAIN_TYPES) and repr(now) == repr(before)
+
+
+def are_same(now: Collection[Any], before: Collection[Any]) -> bool:
+    return len(now) == len(before) and (all(map(operator.is_, now, before)) or all(map(is_same, now, before)))
+
+
+class Names:
+    """Some of the names in a namespace, or with `names=None` all of them. One that is absent must stay so."""
+
+    def __init__(
+        self,
+        label: str,
+        owner: Any,
+        items: dict[Any, Any],
+        names: Set[Any] | None,
+        ignored: Set[Any],
+        seen: dict[Any, Any],
+    ) -> None:
+        self.label, self.owner, self.versioned, self.names, self._ignored = label, owner, items, names, ignored
+        self._seen = self._chosen(seen)
+
+    def _chosen(self, items: dict[Any, Any]) -> dict[Any, Any]:
+        names = set(dict.keys(items)) if self.names is None else dict.keys(items) & self.names
+        chosen = {name: unpatched(dict.get(items, name, ABSENT)) for name in names - self._ignored}
+        return {name: value for name, value in chosen.items() if value is not ABSENT}
+
+    def changed(self) -> list[Any]:
+        now, seen = self._chosen(self.versioned), self._seen
+        return [name for name in now.keys() | seen.keys() if not is_same(now.get(name, ABSENT), seen.get(name, ABSENT))]
+
+    def holds(self) -> bool:
+        return not self.changed()
+
+    def now(self) -> Names:
+        return Names(self.label, self.owner, self.versioned, self.names, self._ignored, self.versioned)
+
+    def restore(self) -> None:
+        for name in self.changed():
+            value = self._seen.get(name, ABSENT)
+            if isinstance(self.owner, type):  # which caches its look-ups
+                delattr(self.owner, name) if value is ABSENT else setattr(self.owner, name, value)
+            elif value is ABSENT:
+                del self.versioned[name]
+            else:
+                self.versioned[name] = value
+
+    def values(self) -> Collection[Any]:
+        return self._seen.values()
+
+
+class Items:
+    """All that a list, a set or a deque holds, in order."""
+
+    versioned: dict[Any, Any] | None = None
+
+    def __init__(self, label: str, container: Any, kind: Any) -> None:
+        """`kind` is the container's built-in class, whose methods a subclass may have overridden."""
+        self.label, self._container, self.kind = label, container, kind
+        self._seen = self._present()
+
+    def _present(self) -> list[Any]:
+        return list(self.kind.__iter__(self._container))
+
+    def holds(self) -> bool:
+        return are_same(self._present(), self._seen)
+
+    def now(self) -> Items:
+        return type(self)(self.label, self._container, self.kind)
+
+    def restore(self) -> None:
+        self.kind.clear(self._container)
+        (self.kind.update if self.kind is set else self.kind.extend)(self._container, self._seen)
+
+    def values(self) -> Collection[Any]:
+        return self._seen
+
+
+class Entries(Items):
+    """All of a dict's keys and values, in order."""
+
+    def __init__(self, label: str, container: Any, kind: Any) -> None:
+        super().__init__(label, container, kind)
+        # An OrderedDict's version does not count `move_to_end`.
+        self.versioned = container if kind is dict or len(self._seen) <= 2 else None
+
+    def _present(self) -> list[Any]:
+        return [part for entry in list(self.kind.items(self._container)) for part in entry]
+
+    def restore(self) -> None:
+        self.kind.clear(self._container)
+        for key, value in zip(self._seen[::2], self._seen[1::2]):
+            self.kind.__setitem__(self._container, key, value)
+
+
+class Hooks(Entries):
+    """A table of hooks, but for those that a library installs by itself."""
+
+    def _present(self) -> list[Any]:
+        return [
+            part for entry in list(self._container.items()) if not hooks.is_own_to_library(entry[1]) for part in entry
+        ]
+
+
+class Value:
+    """One value that lives in no dict, such as a closure's variable or an array's bytes."""
+
+    versioned = None
+
+    def __init__(self, label: str, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
+        self.label, self._read, self._write = label, read, write
+        self._seen = read()
+
+    def holds(self) -> bool:
+        now = self._read()
+        return now == self._seen if type(now) is bytes else is_same(now, self._seen)
+
+    def now(self) -> Value:
+        return Value(self.label, self._read, self._write)
+
+    def restore(self) -> None:
+        self._write(self._seen)
+
+    def values(self) -> Collection[Any]:
+        return (self._seen,)
+
+
+def attribute(label: str, owner: Any, name: str) -> Value:
+    """It goes past any Python code of the owner's."""
+
+    def read() -> Any:
+        try:
+            return object.__getattribute__(owner, name)
+        except (AttributeError, ValueError):  # the second for an empty cell
+            return ABSENT
+
+    def write(value: Any) -> None:
+        object.__delattr__(owner, name) if value is ABSENT else object.__setattr__(owner, name, value)
+
+    return Value(label, read, write)
+
+
+def is_plain(watch: Watch) -> bool:
+    """Whether it is on attributes, a list or a dict."""
+    return isinstance(watch, (Names, Entries)) or (isinstance(watch, Items) and watch.kind is list)
+
+
+def change_of(watch: Watch) -> str:
+    """The place that has changed."""
+    names = watch.changed() if isinstance(watch, Names) else ()
+    return ".".join(filter(None, (watch.label, *map(str, names[:1]))))

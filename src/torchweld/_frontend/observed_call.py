@@ -1,0 +1,121 @@
+"""A module's call that runs in eager, while all that it reads and changes in Python is recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from .._capture.errors import NeedsPython, Uncapturable
+from . import arguments, caches, hooks
+from .clone import ModuleTree
+from .first_call import EagerCall
+from .guards.observer import Observer
+from .guards.watches import are_same, change_of, is_plain
+from .python_runs import thread
+
+_READS_VALUES = frozenset({"tolist", "numpy", "asarray", "array"})  # which no operator shows
+_READS_STRIDES = frozenset({"stride", "is_contiguous", "dim_order"})
+
+
+class ObservedCall:
+    """The call has run once this is made. Eager's error, if there is one, is raised."""
+
+    def __init__(self, module: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> None:
+        self._containers: list[Any] = []
+        inputs, self.template, _ = arguments.split(args, kwargs, self._containers)
+        self.tree = ModuleTree(module)
+        self.eager = EagerCall(inputs, self.tree.tensors)
+        self._observer = Observer(module, on_obstacle=_compile_submodules)
+        self._tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+        attributes = [dict(vars(tensor)) for tensor in self._tensors]
+        given, structure = pytree.tree_flatten((args, kwargs), caches.is_leaf)
+        self._run(forward, args, kwargs)
+        self.result = self.eager.result
+        left, left_structure = pytree.tree_flatten((args, kwargs), caches.is_leaf)
+        self._kept_arguments = left_structure == structure and are_same(left, given)
+        self.obstacle = self._observer.obstacle or self._obstacle_in_tensors(attributes) or self._other_obstacle(module)
+        self._is_watched_whole = self._observer.obstacle is None
+        self.guard, changes = self._observer.reads.finish()
+        self.changed = change_of(changes[0]) if changes else ""
+        if changes and not self.obstacle:
+            # Dynamo replays some other changes wrongly, such as those to a deque with a limit.
+            kind = Uncapturable if all(map(is_plain, changes)) else NeedsPython
+            self.obstacle = kind(f"forward changes Python state ({self.changed})")
+
+    @property
+    def reads_strides(self) -> bool:
+        return bool(self._observer.user_reads & _READS_STRIDES)
+
+    @property
+    def user_globals(self) -> dict[int, dict[str, Any]]:
+        return self._observer.user_globals
+
+    def _run(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> None:
+        def watched() -> Any:
+            with self._observer.watching():
+                return forward(*args, **kwargs)
+
+        thread.all_eager = True
+        try:
+            self.eager.run(watched, (), {})
+        finally:
+            thread.all_eager = False
+
+    def _obstacle_in_tensors(self, attributes: list[dict[str, Any]]) -> Uncapturable | None:
+        """A graph's inputs and results are values alone, with no Python attributes."""
+        reads = self._observer.reads
+        for tensor, before in zip(self._tensors, attributes):
+            if vars(tensor).keys() != before.keys() or not are_same(vars(tensor).values(), before.values()):
+                return NeedsPython("forward sets an attribute on a tensor among its arguments")
+            if before and (reads.is_reflective or before.keys() & reads.names.keys()):
+                return NeedsPython("forward may read an attribute of a tensor among its arguments")
+        known = {id(tensor) for tensor in (*self._tensors, *self.tree.tensors, *(each for each, _ in reads.tensors))}
+        for leaf in pytree.tree_leaves(self.result):
+            if type(leaf) is torch.Tensor and vars(leaf) and id(leaf) not in known:
+                return NeedsPython("forward sets an attribute on a tensor that it returns")
+        return None
+
+    def _other_obstacle(self, module: nn.Module) -> Uncapturable | None:
+        reads, names = self._observer.reads, self._observer.user_reads
+        if any(hooks.has_effects(each) for each in reads.modules if each is not module):
+            return NeedsPython("a submodule has hooks, which run in Python")
+        if not self._kept_arguments:
+            return Uncapturable("forward changes a list or a dict among its arguments")
+        try:
+            if "requires_grad" in names:
+                reads.watch_tensors("requires_grad")
+            inside = set(map(id, self.tree.tensors))
+            for tensor, _ in reads.tensors if names & _READS_VALUES else ():
+                if id(tensor) not in inside:
+                    reads.watch_values(tensor)
+            self.eager.result = caches.outcome_of(self.result, self._containers)
+        except Uncapturable as obstacle:
+            return type(obstacle)(str(obstacle))
+        return None
+
+    def undo(self) -> bool:
+        """Says whether the call may now be made again, as if it had not run."""
+        reads = self._observer.reads
+        if (
+            self.changed
+            or not self._is_watched_whole
+            or not self._kept_arguments
+            or "data" in self._observer.user_reads
+        ):
+            return False
+        try:
+            self.eager.check_forms()
+        except NeedsPython:
+            return False
+        if not self.eager.wrote_nothing(reads.tensors) or not self.eager.rewind_generator():
+            return False
+        self.template.fill(self.eager.inputs, dict(enumerate(self._containers)))
+        return True
+
+
+def _compile_submodules() -> None:
+    thread.all_eager = False

@@ -1,0 +1,1 @@
+"""What torchweld knows about particular libraries."""

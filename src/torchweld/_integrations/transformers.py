@@ -1,0 +1,29 @@
+"""transformers collects hidden states with hooks, which it installs when they are first asked for."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+PACKAGE = "transformers"
+# The package through which its layers call their functions. Other packages of this name are a user's own.
+KERNELS = "kernels._internals kernels.layer"
+SETUP_FLAG = "_output_capturing_hooks_installed"  # an attribute of the model
+_COLLECTOR = "transformers.utils.output_capturing"
+
+
+def is_collecting_hook(hook: Any) -> bool:
+    """What such a hook collects is returned from the same call."""
+    return getattr(hook, "__module__", "") == _COLLECTOR
+
+
+def keep_collector_by_thread() -> None:
+    """While anything compiles, the collector would move into one global, where all threads' hidden states mix.
+
+    It needs that only in code that Dynamo is reading.
+    """
+    collector = sys.modules.get(_COLLECTOR)
+    if collector is not None:
+        vars(collector)["is_torchdynamo_compiling"] = torch.compiler.is_dynamo_compiling
