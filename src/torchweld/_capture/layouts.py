@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,58 +11,93 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .._fused.graph import leaves
+from .._fused.sizes import SizeValues
 from .._runtime.views import extent
 from .symbols import SYMBOLIC, empty_in_order, memory_order
 
 aten = torch.ops.aten
-_PREDICTABLE = (aten.clone, aten._to_copy, aten.bmm, aten.copy, aten._scaled_dot_product_flash_attention_for_cpu)
+_PREDICTABLE = {
+    *(aten.clone, aten._to_copy, aten.copy, aten._unsafe_view),
+    *(aten.mm, aten.addmm, aten.bmm, aten._scaled_dot_product_flash_attention_for_cpu),
+}
+
+Example = Callable[[Any], Any]  # gives a value to a number that may be symbolic
 
 
-def _example(number: Any) -> Any:
+def _at_hand(number: Any) -> Any:
     return number.node.hint if isinstance(number, SYMBOLIC) else number
 
 
-def _real_zeros(value: Any, device: str = "cpu") -> Any:
+def _without_ones(number: Any) -> Any:
+    """An axis of one fits any layout, so it shows nothing about the other sizes that the trace will serve."""
+    if not isinstance(number, SYMBOLIC):
+        return number
+    expression, hints = number.node.expr, number.node.shape_env.backed_var_to_val
+    values = SizeValues({symbol.name: max(int(hints[symbol]), 2) for symbol in expression.free_symbols})
+    return values(expression)
+
+
+def _real(value: Any, example: Example, filling: int) -> Any:
     if not isinstance(value, torch.Tensor):
-        return _example(value)
-    shape, strides = ([_example(size) for size in sizes] for sizes in (value.shape, value.stride()))
-    tensor = torch.empty_strided(shape, strides, dtype=value.dtype, device=device)
-    if device == "cpu":
-        tensor.as_strided((extent(shape, strides),), (1,)).zero_()
+        return example(value)
+    shape, strides = list(map(example, value.shape)), list(map(example, value.stride()))
+    tensor = torch.empty_strided(shape, strides, dtype=value.dtype, device="cpu")
+    tensor.as_strided((extent(shape, strides),), (1,)).fill_(filling)
     return tensor
 
 
 def _has_plain_layout(tensor: torch.Tensor) -> bool:
-    strides = [_example(stride) for stride in tensor.stride()]
+    strides = list(map(_without_ones, tensor.stride()))
     return strides == sorted(strides, reverse=True)
+
+
+def _real_results(op: Any, args: Sequence[Any], kwargs: dict[str, Any], example: Example) -> list[Any]:
+    """Empty if the operator takes neither zeros, as an index would, nor ones, as a divisor would."""
+    with _disable_current_modes(), no_python_dispatcher(), torch.no_grad():
+        for filling in (0, 1):
+            try:
+                real_args, real_kwargs = map_aggregate((args, kwargs), lambda value: _real(value, example, filling))  # type: ignore[misc]  # noqa: B023
+                return leaves(op(*real_args, **real_kwargs))
+            except (IndexError, RuntimeError, ValueError):
+                continue
+    return []
+
+
+def _wrong_axes(real: Any, fake: Any, example: Example) -> list[int]:
+    """The sizes of the axes whose strides were guessed wrongly."""
+    if not torch.is_tensor(real) or not torch.is_tensor(fake) or list(real.shape) != list(map(example, fake.shape)):
+        return []
+    return [size for size, true, guess in zip(real.shape, real.stride(), fake.stride()) if true != example(guess)]
+
+
+def _is_misplaced(reals: Sequence[Any], fakes: Sequence[Any], example: Example) -> bool:
+    return any(size > 1 for real, fake in zip(reals, fakes) for size in _wrong_axes(real, fake, example))
 
 
 def as_on_cpu(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
     """The fake result in the layout that the real operator gives. Only unusual input layouts need asking."""
-    if op.namespace != "aten" or op.is_view or torch.Tag.pointwise in op.tags or op.overloadpacket in _PREDICTABLE:
+    if op.namespace != "aten" or op.is_view or op.overloadpacket in _PREDICTABLE:
         return result
     tensors = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, torch.Tensor)]
-    if op.overloadpacket is aten._unsafe_view or all(t.dim() < 3 or _has_plain_layout(t) for t in tensors):
+    if all(map(_has_plain_layout, tensors)):
         return result
-    with _disable_current_modes(), no_python_dispatcher(), torch.no_grad():
-        try:
-            real_args, real_kwargs = map_aggregate((args, kwargs), _real_zeros)  # type: ignore[misc]
-            real = leaves(op(*real_args, **real_kwargs))
-        except (IndexError, RuntimeError):
-            return result  # zeros are no input for this operator
+    fakes, reals = leaves(result), _real_results(op, args, kwargs, _at_hand)
+    sizes = [size for tensor in tensors for size in tensor.shape if isinstance(size, torch.SymInt)]
+    has_ones = any(_at_hand(size) == 1 != _without_ones(size) for size in sizes)
+    if _is_misplaced(reals, fakes, _at_hand) or (
+        has_ones and _is_misplaced(_real_results(op, args, kwargs, _without_ones), fakes, _without_ones)
+    ):
+        for size in sizes:
+            bool(size == 1)  # a guard, since the kernel's choice may turn on it
+    elif has_ones or not reals:
+        return result
+    with _disable_current_modes(), no_python_dispatcher():
         orders = iter(
-            [
-                memory_order(true) if torch.is_tensor(true) and _differs(true, _real_zeros(fake, "meta")) else None
-                for true, fake in zip(real, leaves(result))
-            ]
+            [memory_order(real) if _wrong_axes(real, fake, _at_hand) else None for real, fake in zip(reals, fakes)]
         )
 
     def relaid(fake: Any) -> Any:
-        order = next(orders)
+        order = next(orders, None)
         return fake if order is None else empty_in_order(fake.shape, order, fake.dtype)
 
     return type(result)(map(relaid, result)) if isinstance(result, (tuple, list)) else relaid(result)
-
-
-def _differs(true: torch.Tensor, guess: torch.Tensor) -> bool:
-    return true.shape == guess.shape and true.stride() != guess.stride()

@@ -7,6 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+# Autograd's nodes for views that keep the dtype, and that may be changed in place.
+_VIEW_NODES = {
+    *("Alias", "AsStrided", "Diagonal", "Expand", "Permute", "ReshapeAlias", "Select", "Slice", "Squeeze"),
+    *("T", "Transpose", "Unfold", "Unsqueeze", "View"),
+}
+
 
 class Lineage(NamedTuple):
     """A result that needs a gradient. Results are named by their index among the output's leaves."""
@@ -14,6 +20,7 @@ class Lineage(NamedTuple):
     indices: list[int]  # one tensor may be returned more than once
     parents: list[int]  # the results that it was computed from, with no other result in between
     sources: frozenset[int]  # the positions of the call's own tensors that its gradient reaches
+    is_view: bool  # of its one parent
 
 
 def saved_tensors_have_hooks() -> bool:
@@ -29,6 +36,15 @@ def autograd_nodes(roots: Iterable[Any]) -> Iterator[Any]:
             seen.add(node)
             waiting += [source for source, _ in node.next_functions]
             yield node
+
+
+def _is_view_of(tensor: Any, parent: Any) -> bool:
+    edge = tensor.grad_fn, tensor.output_nr
+    while edge != (parent.grad_fn, parent.output_nr):
+        if type(edge[0]).__name__.partition("Backward")[0] not in _VIEW_NODES or hasattr(edge[0], "_forward_cls"):
+            return False
+        edge = edge[0].next_functions[0]
+    return tensor.untyped_storage() is parent.untyped_storage()
 
 
 def lineage_of(leaves: Sequence[Any], values: Sequence[Any]) -> list[Lineage]:
@@ -49,7 +65,9 @@ def lineage_of(leaves: Sequence[Any], values: Sequence[Any]) -> list[Lineage]:
                 else:
                     waiting += source[0].next_functions
         reached = (id(getattr(node, "variable", node)) for node in autograd_nodes([edge[0]]))
-        found.append(Lineage(indices, parents, frozenset(positions[each] for each in reached if each in positions)))
+        sources = frozenset(positions[each] for each in reached if each in positions)
+        is_view = len(parents) == 1 and _is_view_of(leaves[indices[0]], leaves[parents[0]])
+        found.append(Lineage(indices, parents, sources, is_view))
     ordered: dict[int, Lineage] = {}
     while len(ordered) < len(found):
         ordered |= {each.indices[0]: each for each in found if all(parent in ordered for parent in each.parents)}

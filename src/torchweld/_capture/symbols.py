@@ -17,6 +17,7 @@ from torch.fx.node import map_aggregate
 
 from .._fused.graph import Size, plain
 from .._fused.sizes import SizeValues
+from .errors import TraceFailed
 from .upsampling import whole_upsampling
 
 FakeTensor = fake_tensor.FakeTensor
@@ -163,6 +164,8 @@ class Symbols:
 
     def guard(self) -> ShapeGuard:
         environment = self._environment
+        if any(map(environment.is_unbacked_symint, environment.var_to_range)):
+            raise TraceFailed("torch has no formula for a size")
         conditions: list[sympy.Basic] = []
         for symbol in self._symbols:
             bounds = environment.var_to_range[symbol]

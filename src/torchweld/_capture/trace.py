@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from .._fused.graph import Level
 from .adapters import is_in_host_memory
 from .ambient import tracing
+from .composites import EagerComposites
 from .errors import NeedsPython, TraceFailed, Uncapturable
 from .lineage import Lineage, lineage_of
 from .symbols import SYMBOLIC, FakeTensor, Place, ShapeGuard, Symbols, as_expressions, memory_order
@@ -117,7 +118,7 @@ class _Call:
             if fake.is_leaf and (fake.grad is not None or fake.requires_grad != real.requires_grad):
                 raise NeedsPython("the model sets the .grad or requires_grad of a weight or an argument")
 
-    def output(self, value: Any, results: dict[Any, Node]) -> Any:
+    def output(self, value: Any, results: dict[Any, Any]) -> Any:
         if isinstance(value, torch.Size):
             return Shape(tuple(value))
         if isinstance(value, (*PLAIN_TYPES, *SYMBOLIC)):
@@ -125,18 +126,12 @@ class _Call:
         if not isinstance(value, torch.Tensor):
             raise Uncapturable(f"the model returns an object of type {type(value).__name__}")
         tensor = value if isinstance(value, FakeTensor) else self._adopt(value)
-        storage, geometry = self.tracer.storage_of(tensor), Geometry.of(tensor)
-        key: Any = storage
-        if storage.reinterpreted:
-            key, value, whole = id(tensor), self.tracer.read(tensor), geometry
-        elif storage.owner is None:
-            value, whole = storage.value, storage.whole
-        else:
-            view = None if tensor is self.fake[storage.owner] else geometry
-            return Output(storage.owner, False, view, tensor.requires_grad)
-        results.setdefault(key, (value, whole.strides))  # type: ignore[arg-type]
-        view = None if geometry.known() == whole.known() else geometry
-        return Output(list(results).index(key), True, view, tensor.requires_grad)
+        storage = self.tracer.storage_of(tensor)
+        if storage.owner is None or storage.reinterpreted:
+            position, view = self.tracer.hand_over(tensor, results)
+            return Output(position, True, view, tensor.requires_grad)
+        view = None if tensor is self.fake[storage.owner] else Geometry.of(tensor)
+        return Output(storage.owner, False, view, tensor.requires_grad)
 
 
 def trace(
@@ -164,6 +159,7 @@ def trace(
         written = [position for position in call.placeholders if tracer.storage_of(call.fake[position]).writes]
         results: dict[Any, Any] = {("written", at): (tracer.read(call.fake[at]), None) for at in written}
         outputs = [call.output(value, results) for value in values]
+        tracer.copies.guard()
     tracer.graph.output(as_expressions(list(results.values())))
     for position, node in call.placeholders.items():
         if position >= len(inputs) and position not in written:
@@ -178,7 +174,7 @@ def trace(
 
 def _run(function: Callable[[], Any], tracer: Tracer) -> Any:
     try:
-        with tracer:
+        with tracer, EagerComposites():
             return function()
     except Uncapturable:
         raise
@@ -186,4 +182,4 @@ def _run(function: Callable[[], Any], tracer: Tracer) -> Any:
         raise TraceFailed(f"tracing raised {type(error).__name__}: {str(error).partition(chr(10))[0]}") from error
     finally:
         if tracer.obstacle:  # even if the function caught it, and went on along a path that eager never takes
-            raise Uncapturable(tracer.obstacle)
+            raise tracer.obstacle

@@ -21,10 +21,13 @@ from .._fused import gradients, movement
 from .._fused.graph import Level, Spec, add_node, leaves
 from . import operators
 from .adapters import is_adapted
+from .copies import LayoutCopies
 from .decompositions import batch_norm_in_training, decompositions
-from .errors import TraceFailed, Uncapturable
+from .errors import NeedsPython, TraceFailed, Uncapturable
 from .layouts import as_on_cpu
 from .lineage import saved_tensors_have_hooks
+from .overlap import may_overlap, overlaps_itself
+from .slicing import fake_result
 from .symbols import NEEDS_VALUES, FakeTensor, as_expressions, expression_of
 
 aten = torch.ops.aten
@@ -77,7 +80,8 @@ class Tracer(TorchDispatchMode):
         self.paths_of_gradients: dict[int, str] = {}  # by the number of the autograd node
         self.is_random = False
         self.hooks_saved_tensors = False
-        self.obstacle = ""
+        self.obstacle: Uncapturable | None = None
+        self.copies = LayoutCopies()
         self._adopt = adopt
         self._storages: dict[torch.UntypedStorage, Storage] = {}
         self._values: dict[int, tuple[torch.Tensor, Node, tuple[Storage, int]]] = {}
@@ -88,6 +92,7 @@ class Tracer(TorchDispatchMode):
         node.meta.update(spec=_spec(tensor), position=position, level=Level.RUNTIME, module="", operators=())
         self._bind(tensor, node)
         self.storage_of(tensor).owner = position
+        self.copies.note_visible(self.storage_of(tensor))
         return node
 
     def storage_of(self, tensor: torch.Tensor) -> Storage:
@@ -99,6 +104,7 @@ class Tracer(TorchDispatchMode):
     def read(self, tensor: torch.Tensor) -> Node:
         """The node that has the tensor's present value."""
         storage = self.storage_of(tensor)
+        self.copies.note_read(storage)
         _, node, version = self._values.get(id(tensor), (None, None, None))
         if node is None or version != (storage, storage.writes):  # assigning to .data swaps the storage
             geometry, node = Geometry.of(tensor), storage.value
@@ -107,10 +113,23 @@ class Tracer(TorchDispatchMode):
             self._bind(tensor, node)
         return node
 
+    def hand_over(self, tensor: torch.Tensor, wholes: dict[Any, tuple[Node, Any]]) -> tuple[int, Geometry | None]:
+        """Adds the tensor's storage to `wholes`, as a node and strides. Gives its place there and the view of it."""
+        storage, geometry = self.storage_of(tensor), Geometry.of(tensor)
+        self.copies.note_visible(storage)
+        key: Any = storage
+        value, whole = storage.value, storage.whole
+        if storage.reinterpreted:
+            key, value, whole = id(tensor), self.read(tensor), geometry
+        wholes.setdefault(key, (value, whole.strides))
+        return list(wholes).index(key), None if geometry.known() == whole.known() else geometry
+
     def pause(self, handed: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Gives stand-ins for the results' gradients."""
         stand_ins = [torch.empty_like(result) for result in results]
-        arguments = [self.read(tensor) for tensor in handed], [tensor.stride() for tensor in handed]
+        wholes: dict[Any, tuple[Node, Any]] = {}
+        views = [self.hand_over(tensor, wholes) for tensor in handed]
+        arguments = [node for node, _ in wholes.values()], [strides for _, strides in wholes.values()], views
         node = self._add(gradients.pause, arguments, stand_ins)
         node.meta.update(has_effect=True, level=Level.RUNTIME)
         for index, stand_in in enumerate(stand_ins):
@@ -133,12 +152,12 @@ class Tracer(TorchDispatchMode):
         try:
             return self._dispatch(func, args, kwargs)
         except NEEDS_VALUES as error:
-            self.obstacle = f"the model's path or shapes depend on its tensors' values ({error.func})"
+            self.obstacle = Uncapturable(f"the model's path or shapes depend on its tensors' values ({error.func})")
             raise
         except TraceFailed:
             raise
         except Uncapturable as error:
-            self.obstacle = str(error)
+            self.obstacle = type(error)(str(error))
             raise
 
     def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -175,7 +194,7 @@ class Tracer(TorchDispatchMode):
             return self._trace_write(func, args, kwargs)
         if func is aten.convolution.default and arguments["transposed"] and args[0].shape[1] != args[1].shape[0]:
             raise TraceFailed("the channels of input and weight differ")  # asking also tells the trace that they agree
-        result, random = func(*args, **kwargs), operators.is_random(func, arguments)
+        result, random = fake_result(func, args, kwargs), operators.is_random(func, arguments)
         if func.overloadpacket is aten.squeeze and result.dim() != _squeezed_rank(*args):
             raise TraceFailed("squeeze keeps an axis of one, since its size is symbolic")
         result = result if random or result is None else as_on_cpu(func, args, kwargs, result)
@@ -206,6 +225,8 @@ class Tracer(TorchDispatchMode):
                         self._bind(tensor, self.read(part))
                 return result
         self._record(func, args, kwargs, result, random)
+        if _changes_only_layout(func, args, kwargs, result):
+            self.copies.note_copy(args[0], self.storage_of(args[0]), self.storage_of(result))
         return result
 
     def _record(self, func: Any, args: Any, kwargs: Any, result: Any, random: bool) -> None:
@@ -226,6 +247,8 @@ class Tracer(TorchDispatchMode):
         if twin is None or not isinstance(target, torch.Tensor) or func.overloadpacket in (aten.resize_, aten.set_):
             raise Uncapturable(f"{func} changes its arguments")
         storage, before = self.storage_of(target), Geometry.of(target)
+        if torch.Tag.inplace_view not in func.tags and _meets_operands(target, leaves(args, kwargs)):
+            raise NeedsPython(f"{func} writes to memory that overlaps itself or an operand")
         with self:
             options = {name: item for name, item in kwargs.items() if name != "out"}
             if func is aten.bernoulli_.float:  # it draws in the order of memory, and its twin in that of the axes
@@ -249,8 +272,23 @@ class Tracer(TorchDispatchMode):
             arguments = (storage.value, storage.whole.strides, node, geometry.strides, geometry.offset)
             storage.value = add_node(self.graph, movement.overwrite, as_expressions(arguments), spec, node.meta)
             storage.writes += 1
+        if torch.Tag.inplace_view not in func.tags:
+            self.copies.note_write(storage)
         self._bind(target, node)
         return result
+
+
+def _meets_operands(target: torch.Tensor, operands: Sequence[Any]) -> bool:
+    memory, geometry = target.untyped_storage(), Geometry.of(target).known()
+    sharing = [each for each in operands if torch.is_tensor(each) and each.untyped_storage() is memory]
+    if any(Geometry.of(each).known() != geometry and may_overlap(target, each) for each in sharing):
+        return True
+    return not _fills_storage(target) and overlaps_itself(target) and bool(target.numel() > 0)
+
+
+def _changes_only_layout(func: Any, args: Any, kwargs: Any, result: Any) -> bool:
+    asks_for_layout = kwargs.get("memory_format") not in (None, torch.preserve_format)
+    return func in (aten.clone.default, aten._to_copy.default) and asks_for_layout and result.dtype == args[0].dtype
 
 
 def _squeezed_rank(tensor: torch.Tensor, axes: int | Sequence[int] | None = None) -> int:

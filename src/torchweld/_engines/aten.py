@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,31 +29,22 @@ def plan(planner: Planner, node: Node) -> Any:
     spec = node.meta["spec"]
     single = spec is None or isinstance(spec, Spec)
     # Workspaces differ from what tracing foresaw, and nothing reads them.
-    read = {0 if single else user.args[1] for user in node.users}
+    read = {0} if single else {user.args[1] for user in node.users}
     specs = enumerate([spec] if single else spec)
     results = [result_view(planner, each) if each and position in read else None for position, each in specs]
-    target: Any = node.target if "reason" in node.meta else _refusing(node.target)
+    target: Any = node.target
 
     def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
         remaining = iter(tensors)
         args, kwargs = map_arg(template, lambda _: next(remaining))  # type: ignore[misc]
-        returned = target(*args, **kwargs)
+        try:
+            returned = target(*args, **kwargs)
+        except Exception as error:  # eager raises it again, inside the model, which may catch it
+            raise Refusal(f"{' + '.join(node.meta['operators'])} raised {type(error).__name__}") from None
         return [conform(tensor, view) for tensor, view in zip([returned] if single else returned, results) if view]
 
     planner.call(function, reads, [view.buffer for view in results if view])
     return results[0] if single else results
-
-
-def _refusing(definition: Any) -> Callable[..., Any]:
-    """On empty tensors, a fused operator's definition may raise where eager does not, or raise something else."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return definition(*args, **kwargs)
-        except (IndexError, RuntimeError) as error:
-            raise Refusal(f"{definition.__name__} raised: {error}") from error
-
-    return call
 
 
 def _as_eager_has_it(planner: Planner, source: Node, layout: Any) -> View:

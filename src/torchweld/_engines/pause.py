@@ -13,7 +13,7 @@ from .aten import conform, result_view
 from .planner import Planner
 
 
-def plan_pause(planner: Planner, node: Node, handed: Sequence[Node], layouts: Any) -> list[View]:
+def plan_pause(planner: Planner, node: Node, handed: Sequence[Node], layouts: Any, views: Any) -> list[View]:
     """The caller gets copies, which it may change. What backward needs stays in the arena."""
     exports = []
     for source, layout in zip(handed, layouts):
@@ -23,7 +23,8 @@ def plan_pause(planner: Planner, node: Node, handed: Sequence[Node], layouts: An
     gradients = [result_view(planner, spec) for spec in node.meta["spec"]]
 
     def exchange(*tensors: Any) -> Any:
-        given = yield [export(tensor) for export, tensor in zip(exports, tensors)]
+        wholes = [export(tensor) for export, tensor in zip(exports, tensors)]
+        given = yield [wholes[index].as_strided(*view) if view else wholes[index] for index, view in views]
         return list(map(conform, given, gradients))
 
     reads, writes = [export.buffer for export in exports], [view.buffer for view in gradients]

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .._capture.adapters import to_host
+from .._capture.raising import may_raise
 from .._fused.graph import Level, Spec, arguments, level_of
 from .._fused.sizes import SizeValues
 from .._kernels.machine import Machine
@@ -22,6 +23,8 @@ from .constants import Constants, Refusal
 from .planner import Planner, is_dense, precision_name
 from .stencils import Stencils
 from .views import VIEW_PLANS
+
+_FAULT = "an index is out of range, a divisor is 0, a norm met huge values, or int8 met NaN or infinity"
 
 
 class Engine(Protocol):
@@ -84,7 +87,8 @@ class Plan:
                 elif node.op == "output":
                     results = self._plan_results(planner, arguments(node)[0], set(buffers))
                 elif level_of(node) is not Level.RUNTIME:
-                    continue
+                    if not node.users and may_raise(node):
+                        planner.known(node)
                 elif node.op == "placeholder":
                     tensor = inputs[node.meta["position"]]
                     planner.values[node] = planner.external(tensor.dtype, tensor.shape, tensor.stride())
@@ -192,24 +196,18 @@ class Plan:
         """`tensors` is indexed by position."""
         try:
             results = self.program.run([to_host(tensors[position]) for position in self.positions])
-        except (IndexFault, torch.linalg.LinAlgError) as fault:
-            raise _refusal(fault) from None
+        except IndexFault:
+            raise Refusal(_FAULT) from None
         return [export(tensor) for export, tensor in zip(self._results, results)]
 
     def walk(self, tensors: Sequence[Any]) -> Generator[Any, Any, None]:
         """As `run`, for a training step. It yields at the pause, and then its results."""
         try:
             results = yield from self.program.walk([to_host(tensors[position]) for position in self.positions])
-        except (IndexFault, torch.linalg.LinAlgError) as fault:
-            raise _refusal(fault) from None
+        except IndexFault:
+            raise Refusal(_FAULT) from None
         yield [export(tensor) for export, tensor in zip(self._results, results)]
 
     @functools.cached_property
     def read_after_pause(self) -> list[int]:
         return [self.positions[index] for index in self.program.inputs_after_pause()]
-
-
-def _refusal(fault: Exception) -> Refusal:
-    if isinstance(fault, IndexFault):
-        return Refusal("an index is out of range, a divisor is 0, a norm met huge values, or int8 met NaN or infinity")
-    return Refusal("a factorization failed, which the model may catch")

@@ -18,7 +18,6 @@ from .._capture.symbols import Place, memory_order, sizes_of
 from .._capture.trace import Function, Output, Trace, flatten, trace
 from .._engines.constants import Refusal
 from .._engines.plan import Plan
-from .._engines.planner import is_dense
 from .._fused.sizes import SizeValues
 from .._quant.error import relative_error, warn_if_large
 from .._runtime.forks import new_lock
@@ -29,6 +28,7 @@ from .edge_sizes import edge_inputs
 from .first_call import EagerCall, NeedsEagerRun
 from .gate import Gate
 from .plan_store import PlanStore
+from .result_layouts import follow_eager_layouts
 from .running import check_writes, plain_torch, run_plan
 from .training import Trainer
 from .variant import Variant, Weights, description_of
@@ -63,10 +63,6 @@ def _kind_of(modes: tuple[Any, ...], inputs: Sequence[Any]) -> tuple[Any, ...]:
     """All that a trace is made for, but sizes."""
     kinds = (None if type(x) is int else (x.dtype, x.is_cpu, x.requires_grad, memory_order(x)) for x in inputs)
     return modes, *kinds
-
-
-def _gaps_of(inputs: Sequence[Any]) -> frozenset[int]:
-    return frozenset(at for at, x in enumerate(inputs) if type(x) is not int and not is_dense(x.shape, x.stride()))
 
 
 class Compiled:
@@ -115,9 +111,10 @@ class Compiled:
         key = _key_of(inputs, state, self._trainer)
         with self.lock:
             variant, sizes = self._admitting(key[0], inputs, state) or self._trace(key[0], eager, cause)
+            variant.gaps.compare(inputs, sizes, flatten(eager.result)[0])
             found = self._plan(variant, sizes, inputs, state)
             result = self._check(variant, found[2], eager)
-            variant.checked_gaps.add(_gaps_of(inputs))
+            variant.gaps.accept(inputs)
             self.plans.add(key, found)
         if key[0][-1] is None and not self.settings.observations:
             self.prepare_edges(inputs, state)
@@ -198,7 +195,7 @@ class Compiled:
             raise NeedsEagerRun(self._cause(_kind_of(key[0], inputs), inputs))
         found = self._plan(*admitting, inputs, state)
         # Stand-ins accept strides that real tensors refuse.
-        if _gaps_of(inputs) not in found[0].checked_gaps:
+        if not found[0].gaps.knows(inputs):
             raise NeedsEagerRun()
         self.plans.add(key, found)
         return found
@@ -208,10 +205,7 @@ class Compiled:
     ) -> tuple[Variant, Weights, Plan]:
         if variant.mismatch:
             raise Refusal(variant.mismatch)
-        if (gaps := _gaps_of(inputs)) & variant.shares_inputs:
-            raise Refusal("an argument with gaps in its memory is changed in place, or it or a view of it is returned")
-        if gaps and self.reads_strides:
-            raise Refusal("an argument has gaps in its memory, and forward reads strides")
+        variant.gaps.check(inputs, self.reads_strides)
         tensors, outdated = variant.constants_among(inputs, state), variant.weights
         with plain_torch():
             weights = variant.weights
@@ -251,6 +245,7 @@ class Compiled:
         if not eager.is_valid():
             raise Refusal("another thread changed what forward reads while it was being captured")
         _take_from_eager(traced, eager.result)
+        follow_eager_layouts(traced, inputs, flatten(eager.result)[0])
         if modes[-1] is not None:
             traced.release_constants(range(len(inputs), len(inputs) + len(state)))
         variant = Variant(traced, kind, len(inputs), state, self.settings)

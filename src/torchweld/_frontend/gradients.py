@@ -84,7 +84,7 @@ class CompiledResult(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
-        needed, (indices, parents, _) = ctx.needs_input_grad[4:], ctx.lineage
+        needed, (indices, parents, *_) = ctx.needs_input_grad[4:], ctx.lineage
         if gradient is None or not parents or not ctx.call.shows_inner_gradients():
             return None, None, None, gradient, *[None] * len(needed)
         return (
@@ -102,14 +102,19 @@ def connect(traced: Trace, call: Call, leaves: list[Any], values: Sequence[Any])
     def among(positions: Any) -> list[Any]:
         return [value if at in positions else None for at, value in enumerate(values)]
 
-    results = {lineage.indices[0]: leaves[lineage.indices[0]] for lineage in traced.lineage}
+    results = {lineage.indices[0]: leaves[lineage.indices[0]] for lineage in traced.lineage if not lineage.is_view}
     tokens = CompiledBackward.apply(call, results, *among({at for each in traced.lineage for at in each.sources}))
-    for lineage, token in zip(traced.lineage, tokens):
-        edges = (*among(lineage.sources), *(leaves[index] for index in lineage.parents)) if lineage.parents else ()
-        result = CompiledResult.apply(call, lineage, leaves, token, *edges)
+    token_of = dict(zip(results, tokens))
+    for lineage in traced.lineage:
+        first, parents = lineage.indices[0], [leaves[index] for index in lineage.parents]
+        if lineage.is_view:  # autograd's own view, whose gradient follows a later write to either
+            result = parents[0].as_strided(leaves[first].shape, leaves[first].stride(), leaves[first].storage_offset())
+        else:
+            edges = (*among(lineage.sources), *parents) if parents else ()
+            result = CompiledResult.apply(call, lineage, leaves, token_of[first], *edges)
         for index in lineage.indices:
             leaves[index] = result
-    for index in {index for lineage in traced.lineage for index in lineage.parents}:
+    for index in {index for lineage in traced.lineage if not lineage.is_view for index in lineage.parents}:
         call.watch(leaves[index])
     call.replay.saved = []  # autograd holds them now, and frees them after backward
     return leaves

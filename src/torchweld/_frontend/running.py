@@ -25,6 +25,17 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def undrawn_if_refused() -> Iterator[None]:
+    """Eager starts a refused call again, and must draw the numbers that it would have drawn at once."""
+    state = torch.get_rng_state()
+    try:
+        yield
+    except Refusal:
+        torch.set_rng_state(state)
+        raise
+
+
 def run_plan(traced: Trace, plan: Plan, values: Sequence[Any]) -> list[Any]:
     if torch.is_autocast_enabled("cpu"):
         with torch.autocast("cpu", enabled=False):  # the graph has its casts already
@@ -32,7 +43,12 @@ def run_plan(traced: Trace, plan: Plan, values: Sequence[Any]) -> list[Any]:
     if torch.is_grad_enabled():
         with torch.no_grad():
             return run_plan(traced, plan, values)
-    return leaves_of(traced, plan.sizes, plan.run(values), values)
+    if traced.is_random:
+        with undrawn_if_refused():
+            results = plan.run(values)
+    else:
+        results = plan.run(values)
+    return leaves_of(traced, plan.sizes, results, values)
 
 
 def leaves_of(traced: Trace, sizes: SizeValues, results: list[Any], values: Sequence[Any]) -> list[Any]:
@@ -54,6 +70,22 @@ def leaves_of(traced: Trace, sizes: SizeValues, results: list[Any], values: Sequ
 
 
 def check_writes(written: Sequence[int], values: Sequence[Any]) -> None:
-    storages = [value.untyped_storage().data_ptr() if isinstance(value, torch.Tensor) else None for value in values]
-    if any(storages.count(storages[at]) > 1 for at in written):
-        raise Refusal("a tensor that is changed in place shares its memory with another")
+    if not torch.is_inference_mode_enabled() and any(values[at].is_inference() for at in written):
+        raise Refusal("an inference tensor is changed in place")
+    changed = set(written)
+    spans = [
+        (*_span(value), at in changed) for at, value in enumerate(values) if torch.is_tensor(value) and value.numel()
+    ]
+    end_of_any = end_of_written = 0
+    for start, end, is_written in sorted(spans):
+        if start < (end_of_any if is_written else end_of_written):
+            raise Refusal("a tensor that is changed in place shares its memory with another")
+        end_of_any = max(end_of_any, end)
+        if is_written:
+            end_of_written = max(end_of_written, end)
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses of its storage. Storages can overlap, if they came from NumPy or from a buffer."""
+    start = tensor.const_data_ptr() - tensor.storage_offset() * tensor.element_size()  # type: ignore[attr-defined]
+    return start, start + tensor.untyped_storage().nbytes()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,7 +21,7 @@ from .._engines.constants import Refusal
 from .._engines.plan import Plan
 from .gradients import Call, check_differentiable, connect
 from .replay import Replay
-from .running import leaves_of, run_plan
+from .running import leaves_of, run_plan, undrawn_if_refused
 from .steps import Graded, Step, StepTrace
 
 if TYPE_CHECKING:
@@ -68,7 +69,8 @@ class Trainer:
         graded = self.expected = self.expected if self._calls_since_backward <= _PATIENCE else None
         if graded is None or not set(graded) <= {lineage.indices[0] for lineage in traced.lineage}:
             return connect(traced, call, run_plan(traced, plan, values), own)
-        call.step = begin(graded, call.replay.values(call.replay.saved))
+        with undrawn_if_refused() if traced.is_random else nullcontext():
+            call.step = begin(graded, call.replay.values(call.replay.saved))
         with torch.no_grad():
             leaves = leaves_of(_as_handed_over(traced), plan.sizes, call.step.take_handed(), values)
         return connect(traced, call, leaves, own)
@@ -98,7 +100,7 @@ class Trainer:
 
 
 def _as_handed_over(traced: Trace) -> Trace:
-    """A step hands over each result by itself, where the forward pass alone may give views of one."""
+    """A step hands over each result ready made, where the forward pass alone leaves its views to be taken."""
     outputs, devices = list(traced.outputs), {}
     for position, index in enumerate(result_indices(traced), len(traced.written)):
         if device := traced.devices.get(outputs[index].position):

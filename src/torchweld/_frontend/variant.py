@@ -17,6 +17,7 @@ from .._fused import compute
 from .._fused.graph import Level, Spec, is_constant, level_of
 from .._settings import Settings
 from .guards.weights import WeightGuard
+from .result_layouts import GapCheck
 from .results import builder_of
 from .steps import Graded, StepTrace
 
@@ -54,15 +55,10 @@ class Variant:
         self.steps: dict[Graded, list[StepTrace]] = {}
         self.weights: Weights | None = None
         self.build = builder_of(traced.structure)
-        # The sets of inputs with gaps in their memory, the empty set among them, with which eager has run.
-        self.checked_gaps: set[frozenset[int]] = set()
+        self.gaps = GapCheck(traced)
         self.mismatch = ""  # with eager at the first call, after which it is never used
         self.is_retargeted = False  # so the weights' constants belong to an earlier graph
         self.differentiable = any(isinstance(leaf, Output) and leaf.requires_grad for leaf in traced.outputs)
-        # Eager's views and copies of an input, and its writes to one, depend on strides that the trace did not see.
-        self.shares_inputs = {at for at in traced.written if at < inputs} | {
-            leaf.position for leaf in traced.outputs if isinstance(leaf, Output) and not leaf.is_result
-        } & set(range(inputs))
 
     def values_of(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> list[Any]:
         return [*inputs, *state, *self.trace.found]

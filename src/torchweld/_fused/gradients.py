@@ -36,6 +36,9 @@ def coin_flips(shape: Sequence[int], strides: Sequence[int], chance: float) -> T
     return torch.empty_strided(shape, strides, dtype=torch.bool, device="cpu").bernoulli_(chance)
 
 
-def pause(results: Sequence[Tensor], layouts: Sequence[Sequence[int]]) -> Any:
-    """Between forward and backward: hands the results to the caller, and gives the gradients that come back."""
+def pause(wholes: Sequence[Tensor], layouts: Sequence[Sequence[int]], views: Sequence[Any]) -> Any:
+    """Between forward and backward: hands the results to the caller, and gives the gradients that come back.
+
+    Each result is an index into `wholes`, with None or the shape, strides and offset of a view of that tensor.
+    """
     raise RuntimeError("only a program can pause")

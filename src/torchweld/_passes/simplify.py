@@ -6,12 +6,14 @@ from collections.abc import Hashable
 
 from torch.fx import Graph, Node
 
-from .._fused.graph import erase_unused, frozen, is_constant, is_kept
+from .._capture.raising import may_raise
+from .._fused.graph import frozen, is_constant, is_kept
 
 
 def drop_unused(graph: Graph) -> None:
     for node in reversed(list(graph.nodes)):
-        erase_unused(node)
+        if not node.users and not is_kept(node) and not may_raise(node):
+            graph.erase_node(node)
 
 
 def hoist_constants(graph: Graph) -> None:

@@ -157,8 +157,8 @@ for _rank in (2, 3):
 
 
 @lowers(gradients.pause, free=True, effects=True)
-def pause(b: Builder, handed: Sequence[Node], layouts: Any) -> Node:
-    node = b.add(gradients.pause, handed, layouts, shape=(), dtype=torch.bool)
+def pause(b: Builder, handed: Sequence[Node], layouts: Any, views: Any) -> Node:
+    node = b.add(gradients.pause, handed, layouts, views, shape=(), dtype=torch.bool)
     node.meta.update(spec=b.results, level=Level.RUNTIME, has_effect=True, operators=("hand over",))
     return node
 

@@ -1,0 +1,52 @@
+"""Slices and indices whose place depends on sizes. Torch would invent a symbol for one, or skip its check."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+aten = torch.ops.aten
+
+
+def fake_result(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The operator's result on fake tensors."""
+    if op is aten.slice.Tensor:
+        return _slice(*args, **kwargs)
+    if op is aten.select.int:
+        return _select(*args, **kwargs)
+    return op(*args, **kwargs)
+
+
+def _has_known_sign(bound: Any) -> bool:
+    return bound is None or statically_known_true(bound >= 0) or statically_known_true(bound < 0)
+
+
+def _clamped(bound: Any, size: Any) -> Any:
+    """Each comparison becomes a guard, so the trace serves all sizes at which the bound falls on the same side."""
+    if bound >= 0:
+        return size if bound > size else bound
+    return 0 if bound < -size else bound + size
+
+
+def _slice(x: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> torch.Tensor:
+    if (_has_known_sign(start) and _has_known_sign(end)) or step <= 0:
+        return aten.slice.Tensor(x, dim, start, end, step)
+    shape, strides = list(x.shape), list(x.stride())
+    first = 0 if start is None else _clamped(start, shape[dim])
+    last = shape[dim] if end is None else _clamped(end, shape[dim])
+    offset = x.storage_offset() + first * strides[dim]
+    shape[dim] = (last - first + step - 1) // step if last >= first else 0
+    strides[dim] *= step
+    return x.as_strided(shape, strides, offset)
+
+
+def _select(x: torch.Tensor, dim: int, index: Any) -> torch.Tensor:
+    if not -x.dim() <= dim < x.dim():
+        return aten.select.int(x, dim, index)
+    shape, strides = list(x.shape), list(x.stride())
+    size, stride = shape.pop(dim), strides.pop(dim)
+    if not -size <= index < size:
+        raise IndexError(f"select(): index {index} out of range for an axis of size {size}")
+    return x.as_strided(shape, strides, x.storage_offset() + (index if index >= 0 else index + size) * stride)
