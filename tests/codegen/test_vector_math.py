@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from tests.support.harness import run
+from tests.support.harness import check, run
+from tests.support.tensors import values
 from torchweld._codegen.formula import apply, operand
 from torchweld._fused import compute
 from torchweld._fused.graph import Spec
@@ -46,3 +47,11 @@ def test_tanh_is_rounded_to_nearest_where_it_saturates(isa):
     args = (apply("tanh", operand(0, torch.float32)), [x], x.shape, (), False)
     actual = run(compute.rows, *args, spec=Spec(tuple(x.shape), x.dtype), isa=isa).result
     assert torch.equal(actual, x.double().tanh().float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_norm_in_float64(isa, dtype, axis):
+    x, wide = values(19, 21, dtype=dtype), operand(0, dtype).to(torch.float64)
+    formula = apply("sqrt", apply("sum", wide * wide)).to(dtype)
+    check(compute.rows, formula, [x], x.shape, (axis,), True, isa=isa, threads=(1,))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import torchweld
-from tests.support.modules import compare, optimized
+from tests.support.modules import Function, compare, optimized
 from tests.support.tensors import values
 
 X = values(4, 6, 40)
@@ -36,6 +36,19 @@ def _is_all_native(report):
 )
 def test_statistics_of_tiny_and_huge_values(function):
     assert _is_all_native(_assert_close_in_ratio(function, *(X * scale for scale in (1, 1e-30, 1e-12, 1e20, 1e30))))
+
+
+@torch.no_grad()
+def test_a_deviation_stays_whole_where_aten_computes_it():
+    fast = torchweld.optimize(Function(lambda x: x.std(-1)).eval(), engine="aten")
+    torch.testing.assert_close(fast(X * 1e20), (X * 1e20).std(-1))
+
+
+def test_deviations_in_half_dtypes_and_of_one_value():
+    def function(x):
+        return x.bfloat16().std(1), torch.std_mean(x.half(), (0, 2), keepdim=True), x[:1].std(0, correction=0)
+
+    compare(function, X, then=[(values(3, 5, 7) * 100,)])
 
 
 @pytest.mark.parametrize("place", [0, 17, 39])

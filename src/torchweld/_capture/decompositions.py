@@ -19,7 +19,7 @@ _BY_TORCH = """
     addcdiv addcmul addmv aminmax celu channel_shuffle dot flip frac glu hardshrink heaviside
     isneginf isposinf lerp log_sigmoid_forward logaddexp logit logsumexp mv nan_to_num nansum pixel_shuffle
     pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-    replication_pad3d roll sinc softshrink stack std std_mean threshold tril triu xlogy _prelu_kernel _fused_rms_norm
+    replication_pad3d roll sinc softshrink stack threshold tril triu xlogy _prelu_kernel _fused_rms_norm
     mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits
 
     elu_backward gelu_backward glu_backward hardsigmoid_backward hardswish_backward hardtanh_backward

@@ -128,6 +128,8 @@ class Value:
             )
         if dtype == torch.bfloat16:
             return _round_to_bfloat16(self.to(torch.float32))
+        if {source, dtype} == {torch.float16, torch.float64}:  # x86 has no one instruction for it
+            return self.to(torch.float32).to(dtype)
         if dtype == torch.bool:
             return self.ne(0)
         if source.is_floating_point and not dtype.is_floating_point:

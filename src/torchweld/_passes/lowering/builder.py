@@ -76,11 +76,6 @@ class Builder:
     def operator(self) -> Any:
         return self._captured.target
 
-    @property
-    def operators(self) -> tuple[str, ...]:
-        """The names of what the model called, of which the captured node may be a part."""
-        return self._captured.meta["operators"]
-
     def eager_strides(self, argument: int) -> Any:
         return spec_of(arguments(self._captured)[argument]).strides
 

@@ -11,9 +11,8 @@ import torch
 from torch.fx import Node
 
 from ..._codegen.formula import Formula, apply, operand, select
-from ..._fused import compute, movement
-from ..._fused.graph import Size, arguments, dtype_of, shape_of
-from .builder import RULES, Builder, Declined, lowers, positive_axes, working_dtype
+from ..._fused.graph import Size, dtype_of, shape_of
+from .builder import Builder, Declined, lowers, positive_axes, working_dtype
 from .rehearsal import rehearse
 
 aten = torch.ops.aten
@@ -72,20 +71,19 @@ def _count(axes: Any, x: Node) -> Size:
     return math.prod(shape_of(x)[axis] for axis in _axes(axes, x))
 
 
-@lowers(aten.var.correction)
-def variance(b: Builder, x: Node, axes: Any = None, *, correction: Any = None, keepdim: bool = False) -> Node:
-    """In float64, as torch does it, so that no square overflows or vanishes."""
+def _spread(is_root: bool, b: Builder, x: Node, axes: Any = None, *, correction: Any = None, **_: Any) -> Node:
+    """The variance or its root. In float64, as torch does it, so that no square overflows or vanishes."""
 
     def corrected(value: Formula, freedom: Any) -> Formula:
         limited = apply("at_least", freedom, 0).to(_WIDE) if isinstance(freedom, Formula) else max(freedom, 0)
         centred = value.to(_WIDE) - apply("mean", value.to(_WIDE))
-        return apply("sum", centred * centred) / limited
+        variance = apply("sum", centred * centred) / limited
+        return apply("sqrt", variance) if is_root else variance
 
     return _reduce(b, corrected, x, axes, _count(axes, x) - (1 if correction is None else correction))
 
 
-@lowers(aten.var_mean.correction)
-def variance_and_mean(b: Builder, x: Node, axes: Any = None, **options: Any) -> list[Node]:
+def _spread_and_mean(is_root: bool, b: Builder, x: Node, axes: Any = None, **options: Any) -> list[Node]:
     def running_mean(value: Formula, last: Formula) -> Formula:
         """torch updates the mean value by value, so any value after an infinite one makes it NaN."""
         infinities = [apply("abs", each).eq(math.inf).to(each.dtype) for each in (value, last)]
@@ -94,18 +92,13 @@ def variance_and_mean(b: Builder, x: Node, axes: Any = None, **options: Any) -> 
     last = x
     for axis in _axes(axes, x):
         last = b.narrow(last, axis, shape_of(x)[axis] - 1, 1)
-    return [variance(b, x, axes, **options), _reduce(b, running_mean, x, axes, last)]
+    return [_spread(is_root, b, x, axes, **options), _reduce(b, running_mean, x, axes, last)]
 
 
-@lowers(aten.sqrt.default)
-def root(b: Builder, x: Node) -> Node:
-    """`std` is traced as the root of a variance. It takes that before the rounding to float32, which may overflow."""
-    source = arguments(x)[0] if x.target is movement.reshape else x
-    if b.operators in (("std",), ("std_mean",)) and source.target is compute.rows:
-        rounded, *rest = arguments(source)
-        if rounded.op == "cast" and rounded.args[0].dtype == _WIDE:
-            return b.reshape(b.rows(apply("sqrt", rounded.args[0]).to(rounded.dtype), *rest), b.result.shape)
-    return RULES[aten.sqrt](b, x)
+lowers(aten.var.correction)(partial(_spread, False))
+lowers(aten.std.correction)(partial(_spread, True))
+lowers(aten.var_mean.correction)(partial(_spread_and_mean, False))
+lowers(aten.std_mean.correction)(partial(_spread_and_mean, True))
 
 
 @lowers(aten.linalg_vector_norm)
