@@ -23,7 +23,9 @@ if sys.platform == "linux":
 PAGE = mmap.PAGESIZE
 
 # Bits of a page's entry in pagemap.
-_PRESENT, _SWAPPED, _FROM_FILE, _PROTECTED = (np.uint64(1 << bit) for bit in (63, 62, 61, 57))
+_PRESENT, _SWAPPED, _FROM_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
+_IOCTL_SCAN, _IS_WRITTEN = 0xC0606610, 2  # PAGEMAP_SCAN, which came in the same release as asynchronous protection
+_SPARE_REGIONS = 256
 
 _USERFAULTFD = {"x86_64": 323, "aarch64": 282}
 _USER_MODE_ONLY = 1
@@ -128,16 +130,35 @@ class Scanner:
         found: list[int] = []
         with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
             for group, bounds in zip(self._groups, self._bounds):
-                first, count = int(bounds[0]), int(bounds[-1] - bounds[0])
-                entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * count, 8 * first), np.uint64)
-                starts = bounds[:-1] - first
-                if self._ranges[group[0]].is_protected:
-                    is_written = np.bitwise_and.reduceat(entries, starts) & _PROTECTED == 0
-                else:
-                    is_own = (entries & (_PRESENT | _SWAPPED) != 0) & (entries & _FROM_FILE == 0)
-                    is_written = np.logical_or.reduceat(is_own, starts)
-                found += [group[at] for at in np.flatnonzero(is_written[::2])]
+                scan = _unprotected if self._ranges[group[0]].is_protected else _copied_from_file
+                found += [group[at] for at in np.flatnonzero(scan(pagemap.fileno(), bounds))]
         return found
+
+
+def _unprotected(pagemap: int, bounds: np.ndarray) -> np.ndarray:
+    """For each pair of bounds, whether a page between them has lost its protection. A failed scan clears none."""
+    start, stop, pairs = int(bounds[0]) * PAGE, int(bounds[-1]) * PAGE, len(bounds) // 2
+    is_written = np.zeros(pairs, bool)
+    regions = np.empty((pairs + _SPARE_REGIONS, 3), np.int64)  # the gaps between the ranges are found too
+    while start < stop:
+        words = 96, 0, start, stop, 0, regions.ctypes.data, len(regions), 0, 0, _IS_WRITTEN, 0, _IS_WRITTEN
+        scan = (ctypes.c_uint64 * len(words))(*words)
+        count = _libc().ioctl(pagemap, ctypes.c_ulong(_IOCTL_SCAN), scan)
+        if count < 0:
+            return np.ones(pairs, bool)
+        begun = np.searchsorted(regions[:count, 0], bounds[1::2] * PAGE)
+        ended = np.searchsorted(regions[:count, 1], bounds[::2] * PAGE, side="right")
+        is_written |= begun > ended
+        start = scan[4]  # where the walk ended
+    return is_written
+
+
+def _copied_from_file(pagemap: int, bounds: np.ndarray) -> np.ndarray:
+    """For each pair of bounds, whether a page between them has become the process's own."""
+    first, count = int(bounds[0]), int(bounds[-1] - bounds[0])
+    entries = np.frombuffer(os.pread(pagemap, 8 * count, 8 * first), np.uint64)
+    is_own = (entries & (_PRESENT | _SWAPPED) != 0) & (entries & _FROM_FILE == 0)
+    return np.logical_or.reduceat(is_own, bounds[:-1] - first)[::2]
 
 
 @functools.cache
