@@ -18,7 +18,14 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import torchweld
-from tests.frontend.parity import assert_kernels_ran, assert_same, assert_same_call, net, reasons
+from tests.frontend.parity import (
+    assert_kernels_ran,
+    assert_only_kernels_ran,
+    assert_same,
+    assert_same_call,
+    net,
+    reasons,
+)
 
 X = torch.linspace(-2, 2, 12).view(3, 4)
 REQUEST = contextvars.ContextVar("request")
@@ -117,8 +124,7 @@ def test_a_value_that_is_made_at_the_first_call_costs_one_eager_call():
     fast = torchweld.optimize(net(forward, table=None))
     for _ in range(3):
         assert_same(fast(X), X * torch.arange(4.0))
-    assert_kernels_ran(fast)
-    assert not any("Dynamo" in reason for reason in reasons(fast))
+    assert_only_kernels_ran(fast)
 
 
 def tag(x):

@@ -57,7 +57,7 @@ class Forward(StandsForForward):
         self.python = PythonRuns(self.gate)
         self.dynamo_graphs: list[DynamoGraph] = []
         self.captures = CaptureTable(module, replaced)
-        self._changed_state = False  # at the last observed call
+        self._set_up = ""  # why the last observed call stayed in eager, if it changed Python state
         self._lock = new_lock()
         self._under_dynamo: Callable[..., Any] | None = None
 
@@ -166,10 +166,12 @@ class Forward(StandsForForward):
 
     def _entry_for(self, key: Hashable, call: ObservedCall) -> Entry | None:
         """None after one call that changed Python state, which may only have filled a cache."""
-        changed_before, self._changed_state = self._changed_state, bool(call.changed)
+        earlier, self._set_up = self._set_up, str(call.obstacle) if call.changed else ""
         state = call.tree.tensors
-        if call.changed and not changed_before:
+        if call.changed and not earlier:
             return None
+        if not call.obstacle:
+            self.python.seconds.pop(earlier, None)  # so that call was part of the capture, and no fallback
         if call.obstacle:
             guard = structure_of(self.module).finish()[0] if call.changed else call.guard
             return self.captures.add(key, Entry(guard, state, call.obstacle))

@@ -42,7 +42,7 @@ _CODE = {
         torch._dynamo torch._compile torch.compiler torch.jit torch.fx torch.onnx torch.overrides torch.func
         torch._functorch torch._subclasses torch._prims_common torch._refs torch._utils torch.nested torch.profiler
         torch.utils._pytree torch.utils._contextlib torch.utils._python_dispatch torch.utils._device
-        torch.torch_version packaging
+        torch.torch_version packaging huggingface_hub.dataclasses
     """,
     # An import happens once. A custom operator's own code runs at every call, as a step in ATen.
     Code.APART: "importlib _frozen_importlib torch._ops torch._library torch.library",

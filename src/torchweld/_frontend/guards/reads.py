@@ -163,6 +163,8 @@ class Reads:
         if isinstance(owner, nn.Module):
             if name in hooks.TABLES or name in hooks.recomputed_attributes(owner):
                 return
+            if name == "_non_persistent_buffers_set" and not by_user:  # only for state_dict, and slow to check
+                return
             by_user = True  # a library's layer may call whatever the user gave it
         elif isinstance(owner, types.ModuleType):
             by_user = by_user and path.by_user
