@@ -24,6 +24,7 @@ class Settings:
     observations: Observations | None = None  # set while calibrating
     chooser: Callable[[Graph, Settings], None] | None = None  # sets the layers' precisions, in place of all the above
     fuses: bool = True
+    compares_values: bool = True  # with eager's, at a capture's first call
     module_path: str = ""  # of the module that the graph was traced from
 
     @property

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import torchweld
-from tests.frontend.parity import assert_kernels_ran, assert_same, both_entry_points, net
+from tests.frontend.parity import assert_kernels_ran, assert_same, both_entry_points, net, reasons
 
 
 class Reversed(torch.autograd.Function):
@@ -96,7 +96,10 @@ def assert_same_gradients(use, entry):
 
     fast = entry(build())
     assert_same(outcome(fast), outcome(build()))
-    assert_kernels_ran(fast)
+    if use is backward_twice:  # the first backward has shown that later calls need eager
+        assert any("Python code" in reason for reason in reasons(fast))
+    else:
+        assert_kernels_ran(fast)
 
 
 @both_entry_points

@@ -118,6 +118,7 @@ def test_an_argument_with_gaps_cannot_be_viewed_flat():
     fast, x = torchweld.optimize(model), torch.randn(3, 8)
     assert_same_call(fast, model, x)
     assert_same_error(fast, model, x[:, :4])
+    assert_same_call(fast, model, x)
     assert_only_kernels_ran(fast)
 
 

@@ -39,7 +39,10 @@ def plan(planner: Planner, node: Node) -> Any:
         args, kwargs = map_arg(template, lambda _: next(remaining))  # type: ignore[misc]
         try:
             returned = target(*args, **kwargs)
-        except Exception as error:  # eager raises it again, inside the model, which may catch it
+        except Exception as error:
+            if node.meta.get("reason") == "calibration":  # a step that eager does not have
+                raise
+            # Eager raises it again, inside the model, which may catch it.
             raise Refusal(f"{' + '.join(node.meta['operators'])} raised {type(error).__name__}") from None
         return [conform(tensor, view) for tensor, view in zip([returned] if single else returned, results) if view]
 

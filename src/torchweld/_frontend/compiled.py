@@ -137,7 +137,7 @@ class Compiled:
             eager.restore_generator()
         wanted, structure = flatten(eager.result)
         got, want = ([*a, *(b[at] for at in traced.written)] for a, b in ((leaves, values), (wanted, after)))
-        is_exact = not self.settings.lowers_precision and not self.settings.chooser
+        is_exact = self.settings.compares_values and not (self.settings.lowers_precision or self.settings.chooser)
         with plain_torch():
             found = difference(got, want, is_exact, variant.has_halves())
         if found or structure != traced.structure:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from .._api import optimize
+from .._frontend.forward import forwards_of
+from .._tuning.calibration import retarget
 from ..ipex import DEVICE
 
 
@@ -32,7 +35,10 @@ class Place(NamedTuple):
         """The function of CPU tensors, run here on copies of them. Its tensors come back on the CPU."""
         module = _AsModule(copy.deepcopy(function) if isinstance(function, nn.Module) else function)
         module = module.to(self.device, dtype)
-        module = optimize(module, engine=self.engine) if self.engine else module
+        if self.engine:
+            module = optimize(module, engine=self.engine)
+            # Or a wrong engine would be replaced by eager, and pass.
+            retarget(module, replace(forwards_of(module)[""].settings, compares_values=False))
 
         def run(*inputs: Any) -> list[Tensor]:
             copies = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(self.device, copy=True), inputs)

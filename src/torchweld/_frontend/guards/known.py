@@ -44,8 +44,11 @@ _CODE = {
         torch.utils._pytree torch.utils._contextlib torch.utils._python_dispatch torch.utils._device
         torch.torch_version packaging huggingface_hub.dataclasses
     """,
-    # An import happens once. A custom operator's own code runs at every call, as a step in ATen.
-    Code.APART: "importlib _frozen_importlib torch._ops torch._library torch.library",
+    # An import happens once. An operator's own code runs at every call, as a step in ATen.
+    Code.APART: """
+        importlib _frozen_importlib torch._ops torch._library torch.library
+        torchweld._runtime torchweld.ops._weight_norm.cpu
+    """,
 }
 _CODE_OF = {name: code for code, names in _CODE.items() for name in names.split()}  # a later entry wins
 
