@@ -27,11 +27,14 @@ def _draw(isa: Isa, generator: torch.Generator, flips: torch.Tensor, chance: flo
     """Fills a dense tensor in the order of its memory."""
     twister = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(address_of(Twister(), isa))
     with _drawing:
-        state = generator.get_state()
+        before = generator.get_state()
+        state = before.clone()
         (fields,) = state.numpy()[: _STATE.itemsize].view(_STATE)
         words = np.append(fields["words"], WORDS + 1 - fields["left"])
         twister(words.ctypes.data, flips.data_ptr(), flips.numel(), math.ceil(chance * 2**FRACTION_BITS))
         fields["words"], fields["next"], fields["left"] = words[:WORDS], words[WORDS], WORDS + 1 - words[WORDS]
+        if not torch.equal(generator.get_state(), before):  # another thread has drawn the same numbers
+            return flips.bernoulli_(chance, generator=generator)
         generator.set_state(state)
     return flips
 

@@ -45,7 +45,8 @@ class Replay:
     @contextmanager
     def as_before(self) -> Iterator[None]:
         """The call's modes and random numbers."""
-        with torch.enable_grad(), torch.random.fork_rng([]), torch.autocast("cpu", *self._autocast):
+        is_random = self._random_state is not None
+        with torch.enable_grad(), torch.random.fork_rng([], is_random), torch.autocast("cpu", *self._autocast):
             if self._random_state is not None:
                 torch.set_rng_state(self._random_state)
             yield

@@ -13,6 +13,7 @@ from .._capture.trace import Output, Shape, Trace
 from .._engines.constants import Refusal
 from .._engines.plan import Plan
 from .._fused.sizes import SizeValues
+from .first_call import may_rewind_generator
 
 
 @contextmanager
@@ -32,7 +33,8 @@ def undrawn_if_refused() -> Iterator[None]:
     try:
         yield
     except Refusal:
-        torch.set_rng_state(state)
+        if may_rewind_generator():
+            torch.set_rng_state(state)
         raise
 
 
