@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ._frontend import accounts, backend
+from ._frontend import accounts, backend, figures
 from ._frontend.clone import independent_copy
 from ._frontend.drivers import drivers_of, install_drivers
 from ._frontend.forward import forwards_of, install
 from ._frontend.guards.weights import reread
 from ._frontend.python_runs import isa_or_warn
+from ._quant.accuracy import Accuracy, Figure
 from ._quant.error import warn_if_large
 from ._quant.observers import OBSERVERS
 from ._quant.recipe import Recipe
@@ -66,6 +67,7 @@ def optimize(
         recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
         check_recipe(recipe, fast)
     settings = Settings(isa_or_warn(), engine, None if dtype == torch.float32 else dtype, recipe)
+    settings = replace(settings, accuracy=Accuracy()) if settings.lowers_precision else settings
     install(fast, settings)
     install_drivers(fast)
     if calibration is not None:
@@ -106,10 +108,12 @@ def _calibrate(
     recipe, samples = calibrate(fast, settings, batches, observer, _MEASURED_BATCHES if bound is None else None)
     trials = Trials(fast, settings, samples, metric)
     recipe = recipe if bound is None else trials.bounded(recipe, bound)
-    recipe._error = trials.relative_error(recipe)
+    error = trials.relative_error(recipe)
     retarget(fast, replace(settings, recipe=recipe))
+    count = f"{len(samples)} batch{'es' * (len(samples) > 1)}"
+    figures.adopt(fast, Figure(error, f"the calibration data ({count})"))
     if bound is None:
-        warn_if_large(recipe._error, "on the calibration data")
+        warn_if_large(error, "on the calibration data")
 
 
 def recipe_of(fast: nn.Module) -> Recipe:
@@ -154,12 +158,15 @@ def explain(fast: nn.Module) -> Report:
         captures += graph.gate.captures
         steps += accounts.graph_steps(graph, compiled)
         isas.append(graph.settings.isa)
-    errors = [compiled.error for forward in forwards.values() for compiled in forward.all_compiled()]
-    errors += [forward.settings.recipe._error for forward in forwards.values() if forward.settings.recipe]
+    figure, accuracies = figures.figure_of(fast), figures.accuracies_of(fast)
     return Report(
         steps=accounts.with_shares(steps),
         isa=next((isa.name for isa in isas if isa), "none"),
-        error=max((error for error in errors if error is not None), default=None),
+        error=figure.error if figure else None,
+        measured_on=figure.measured_on if figure else "",
+        clipping={path: share for each in accuracies for path, share in each.clipped_shares().items()},
+        clipped_calls=sum(each.clipped_calls for each in accuracies),
+        watched_calls=sum(each.watched_calls for each in accuracies),
         captures=captures,
     )
 

@@ -18,6 +18,7 @@ from ._passes.rescale import fold_result_scales
 from ._passes.results import mark_results
 from ._passes.simplify import drop_unused, hoist_constants, share_repeats
 from ._passes.storage import narrow_attention, narrow_shortcuts
+from ._passes.watch import mark_watched
 from ._settings import Settings
 
 Pass = Callable[[Graph], None]
@@ -43,6 +44,7 @@ def passes(settings: Settings) -> list[Pass]:
         *if_fusing(fold_result_scales),
         mark_sensitive_convolutions,
         mark_results,
+        partial(mark_watched, settings=settings),
     ]
 
 

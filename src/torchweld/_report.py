@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -37,7 +38,12 @@ class Report:
 
     steps: list[Step]
     isa: str
-    error: float | None = None  # relative L2 of lower precision: on the calibration data, or else on the first call
+    error: float | None = None  # relative L2 of lower precision, with the present weights
+    measured_on: str = ""  # the data that gave `error`
+    # For each int8 layer whose calibrated range is watched, the share of its input that was clipped in service.
+    clipping: dict[str, float] = dataclasses.field(default_factory=dict)
+    clipped_calls: int = 0  # that clipped over 1% of such an input
+    watched_calls: int = 0
     captures: int = 0
 
     @property
@@ -60,21 +66,33 @@ class Report:
         return {
             "isa": self.isa,
             "error": self.error,
+            "measured_on": self.measured_on,
+            "clipping": dict(self.clipping),
+            "clipped_calls": self.clipped_calls,
+            "watched_calls": self.watched_calls,
             "captures": self.captures,
             "native_share": self.native_share,
             "steps": [dataclasses.asdict(step) for step in self.steps],
             "fallbacks": [dataclasses.asdict(step) for step in self.fallbacks],
         }
 
+    def _accuracy(self) -> Iterator[Text]:
+        if self.error is not None:
+            yield Text(f"Measured error of lower precision: {self.error:.2g}, on {self.measured_on}.")
+        if self.clipping:
+            path, share = max(self.clipping.items(), key=lambda each: each[1])
+            most = f" Most clipped: {share:.2%} of the input of {path or '(model)'}." if share else ""
+            yield Text(f"{self.clipped_calls} of {self.watched_calls} calls clipped over 1% of a layer's input.{most}")
+
     def __rich__(self) -> RenderableType:
-        error = "" if self.error is None else f" Measured error of lower precision: {self.error:.2g}."
+        return Group(self._table(), *self._accuracy())
+
+    def _table(self) -> RenderableType:
         if not self.steps:
-            return Text(f"Nothing has run yet: call the model, then explain it.{error}")
+            return Text("Nothing has run yet: call the model, then explain it.")
         summary = f"Captures: {self.captures}. {len(self.steps)} steps, {len(self.fallbacks)} in ATen. "
         summary += f"Generated kernels ({self.isa}): "
-        table = Table(
-            box=box.SIMPLE_HEAD, caption=Text(f"{summary}{self.native_share:.1%} of the model's time.{error}")
-        )
+        table = Table(box=box.SIMPLE_HEAD, caption=Text(f"{summary}{self.native_share:.1%} of the model's time."))
         table.caption_justify = "left"
         for heading in ("module", "operators", "engine", "precision", "shape", "time", "rate / peak", "reason"):
             if heading != "reason" or any(step.reason for step in self.steps):

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph
 
 from ._codegen.isa import Isa, has_amx
+from ._quant.accuracy import Accuracy
 from ._quant.observers import Observations
 from ._quant.recipe import Recipe
 
@@ -22,6 +23,7 @@ class Settings:
     dtype: torch.dtype | None = None  # of the layers that the recipe does not name
     recipe: Recipe | None = None
     observations: Observations | None = None  # set while calibrating
+    accuracy: Accuracy | None = None  # set while lower precision is measured in service
     chooser: Callable[[Graph, Settings], None] | None = None  # sets the layers' precisions, in place of all the above
     fuses: bool = True
     compares_values: bool = True  # with eager's, at a capture's first call

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .._fused.graph import Spec
+from .._quant.accuracy import Figure
 from .._quant.files import RecipeError
 from .._quant.recipe import Recipe, document_of, parse_recipe
 from .._settings import ENGINES, Settings
@@ -19,6 +20,7 @@ from .decoding import ReadLiteral, SavedTrace, decode_trace, written_weights
 from .errors import ModelFileError, name, require, shown, typed, within
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "int8": torch.int8}
+_OLD_DATA = "the calibration data or the first call"  # in a file that does not say
 
 
 @dataclass(eq=False)
@@ -27,7 +29,7 @@ class Document:
     precision: str
     engine: str
     recipe: Recipe | None
-    error: float | None  # of lower precision, as it was measured before saving
+    figure: Figure | None  # the error of lower precision, as it was measured before saving
     signature: Signature
     traces: list[SavedTrace]
     tensors: dict[str, Spec]
@@ -35,14 +37,15 @@ class Document:
 
 
 def encode_document(
-    title: str, settings: Settings, error: float | None, signature: Signature, traces: Sequence[Mapping[str, Any]]
+    title: str, settings: Settings, figure: Figure | None, signature: Signature, traces: Sequence[Mapping[str, Any]]
 ) -> bytes:
     document = {
         "class": title,
         "precision": next(word for word, dtype in PRECISIONS.items() if dtype == settings.dtype),
         "engine": settings.engine,
         "recipe": settings.recipe and document_of(settings.recipe),
-        "error": values.encode(error),
+        "error": values.encode(figure.error if figure else None),
+        "measured_on": figure.measured_on if figure else "",
         "signature": signature._asdict() | {"defaults": values.encode(signature.defaults)},
         "traces": traces,
     }
@@ -82,12 +85,14 @@ def decode_document(text: bytes, read_literal: ReadLiteral) -> Document:
         for key, spec in saved.weights:
             note(key, spec)
     error = values.decode(document["error"], {})
+    data = typed(document.get("measured_on", _OLD_DATA), str, "the data of the measured error")
+    require(data.isprintable(), "the data of the measured error is not named in printable text")
     return Document(
         name(document["class"], "the class's name"),
         document["precision"],
         document["engine"],
         None if document["recipe"] is None else _recipe(document["recipe"]),
-        None if error is None else typed(error, float, "the measured error"),
+        None if error is None else Figure(typed(error, float, "the measured error"), data),
         _signature(document["signature"]),
         decoded,
         tensors,

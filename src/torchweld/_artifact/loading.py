@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,12 +18,14 @@ from .._frontend.forward import Forward
 from .._frontend.plan_store import MAX_PLANS
 from .._frontend.python_runs import NO_ISA, TRANSFORMED, booked, is_transformed, isa_or_warn
 from .._frontend.running import plain_torch
+from .._quant.accuracy import Accuracy
 from .._settings import Settings
 from .calls import pattern_of
 from .container import ModelFile
 from .document import PRECISIONS, decode_document
 from .errors import blaming, require
 from .matching import Match, Matcher, current_modes
+from .meter import LoadedMeter
 from .packed import PackedWeights
 from .runner import Runner
 
@@ -89,11 +92,16 @@ class LoadedForward(Forward):
         document = self.document
         for key, spec in document.tensors.items():
             file.check(key, spec)
-        super().__init__(module, None, Settings(isa, document.engine, PRECISIONS[document.precision], document.recipe))
+        settings = Settings(isa, document.engine, PRECISIONS[document.precision], document.recipe)
+        figure = document.figure and document.figure._replace(measured_on=f"{document.figure.measured_on}, when saved")
+        accuracy = Accuracy(figure.error if figure else None) if settings.lowers_precision else None
+        super().__init__(module, None, replace(settings, accuracy=accuracy))
         self.runners = [
             Runner(saved, number, self.settings, self._read, file.name) for number, saved in enumerate(document.traces)
         ]
-        self.runners[0].error = document.error
+        for runner in self.runners:
+            traced, inputs = runner.saved.trace, len(runner.saved.inputs)
+            runner.meter = LoadedMeter(accuracy, traced, inputs, document.name, figure) if accuracy else None
         self.matcher = Matcher(document.signature, self.runners)
         self._packed = PackedWeights(file.digest, isa) if isa else None
         self._matches: dict[Hashable, Match] = {}
@@ -139,7 +147,7 @@ class LoadedForward(Forward):
                         found = runner.plans.get(key) or runner.plan(key, values, match.sizes, self._packed)
                 if found[2].fallback:
                     self.gate.permit_fallback(found[2].fallback)
-                return booked(runner.run, found[2], values)
+                return booked(runner.run_measured, found[2], values)
             except Refusal as refusal:
                 reason = str(refusal)
         # Outside the handler, so that an error of ATen's comes alone.

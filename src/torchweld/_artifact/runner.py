@@ -22,6 +22,7 @@ from .constants import FileConstants
 from .decoding import SavedTrace
 from .errors import blaming
 from .interpreter import Interpreter
+from .meter import LoadedMeter
 from .packed import PackedWeights
 
 
@@ -31,7 +32,7 @@ class Runner:
     ) -> None:
         """`number` is the trace's place in the file, and `origin` names the file in errors."""
         self.saved, self.settings = saved, settings
-        self.error: float | None = None
+        self.meter: LoadedMeter | None = None
         self.plans, self._build = PlanStore(), builder_of(saved.trace.structure)
         self._number, self._read, self._origin = number, read, origin
         self._names = {at: key for at, (key, _) in enumerate(saved.weights, len(saved.inputs))}
@@ -66,6 +67,14 @@ class Runner:
     def interpreter(self, sizes: SizeValues) -> Interpreter:
         with blaming(self._origin):
             return Interpreter(self.saved.trace.graph, sizes, lambda at: self._read(self._names[at]), self._origin)
+
+    def run_measured(self, plan: Plan, values: Sequence[Any]) -> Any:
+        if self.meter is None:
+            return self.run(plan, values)
+        self.meter.before(plan, values, self.interpreter)
+        result = self.run(plan, values)
+        self.meter.after(plan, values, self.interpreter)
+        return result
 
     def run(self, plan: Plan | Interpreter, values: Sequence[Any]) -> Any:
         traced = self.saved.trace

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .._frontend import backend
+from .._frontend.figures import figure_of
 from .._frontend.forward import Forward, forwards_of
 from . import container
 from .calls import Signature
@@ -48,10 +49,8 @@ def _contents(fast: nn.Module, forward: Forward) -> tuple[bytes, dict[str, torch
     captures, names = captures_of(fast, forward), _Names(fast)
     traces = _encoded(captures, names) + _optional(widened(captures)[len(captures) :], names)
     _check_writes([key for each in traces for key in written_weights(each)], names.tensors)
-    settings = forward.settings
-    errors = [*(compiled.error for compiled in forward.compiled()), settings.recipe._error if settings.recipe else None]
-    error = max((each for each in errors if each is not None), default=None)
-    text = encode_document(type(fast).__name__, settings, error, Signature.of(forward.__wrapped__), traces)
+    signature = Signature.of(forward.__wrapped__)
+    text = encode_document(type(fast).__name__, forward.settings, figure_of(fast), signature, traces)
     # What would not load is refused now, while the model is still at hand.
     document = decode_document(text, lambda key, _: names.tensors[key])
     return text, {key: names.tensors[key] for key in document.tensors}

@@ -15,6 +15,7 @@ from .._capture.errors import Uncapturable
 from .._frontend.clone import STAND_IN, independent_copy
 from .._frontend.forward import NOT_RUN, Forward, install
 from .._frontend.python_runs import is_transformed, isa_or_warn
+from .._quant.accuracy import Accuracy
 from .._settings import Settings
 from .._tuning.calibration import Sample, retarget
 from .configure import Cursor, Entry
@@ -63,7 +64,8 @@ class _FollowsMode(Forward):
         with self._lock:
             if mixing.dtype != self._mode:
                 self._mode = mixing.dtype
-                retarget(self.module, replace(self.settings, dtype=mixing.dtype, chooser=None))
+                accuracy = Accuracy() if mixing.dtype else None
+                retarget(self.module, replace(self.settings, dtype=mixing.dtype, accuracy=accuracy, chooser=None))
         with unmixed():
             result = super()._route(args, kwargs)
         if mixing.dtype:
@@ -84,7 +86,7 @@ class _FollowsMode(Forward):
         with self._lock:
             if mode != self._mode or not isinstance(self.settings.chooser, EntryChooser):
                 self._mode = mode
-                self.settings = replace(self.settings, dtype=None, chooser=EntryChooser(cursor, start))
+                self.settings = replace(self.settings, dtype=None, accuracy=None, chooser=EntryChooser(cursor, start))
                 for compiled in self.compiled():
                     compiled.retarget(self.settings)
             assert isinstance(self.settings.chooser, EntryChooser)

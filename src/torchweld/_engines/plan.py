@@ -19,6 +19,7 @@ from .._runtime.program import IndexFault, Program, TorchCall
 from .._runtime.views import Buffer, ShapeMismatch, View, dense_strides
 from .._settings import Settings
 from . import aten, native, onednn
+from .clip_counts import ClipCounter
 from .constants import Constants, Refusal
 from .planner import Planner, is_dense, precision_name
 from .stencils import Stencils
@@ -80,6 +81,8 @@ class Plan:
         planner = Planner(machine, constants, sizes)
         buffers: list[Buffer] = []
         likenesses, all_sizes = (stencils.likenesses, sizes.shape(stencils.sizes)) if stencils else ({}, ())
+        watched = graph.output_node().meta.get("watched", ())
+        self.clip_counter = counter = ClipCounter(watched) if watched else None
         try:
             for node in graph.nodes:
                 if stencils and node in likenesses:
@@ -96,10 +99,14 @@ class Plan:
                     buffers.append(planner.values[node].buffer)
                 else:
                     self._plan_node(planner, node)
+                if counter and node in watched:
+                    counter.plan(planner, node)
         except ShapeMismatch as mismatch:
             raise Refusal(str(mismatch)) from mismatch
         self._results = [planner.export(view) for view in results]
         outputs = [export.buffer for export in self._results]
+        if counter and counter.samples:
+            outputs.append(planner.export(counter.counts).buffer)
         self.program = Program(planner.steps, buffers, outputs, list(planner.allocated.values()), *machine)
         self.nbytes = self.program.nbytes + planner.sized_bytes()
         if stencils:
@@ -198,6 +205,8 @@ class Plan:
             results = self.program.run([to_host(tensors[position]) for position in self.positions])
         except IndexFault:
             raise Refusal(_FAULT) from None
+        if self.clip_counter and self.clip_counter.samples:
+            self.clip_counter.keep(results[-1])
         return [export(tensor) for export, tensor in zip(self._results, results)]
 
     def walk(self, tensors: Sequence[Any]) -> Generator[Any, Any, None]:

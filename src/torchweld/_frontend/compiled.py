@@ -19,12 +19,12 @@ from .._capture.trace import Function, Output, Trace, flatten, trace
 from .._engines.constants import Refusal
 from .._engines.plan import Plan
 from .._fused.sizes import SizeValues
-from .._quant.error import relative_error, warn_if_large
 from .._runtime.forks import new_lock
 from .._settings import Settings
 from .caches import Outcome
 from .comparison import difference
 from .edge_sizes import edge_inputs
+from .error_meter import ErrorMeter
 from .first_call import EagerCall, NeedsEagerRun
 from .gate import Gate
 from .plan_store import PlanStore
@@ -74,7 +74,7 @@ class Compiled:
         self.name, self.settings, self.gate = name, settings, gate or Gate()
         self.function = function
         self.reads_strides = False  # so it can tell an input with gaps from the dense one that a trace sees
-        self.error: float | None = None  # of lower precision, at the first call
+        self.meter = ErrorMeter(settings.accuracy, name) if settings.accuracy else None
         self.plans = PlanStore()
         self.variants: list[Variant] = []
         self.latest: Variant | None = None  # of the last call
@@ -91,8 +91,15 @@ class Compiled:
         if not found or not found[1].guard.holds(found[0].constants_among(inputs, state)):
             with self.lock:
                 found = self._prepare(key, inputs, state)
-        variant, _, plan = found
-        return variant.build(self._run(variant, plan, variant.values_of(inputs, state), len(inputs)))
+        variant, weights, plan = found
+        values, meter = variant.values_of(inputs, state), self.meter
+        learns = key[0][-1] is not None and torch.is_grad_enabled()
+        if meter and meter.wants_eager(variant, weights, values, len(inputs), learns):
+            raise NeedsEagerRun()
+        leaves = self._run(variant, plan, values, len(inputs))
+        if meter and meter.wants_repeat(variant, plan):
+            raise NeedsEagerRun()
+        return variant.build(leaves)
 
     def _run(self, variant: Variant, plan: Plan, values: Sequence[Any], inputs: int) -> list[Any]:
         self.latest = variant
@@ -113,14 +120,14 @@ class Compiled:
             variant, sizes = self._admitting(key[0], inputs, state) or self._trace(key[0], eager, cause)
             variant.gaps.compare(inputs, sizes, flatten(eager.result)[0])
             found = self._plan(variant, sizes, inputs, state)
-            result = self._check(variant, found[2], eager)
+            result = self._check(*found, eager)
             variant.gaps.accept(inputs)
             self.plans.add(key, found)
         if key[0][-1] is None and not self.settings.observations:
             self.prepare_edges(inputs, state)
         return result
 
-    def _check(self, variant: Variant, plan: Plan, eager: EagerCall) -> Any:
+    def _check(self, variant: Variant, weights: Weights, plan: Plan, eager: EagerCall) -> Any:
         """Runs the plan on what eager was given. Where eager's writes or draws cannot be undone, its result stands."""
         traced, before = variant.trace, eager.values_before(variant.trace.written)
         self.latest = variant
@@ -142,9 +149,8 @@ class Compiled:
             found = difference(got, want, is_exact, variant.has_halves())
         if found or structure != traced.structure:
             self._set_aside(variant, found or "it has another structure")
-        if self._awaits_measure():
-            self.error = relative_error([(wanted, leaves)])
-            warn_if_large(self.error, f"on the first call of {self.name}")
+        if self.meter:
+            self.meter.measure(variant, weights, plan, after, len(eager.inputs), (wanted, leaves))
         return eager.result if traced.written else variant.build(leaves)
 
     def _set_aside(self, variant: Variant, found: str) -> None:
@@ -159,14 +165,11 @@ class Compiled:
         )
         raise Refusal(variant.mismatch)
 
-    def _awaits_measure(self) -> bool:
-        recipe = self.settings.recipe
-        return self.error is None and self.settings.lowers_precision and (recipe is None or recipe._error is None)
-
     def retarget(self, settings: Settings) -> None:
         """Fuses the traces again under other settings."""
         with self.lock:
-            self.settings, self.error, self.plans = settings, None, PlanStore()
+            self.settings, self.plans = settings, PlanStore()
+            self.meter = ErrorMeter(settings.accuracy, self.name) if settings.accuracy else None
             for variant in self.variants:
                 variant.steps = {}
                 variant.graph, variant.is_retargeted = _pipeline.fuse(variant.trace.graph, settings), True

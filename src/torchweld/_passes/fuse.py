@@ -26,6 +26,7 @@ from .._fused.graph import (
     sole_user,
     spec_of,
 )
+from .choices import choice_of
 
 # Past these, a kernel spills its registers and is slow to compile.
 _MOST_TERMS = 120
@@ -153,5 +154,5 @@ def fuse_epilogues(graph: Graph) -> None:
                 layer.meta,
                 layer.kwargs,
             )  # type: ignore[arg-type]
-        fused.meta["operators"] = joined_operators([layer, chain])
+        fused.meta.update(operators=joined_operators([layer, chain]), choice=choice_of(layer))
         replace(chain, fused)

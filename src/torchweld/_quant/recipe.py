@@ -34,8 +34,8 @@ class Layer:
 class Recipe:
     """The result of calibration. It holds no weights and nothing about the CPU."""
 
-    def __init__(self, layers: Mapping[str, Layer], fingerprint: Mapping[str, Any], error: float | None = None) -> None:
-        self._layers, self._fingerprint, self._error = dict(layers), dict(fingerprint), error
+    def __init__(self, layers: Mapping[str, Layer], fingerprint: Mapping[str, Any]) -> None:
+        self._layers, self._fingerprint = dict(layers), dict(fingerprint)
         self._origin = "the recipe"
 
     @property
@@ -52,7 +52,7 @@ class Recipe:
             layers[path] = dataclasses.replace(
                 layers[path], precision=_choice(precision, PRECISIONS, f"layer {path!r}")
             )
-        return Recipe(layers, self._fingerprint, self._error if layers == self._layers else None)
+        return Recipe(layers, self._fingerprint)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON. An older file at the path stays whole until the new one is."""

@@ -30,7 +30,7 @@ class Trials:
         self._fast, self._settings, self._samples, self._metric = fast, settings, samples, metric
 
     def _pairs(self, recipe: Recipe, samples: Sequence[Sample]) -> Any:
-        retarget(self._fast, replace(self._settings, recipe=Recipe(recipe._layers, recipe._fingerprint, error=0.0)))
+        retarget(self._fast, replace(self._settings, recipe=recipe, accuracy=None))
         return ((sample.reference, sample.run(self._fast)) for sample in samples)
 
     def relative_error(self, recipe: Recipe, batches: int | None = None) -> float:

@@ -50,7 +50,7 @@ def calibrate(
 ) -> tuple[Recipe, list[Sample]]:
     """Also gives the first `keep` batches, or all, for measuring the error."""
     observations, kept = Observations(observer), []
-    retarget(fast, replace(settings, observations=observations, engine="auto"))
+    retarget(fast, replace(settings, observations=observations, accuracy=None, engine="auto"))
     for index, sample in enumerate(_samples(batches)):
         try:
             reference = sample.run(fast)
