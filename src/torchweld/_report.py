@@ -81,7 +81,7 @@ class Report:
             yield Text(f"Measured error of lower precision: {self.error:.2g}, on {self.measured_on}.")
         if self.clipping:
             path, share = max(self.clipping.items(), key=lambda each: each[1])
-            most = f" Most clipped: {share:.2%} of the input of {path or '(model)'}." if share else ""
+            most = f" Most clipped: {100 * share:.3g}% of the input of {path or '(model)'}." if share else ""
             yield Text(f"{self.clipped_calls} of {self.watched_calls} calls clipped over 1% of a layer's input.{most}")
 
     def __rich__(self) -> RenderableType:

@@ -37,7 +37,7 @@ class ClipCounter:
 
     def __init__(self, watched: Mapping[Node, Watch]) -> None:
         self.watched, self.counts = watched, View.new(_I32, (len(watched),))
-        self.samples: list[tuple[str, int, bool]] = []  # as in Clips
+        self.samples: list[Clips] = []  # of a call that clips nothing
 
     def plan(self, planner: Planner, node: Node) -> None:
         """Follows the node's own steps, while its values are in the cache."""
@@ -54,7 +54,7 @@ class ClipCounter:
             views = [planner.view(node)]
         views = _thinned(views, _ENTRY_SAMPLE if watch.is_entry else _INNER_SAMPLE)
         total = self.counts.restride((), (), len(self.samples))
-        self.samples.append((watch.path, views[0].numel, watch.is_entry and real is not None))
+        self.samples.append(Clips(watch.path, views[0].numel, watch.is_entry and real is not None, 0, 0))
         _plan_sum(planner, count, views, total)
 
     def keep(self, counts: torch.Tensor) -> None:
@@ -65,7 +65,10 @@ class ClipCounter:
         if _latest.counter is not self:
             return []
         _latest.counter = None
-        return [Clips(*sample, count % _FAR, count // _FAR) for sample, count in zip(self.samples, _latest.counts)]
+        return [
+            Clips(each.path, each.size, each.is_model_input, count % _FAR, count // _FAR) if count else each
+            for each, count in zip(self.samples, _latest.counts)
+        ]
 
 
 def _before_rounding(node: Node) -> Formula | None:

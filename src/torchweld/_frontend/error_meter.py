@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import nn
@@ -37,6 +37,14 @@ def _weight_positions(variant: Variant, values: Sequence[Any], inputs: int) -> l
     return [at for at, holds in enumerate(is_weight) if holds and at >= inputs and at not in written]
 
 
+class _Versions(NamedTuple):
+    """A write to a weight that kernels read in place makes no new Weights, but shows here."""
+
+    of_constants: list[int]
+    others: list[int]  # positions
+    of_others: list[int]
+
+
 class ErrorMeter:
     """Of one function under one set of settings."""
 
@@ -45,8 +53,7 @@ class ErrorMeter:
         self.stamps: Stamps = {}  # of the weights that the figure belongs to
         self._accuracy, self._name = accuracy, name
         self._alarm, self._wants_next = Alarm(), False
-        # For the weights that kernels read in place, and that so make no new Weights: positions and versions.
-        self._seen: weakref.WeakKeyDictionary[Weights, tuple[list[int], list[int]]] = weakref.WeakKeyDictionary()
+        self._seen: weakref.WeakKeyDictionary[Weights, _Versions] = weakref.WeakKeyDictionary()
         self._credit = float(_FREE_RUNS)
         self._calls, self._calls_before = 0, 0  # with the present weights, and with the last
         self._ran_unmeasured = False
@@ -113,12 +120,13 @@ class ErrorMeter:
         return figure if now.keys() >= stamps.keys() else None
 
     def _notice(self, variant: Variant, weights: Weights, values: Sequence[Any], inputs: int) -> None:
-        seen = self._seen.get(weights)
-        if seen and _versions(values, seen[0]) == seen[1]:
+        seen, versions = self._seen.get(weights), weights.guard.versions
+        is_same = seen and (seen.of_constants is versions or seen.of_constants == versions)
+        if seen and is_same and _versions(values, seen.others) == seen.of_others:
             return
         positions, stamps = _weight_positions(variant, values, inputs), self.stamps
-        in_place = [at for at in positions if at not in weights.copied and not values[at].is_inference()]
-        self._seen[weights] = in_place, _versions(values, in_place)
+        others = [at for at in set(positions) - set(variant.constant_positions) if not values[at].is_inference()]
+        self._seen[weights] = _Versions(versions, others, _versions(values, others))
         shared = (values[at] for at in positions if id(values[at]) in stamps)
         if self.figure is None or any(stamps[key] != stamp for key, stamp in stamps_of(shared).items()):
             self._forget()

@@ -40,7 +40,7 @@ class Weights:
     def __init__(self, positions: Sequence[int], tensors: Sequence[torch.Tensor], graph: Graph) -> None:
         self.stencils = Stencils(graph)
         copied = {node.meta["position"] for node in graph.find_nodes(op="placeholder") if not _is_read_in_place(node)}
-        self.copied, self.ids = copied, list(map(id, tensors))
+        self.ids = list(map(id, tensors))
         self.guard = WeightGuard(tensors, [at in copied for at in positions])
         self.constants = Constants(dict(zip(positions, zip(map(to_host, tensors), self.guard.stamps))))
 

@@ -94,6 +94,11 @@ class WeightGuard:
             self.stamps = self._read(tensors)  # each changes when its tensor's values do
             self._set_quick_check(tensors)
 
+    @property
+    def versions(self) -> list[int]:
+        """torch's own counters when the guard last held, of the tensors that are not copied too."""
+        return self._versions
+
     def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
         for at in self._on_device:
             if adapters.stamp_of(tensors[at]) is not self.stamps[at]:
