@@ -77,6 +77,25 @@ def test_weights_that_kernels_read_in_place_count_too():
     assert_true(fast, model, x)
 
 
+def test_an_empty_batch_gives_no_figure():
+    model, (x,) = mlp(), rows(1)
+    fast = int8(model)
+    fast(x[:0])
+    assert torchweld.explain(fast).error is None
+    assert_true(fast, model, x)
+
+
+def test_training_steps_are_not_run_twice_and_outdate_the_figure(eager_runs):
+    model, (x,) = mlp().train(), rows(1)
+    fast, optimizer = torchweld.optimize(model, dtype=torch.bfloat16), torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(4):
+        with torch.enable_grad():
+            fast(x).square().mean().backward()
+        optimizer.step()
+    assert len(eager_runs) == 1 and torchweld.explain(fast).error is None
+    assert_true(fast.eval(), model.eval(), x)
+
+
 def test_weights_that_ruin_the_precision_draw_a_warning_and_a_strict_model_goes_on():
     model, (x,) = mlp(), rows(1)
     x[:, 0] = 0

@@ -93,6 +93,8 @@ class ErrorMeter:
         """`pair` has eager's results and the plan's."""
         self._notice(variant, weights, values, inputs)
         clips = plan.clip_counter.take() if plan.clip_counter else []
+        if not any(leaf.numel() for leaf in pair[0] if isinstance(leaf, torch.Tensor)):
+            return  # an empty batch says nothing
         known, error, call = self.figure, relative_error([pair]), call_of(self._name, values[:inputs])
         if known is None:
             self.stamps = stamps_of(values[at] for at in _weight_positions(variant, values, inputs))

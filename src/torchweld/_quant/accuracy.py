@@ -105,8 +105,9 @@ class Accuracy:
             return found if known is None or error > known.error else known
         if known is None:
             return Figure(error, first)
-        is_worse = error > _RISE * known.error and any(each.level > _NOTABLE for each in clips)
-        return Figure(error, f"{call}, in which values were clipped") if is_worse else known
+        if error > _RISE * known.error and any(each.level > _NOTABLE for each in clips):
+            return Figure(error, f"{call}, in which values were clipped")
+        return Figure(error, call) if error > _GROWTH * known.error else known
 
     def note_first(self, figure: Figure, clips: Sequence[Clips]) -> None:
         """A large error draws a warning, unless the user knows of one much like it."""
