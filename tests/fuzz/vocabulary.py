@@ -43,6 +43,16 @@ LAYERS = """
     nn.SiLU(inplace={flag})
     nn.Hardswish(inplace={flag})
     nn.Identity()
+    nn.MaxPool3d({step})
+    nn.LPPool1d(2, {step})
+    nn.AdaptiveMaxPool1d({small})
+    nn.PixelUnshuffle({step})
+    nn.ChannelShuffle(2)
+    nn.LocalResponseNorm({small})
+    nn.Unfold({small}, padding={padding})
+    nn.Upsample(scale_factor=2, mode="bicubic")
+    nn.utils.parametrizations.weight_norm(nn.Linear({last}, {width}))
+    nn.TransformerEncoderLayer({last}, 2, {width}, 0.0, "gelu", batch_first={flag})
     nn.Flatten()
     nn.TransformerEncoderLayer({last}, 1, {width}, 0.0, batch_first=True, norm_first={flag})
 """
@@ -93,6 +103,15 @@ ARITHMETIC = """
     {x}.{reduction}(({axis}, {other_axis}), keepdim={flag})
     {x} - {x}.{reduction}({axis}, keepdim=True)
     {x}.mean()
+    {x}.norm(dim={axis})
+    {x}.prod({axis})
+    {x}.topk(1, {axis}).values
+    ({x} > 0).any({axis}).float()
+    ({x} > {y}).sum({axis}) / 2
+    torch.einsum("...i,...i->...", {x}, {y})
+    F.one_hot({x}.argmax({axis}), 32).float()
+    {x} * {x}.is_contiguous()
+    {x} * 2 if {x}.size({axis}) % 2 else {x}
     {x}.max({axis}).values
     {x}.softmax({axis})
     {x}.log_softmax({axis})
@@ -123,6 +142,9 @@ COPIES = """
     {x}.contiguous()
     {x}.contiguous(memory_format=torch.channels_last)
     {x}.float()
+    {x}.to(memory_format=torch.contiguous_format)
+    {x}.scatter_add({axis}, {y}.argmax({axis}, keepdim=True), {y})
+    {x}.diag_embed()
     {x}.index_select({axis}, torch.tensor([0, {small}, 0]))
     {x}[..., [0, -1]]
     {x}.gather({axis}, {y}.argmax({axis}, keepdim=True))
@@ -153,6 +175,9 @@ VIEWS = """
     {x}.diagonal(0, {axis}, {other_axis})
     {x}.unfold({axis}, 2, {step})
     {x}.detach()
+    {x}.ravel()
+    {x}.mT.reshape({x}.shape)
+    {x}.tensor_split({small}, {axis})[-1]
 """
 
 WRITES = """
@@ -169,6 +194,13 @@ WRITES = """
     {x}[{index}].fill_({number})
     {x}.index_fill_({axis}, torch.tensor([0]), {number})
     {x}.transpose({axis}, {other_axis}).add_(1)
+    {x}.select({axis}, 0).add_({x}.select({axis}, -1))
+    {x}[{index}].add_({x}.narrow({axis}, 0, 1))
+    {x}.diagonal(0, {axis}, {other_axis}).zero_()
+    {x}.index_put_(({y} > 0,), torch.tensor(0.5))
+    {x}.cumsum_({axis})
+    {x}.uniform_()
+    {x}.clone().unsqueeze_({axis})
     {x}.clone().transpose_({axis}, {other_axis})
     torch.add({y}, 1, out={x})
 """
