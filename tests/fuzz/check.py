@@ -154,6 +154,13 @@ def _compiler(backend):
 
 
 def check(case):
+    try:
+        return _compare(case)
+    except Exception as error:  # outside a call, as in `optimize` or `explain`
+        return Verdict(Failure("crash", repr(_Raised(error))), False)
+
+
+def _compare(case):
     _, expected, _ = _tell(case)
     fast, actual, warned = _tell(case, torchweld.optimize if case.entry == "optimize" else _compiler("torchweld"))
     kernels_ran = any(step.engine == "native" for step in torchweld.explain(fast).steps)
