@@ -80,6 +80,18 @@ def test_contiguous_is_an_alias_at_some_sizes():
     assert_only_kernels_ran(fast)
 
 
+def test_a_shuffle_that_moves_nothing_still_copies():
+    model = model_of(lambda x: F.channel_shuffle(x, 2).add_(1) + x)
+    fast = torchweld.optimize(model)
+    assert_same_call(fast, model, torch.randn(3, 2, 4, 2))
+    assert_kernels_ran(fast)
+
+
+def test_a_view_of_another_dtype_shares_its_arguments_memory():
+    fast, x = torchweld.optimize(model_of(lambda x: x.view(torch.int32))), torch.randn(4)
+    assert [fast(x).data_ptr() for _ in range(2)] == [x.data_ptr()] * 2
+
+
 def arguments_with_gaps():
     return torch.randn(3, 8)[:, :4], torch.randn(3, 8)[:, ::2], torch.randn(1, 4).expand(3, 4)
 

@@ -12,6 +12,7 @@ from tests.fuzz.case import LAYOUTS, Call, Case, Statement, tensor
 
 _SIZES = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 16, 17, 32)
 _MOST_ELEMENTS = 40_000
+_NOISE = 1e-3  # a tensor below this is what rounding left of zeros, as in the norm of a single value
 _ATTEMPTS = 30
 _SHARES = {"LAYERS": 6, "WEIGHTED": 1, "BUFFERED": 0.5, "ARITHMETIC": 6, "COPIES": 2, "VIEWS": 4, "WRITES": 2.5}
 
@@ -98,6 +99,8 @@ def _run(statements, call, training, gradients):
                 exec(statement.code, names)
                 values[statement.name] = value = names[statement.name]
                 if not 0 < value.numel() <= _MOST_ELEMENTS or value.dim() > 5 or not value.isfinite().all():
+                    return None
+                if 0 < value.abs().max() < _NOISE:
                     return None
             if tracked := [value.sum() for value in values.values() if value.requires_grad]:
                 sum(tracked).backward()

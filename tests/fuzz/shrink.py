@@ -1,6 +1,7 @@
 """Makes a failing case smaller, for as long as it fails in the same way."""
 
 import re
+from collections import Counter
 
 from tests.fuzz.case import Call
 
@@ -42,9 +43,24 @@ def _smaller(case):
             yield case._replace(events=(*case.events[:at], dense, *case.events[at + 1 :]))
 
 
+def _parts(case):
+    counted = Counter((*case.statements, *case.results, *case.events, case.training, case.gradients, case.entry))
+    return set(counted.items())
+
+
 def shrink(case, fails):
+    """A step that lost the failure is not tried again, since each try compiles."""
+    passed = set()
+
+    def still_fails(smaller):
+        change = frozenset(_parts(case) ^ _parts(smaller))
+        if change not in passed and fails(smaller):
+            return True
+        passed.add(change)
+        return False
+
     while True:
-        smaller = next(filter(fails, _smaller(case)), None)
+        smaller = next(filter(still_fails, _smaller(case)), None)
         if smaller is None:
             return case
         case = smaller

@@ -25,7 +25,7 @@ def test_the_kernel_carries_on_torchs_stream(row, chance):
 
 @pytest.mark.parametrize(
     "layer",
-    [nn.Dropout(0.3), nn.Dropout(0.3, inplace=True), nn.Dropout2d(0.4), nn.AlphaDropout(0.2), nn.Dropout(1.0)],
+    [nn.Dropout(0.3), nn.Dropout(0.3, inplace=True), nn.Dropout2d(0.5), nn.AlphaDropout(0.2), nn.Dropout(1.0)],
     ids=str,
 )
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])

@@ -31,6 +31,7 @@ from .slicing import fake_result
 from .symbols import NEEDS_VALUES, FakeTensor, as_expressions, expression_of
 
 aten = torch.ops.aten
+_UNDECLARED_VIEWS = (aten._unsafe_view, aten.lift)
 
 
 class Geometry(NamedTuple):
@@ -198,6 +199,8 @@ class Tracer(TorchDispatchMode):
         if func.overloadpacket is aten.squeeze and result.dim() != _squeezed_rank(*args):
             raise TraceFailed("squeeze keeps an axis of one, since its size is symbolic")
         result = result if random or result is None else as_on_cpu(func, args, kwargs, result)
+        if not func.is_view and func.overloadpacket not in _UNDECLARED_VIEWS and self._is_on_known_storage(result):
+            result = torch.empty_like(result)  # a decomposition found that a view would do, but the kernel copies
         tensors = [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
         if any(tensor.device.type != "cpu" or tensor.layout != torch.strided for tensor in tensors):
             raise Uncapturable(f"{func} makes a tensor that is not a dense CPU tensor")
@@ -229,6 +232,10 @@ class Tracer(TorchDispatchMode):
             self.copies.note_copy(args[0], self.storage_of(args[0]), self.storage_of(result))
         return result
 
+    def _is_on_known_storage(self, result: Any) -> bool:
+        is_dense = isinstance(result, torch.Tensor) and result.layout == torch.strided
+        return is_dense and result.untyped_storage() in self._storages
+
     def _record(self, func: Any, args: Any, kwargs: Any, result: Any, random: bool) -> None:
         if isinstance(kwargs.get("generator"), torch.Generator):
             raise Uncapturable(f"{func} draws from a generator of its own")
@@ -253,7 +260,8 @@ class Tracer(TorchDispatchMode):
             options = {name: item for name, item in kwargs.items() if name != "out"}
             if func is aten.bernoulli_.float:  # it draws in the order of memory, and its twin in that of the axes
                 order = sorted(range(target.dim()), key=lambda axis: -optimization_hint(target.stride()[axis]))
-                value = twin(target.permute(order), *args[1:], **options).movedim(tuple(range(len(order))), order)
+                chance = args[1] if len(args) > 1 else 0.5  # the twin has no default
+                value = twin(target.permute(order), chance, **options).movedim(tuple(range(len(order))), order)
             else:
                 value = twin(*args, **options)
             value = value.to(target.dtype)

@@ -71,6 +71,8 @@ def follow_eager_layouts(traced: Trace, inputs: Sequence[Any], leaves: Sequence[
     sizes = traced.guard.admit(inputs)
     if sizes is None or _with_gaps(inputs):
         return
+    if _shares_otherwise(traced, inputs, leaves):
+        raise NeedsPython("the results share memory otherwise than tracing foresaw")
     node: Any = traced.graph.output_node()
     wholes = list(node.args[0])
     viewed = {leaf.position for leaf in traced.outputs if isinstance(leaf, Output) and leaf.is_result and leaf.view}
