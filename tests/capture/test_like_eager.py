@@ -38,6 +38,7 @@ def model_of(function):
     centre=lambda x: x[:, (x.size(1) - 4) // 2 :][:, :4] * 2,
     stepped=lambda x: x[:, 3 - x.size(1) : x.size(0) - 1 : 2] * 2,
     selected=lambda x: x[:, x.size(1) - 2] * 2,
+    unbound=lambda x: x.diagonal().unbind()[-1] * 2,
     narrowed=lambda x: x.narrow(1, x.size(1) - 2, 1) * 2,
 )
 def test_slices_with_bounds_from_sizes(function):

@@ -16,6 +16,8 @@ def fake_result(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _slice(*args, **kwargs)
     if op is aten.select.int:
         return _select(*args, **kwargs)
+    if op is aten.unbind.int:
+        return _unbind(*args, **kwargs)
     return op(*args, **kwargs)
 
 
@@ -50,3 +52,8 @@ def _select(x: torch.Tensor, dim: int, index: Any) -> torch.Tensor:
     if not -size <= index < size:
         raise IndexError(f"select(): index {index} out of range for an axis of size {size}")
     return x.as_strided(shape, strides, x.storage_offset() + (index if index >= 0 else index + size) * stride)
+
+
+def _unbind(x: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
+    """Torch's own would keep an axis whose size it cannot show to be one."""
+    return [_select(x, dim, index) for index in range(x.size(dim))]

@@ -32,6 +32,7 @@ class Replay:
         self._rerun, self._written = rerun, traced.written
         self._random_state = torch.get_rng_state() if traced.is_random else None
         self._autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+        self._default_dtype = torch.get_default_dtype()
         self._done: tuple[list[Any], list[Any]] | None = None
 
     def values(self, saved: Sequence[Any]) -> list[Any]:
@@ -49,7 +50,8 @@ class Replay:
         with torch.enable_grad(), torch.random.fork_rng([], is_random), torch.autocast("cpu", *self._autocast):
             if self._random_state is not None:
                 torch.set_rng_state(self._random_state)
-            yield
+            with _default_dtype(self._default_dtype):
+                yield
 
     def gradients(
         self, saved: Sequence[Any], given: dict[int, torch.Tensor], parents: Sequence[int], needed: Sequence[bool]
@@ -75,6 +77,15 @@ class Replay:
                 ]
                 self._done = sources, flatten(self._rerun(sources))[0]
         return self._done
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    with ExitStack() as stack:
+        if dtype != torch.get_default_dtype():
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(dtype)
+        yield
 
 
 def _stop_at(tensor: torch.Tensor) -> Any:
