@@ -38,7 +38,7 @@ _CODE = {
         torch.autograd torch.distributions torch.backends.mha torch.ao torch.masked torch.signal torch.utils.checkpoint
     """,
     Code.PLUMBING: """
-        torchweld sympy numpy abc typing enum re contextlib functools inspect
+        torchweld torchweld._device.scripted sympy numpy abc typing enum re contextlib functools inspect
         torch._dynamo torch._compile torch.compiler torch.jit torch.fx torch.onnx torch.overrides torch.func
         torch._functorch torch._subclasses torch._prims_common torch._refs torch._utils torch.nested torch.profiler
         torch.utils._pytree torch.utils._contextlib torch.utils._python_dispatch torch.utils._device
@@ -47,7 +47,7 @@ _CODE = {
     # An import happens once. An operator's own code runs at every call, as a step in ATen.
     Code.APART: """
         importlib _frozen_importlib torch._ops torch._library torch.library
-        torchweld._runtime torchweld.ops._weight_norm.cpu
+        torchweld._device torchweld._runtime torchweld._codegen torchweld.ops._weight_norm.cpu
     """,
 }
 _CODE_OF = {name: code for code, names in _CODE.items() for name in names.split()}  # a later entry wins

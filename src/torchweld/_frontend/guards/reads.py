@@ -69,6 +69,13 @@ def _name_of(value: Any) -> str:
     return name if named is value else f"an object of type {name}"
 
 
+def _ignored_in(owner: Any) -> set[str]:
+    """Names that change by themselves, to no effect on a result."""
+    if owner is nn.Module:
+        return {"__init__", "__setstate__", "___needs_generation_tag_patch"}  # at Dynamo's first use
+    return {transformers.SETUP_FLAG, *hooks.recomputed_attributes(owner)} if isinstance(owner, nn.Module) else set()
+
+
 class Reads:
     """Its methods raise NeedsPython when they come to something that no guard can follow."""
 
@@ -374,9 +381,6 @@ class Reads:
             chosen = None
         elif namespace.has_attributes:
             chosen = names.union(namespace.keys) if namespace.keys else names
-        ignored = (
-            {transformers.SETUP_FLAG, *hooks.recomputed_attributes(owner)} if isinstance(owner, nn.Module) else set()
-        )
         # A library fills its own caches at the first call.
         seen = items if namespace.path.in_library else namespace.seen
-        return Names(namespace.path.label, owner, items, chosen, ignored, seen)
+        return Names(namespace.path.label, owner, items, chosen, _ignored_in(owner), seen)
