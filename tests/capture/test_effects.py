@@ -159,9 +159,12 @@ def test_results_alias_what_they_alias_in_eager(entry):
 
 @both_entry_points
 def test_a_write_to_overlapping_arguments(entry):
+    def apart(x):
+        return x[0].clone(), x[1]
+
     model = net(lambda self, x, y: x.add_(1) * y)
     fast = entry(model)
-    for pick in (lambda x: (x[0].clone(), x[1]), lambda x: (x[0], x[0]), lambda x: (x, x), lambda x: (x[:, 0], x[1])):
+    for pick in (apart, lambda x: (x[0], x[0]), lambda x: (x, x), lambda x: (x[:, 0], x[1]), apart):
         x = torch.randn(2, 2)
         twin = copy.deepcopy(x)
         assert_same((fast(*pick(x)), x), (model(*pick(twin)), twin))

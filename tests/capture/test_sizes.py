@@ -7,6 +7,7 @@ from torch import nn
 
 import torchweld
 from tests.frontend.parity import assert_kernels_ran, assert_same, assert_same_call, assert_same_error, net
+from tests.support import last_call
 
 
 def _write_to_contiguous(x):
@@ -67,6 +68,7 @@ SHAPES = [(3, 5), (1, 5), (3, 1), (1, 1), (2, 2), (4, 4), (3, 2), (0, 3), (3, 8)
 def test_every_size_gives_what_eager_gives(name, shapes):
     function = ONE_MATRIX[name]
     fast = torchweld.optimize(net(lambda self, x: function(x)))
+    native_runs = 0
     for shape in shapes:
         x = torch.randn(shape)
         try:
@@ -75,7 +77,8 @@ def test_every_size_gives_what_eager_gives(name, shapes):
             assert_same_error(fast, function, x)
         else:
             assert_same_call(fast, function, x)
-    assert_kernels_ran(fast)
+            native_runs += last_call.native_runs(fast)
+    assert native_runs
 
 
 @pytest.mark.parametrize("first", range(4))
@@ -84,8 +87,8 @@ def test_broadcasts_between_arguments(first):
     pairs = [(1, 1), (3, 3), (1, 3), (3, 1)]
     for left, right in pairs[first:] + pairs[:first]:
         assert_same_call(fast, fast.forward.__wrapped__, torch.randn(left, 4), torch.randn(right, 4))
+        assert_kernels_ran(fast)
     assert_same_error(fast, fast.forward.__wrapped__, torch.randn(2, 4), torch.randn(3, 4))
-    assert_kernels_ran(fast)
 
 
 @torch.no_grad()

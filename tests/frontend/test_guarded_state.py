@@ -1,8 +1,11 @@
 """State that lies deep, or in unusual places. Each change shows in the next call, which is still one native call."""
 
 import collections
+import copy
 import dataclasses
+import enum
 import functools
+import importlib
 import operator
 import sys
 import types
@@ -18,6 +21,7 @@ from tests.frontend.parity import assert_only_kernels_ran, assert_same, assert_s
 
 HERE = sys.modules[__name__]
 LEVELS = torch.tensor([1.0, 2.0])
+DEFAULTS = types.SimpleNamespace(level=1)
 X = torch.linspace(-2, 2, 12).view(3, 4)
 
 
@@ -127,6 +131,37 @@ CASES = {
         tagged,
         lambda m, x: x * (2 if m.part.requires_grad else 3),
         lambda part: part.requires_grad_(False),
+    ),
+    "enum": (
+        lambda: enum.Enum("Preset", {"A": [1.0]}).A,
+        lambda m, x: x * m.part.value[0],
+        lambda part: part.value.insert(0, 3.0),
+    ),
+    "stored attrgetter": (
+        lambda: (operator.attrgetter("level"), Knob()),
+        lambda m, x: x * m.part[0](m.part[1]),
+        lambda part: turn_up(part[1]),
+    ),
+    "equality": (lambda: types.SimpleNamespace(level=1), lambda m, x: x * 2 if m.part == DEFAULTS else x, turn_up),
+    "numpy's objects": (
+        lambda: np.poly1d([1.0, 2.0]),
+        lambda m, x: x * float(m.part(2.0)),
+        lambda part: part.__setitem__(0, 9),
+    ),
+    "singledispatch": (
+        lambda: functools.singledispatch(lambda x: x + 1),
+        lambda m, x: m.part(x),
+        lambda part: part.register(torch.Tensor, lambda x: x * 3),
+    ),
+    "getattr of a weight": (
+        tagged,
+        lambda m, x: x * (2 if getattr(m.part, "requires_grad", 0) else 3),
+        lambda part: part.requires_grad_(False),
+    ),
+    "length of a tensor in an object": (
+        lambda: Knob(torch.ones(2)),
+        lambda m, x: x / len(m.part.level),
+        lambda part: part.level.resize_(5),
     ),
     "values of a global tensor": (Knob, lambda m, x: x * LEVELS.tolist()[0], lambda part: LEVELS.add_(1)),
 }
@@ -244,3 +279,75 @@ def test_a_hooks_handle_in_the_copy_removes_the_copys_hook():
     fast = torchweld.optimize(model)
     fast.handle.remove()
     assert_same((fast(X), model(X)), (X.tanh(), X.tanh() + 1))
+
+
+@torch.no_grad()
+def test_a_shallow_copy_runs_on_its_own_attributes():
+    fast = torchweld.optimize(net(lambda m, x: x * m.gain, gain=1.0))
+    twin = copy.copy(fast)
+    twin.gain = 3.0
+    assert_same((fast(X), twin(X)), (X, X * 3))
+    assert_only_kernels_ran(twin)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 0), (1, 0, 1)])
+@pytest.mark.parametrize(
+    "forward", [lambda m, x, y: x + y - m.config.level, lambda m, x, y: x if y is m.config.level else x + y + 1]
+)
+@torch.no_grad()
+def test_an_argument_that_forward_also_reaches_by_itself(forward, order):
+    model = net(forward, config=Knob(torch.zeros(4)))
+    fast, choices = torchweld.optimize(model), (model.config.level, torch.ones(4))
+    for at in order:
+        assert_same(fast(X, choices[at]), model(X, choices[at]))
+
+
+def test_a_closures_tensor_begins_to_need_a_gradient():
+    prompt = torch.ones(4)
+    fast = torchweld.optimize(net(lambda m, x: m.fc(x * prompt), fc=nn.Linear(4, 2)))
+    fast(X)
+    prompt.requires_grad_()
+    fast(X).sum().backward()
+    assert_same(prompt.grad, (X * fast.fc.weight.detach().sum(0)).sum(0))
+
+
+@torch.no_grad()
+def test_a_users_file_with_the_name_of_a_standard_module(tmp_path, monkeypatch):
+    (tmp_path / "tabnanny.py").write_text("def forward(self, x):\n    return x * self.gain\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    fast = torchweld.optimize(net(importlib.import_module("tabnanny").forward, gain=1.0))
+    for fast.gain in (1.0, 2.0):
+        assert_same(fast(X), X * fast.gain)
+    del sys.modules["tabnanny"]
+    assert_only_kernels_ran(fast)
+
+
+@torch.no_grad()
+def test_an_optional_import_that_appears_later(monkeypatch):
+    def forward(m, x):
+        try:
+            from optional_plugin import GAIN
+        except ImportError:
+            return x + 1
+        return x * GAIN
+
+    model, plugin = net(forward), types.ModuleType("optional_plugin")
+    fast = torchweld.optimize(model)
+    assert_same_call(fast, model, X)
+    monkeypatch.setitem(sys.modules, "optional_plugin", plugin)
+    for plugin.GAIN in (2.0, 3.0):
+        assert_same_call(fast, model, X)
+    assert_only_kernels_ran(fast)
+
+
+@torch.no_grad()
+def test_a_function_that_is_registered_again_in_transformers():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=20, initializer_range=0.3, **sizes)).eval()
+    model.config._attn_implementation = "values-alone"
+    fast = torchweld.optimize(model)
+    for gain in (1, 3):
+        attend = functools.partial(lambda gain, module, q, k, v, *_, **__: (gain * v.transpose(1, 2), None), gain)
+        transformers.AttentionInterface.register("values-alone", attend)
+        assert_same_call(fast, model, torch.arange(10).view(2, 5))
+    assert_only_kernels_ran(fast)

@@ -1,6 +1,8 @@
 """A forward that no guard can follow runs in Python, exactly once a call, with its submodules compiled."""
 
+import collections
 import contextvars
+import dataclasses
 import datetime
 import functools
 import itertools
@@ -127,6 +129,11 @@ def test_a_value_that_is_made_at_the_first_call_costs_one_eager_call():
     assert_only_kernels_ran(fast)
 
 
+def is_long(x):
+    flag = x.shape[0] > 4
+    return x * 2 if flag is True else x
+
+
 def tag(x):
     y = x * 2
     y.gain = 7.0
@@ -154,6 +161,8 @@ def test_attributes_on_tensors(function):
         lambda x: x * (2 if torch.compiler.is_compiling() else 1),
         lambda x: x * (2 if x.requires_grad else 1),
         lambda x: x * (1 + x.storage_offset()),
+        lambda x: x + (x.shape[0] - 3 if np.isscalar(x.shape[0]) else 0),
+        is_long,
     ],
 )
 @torch.no_grad()
@@ -200,3 +209,75 @@ def test_switching_an_effect_off_brings_the_graph_back(capsys):
         assert_same(fast(X), X * 2)
     assert capsys.readouterr().out.count("x") == 3
     assert_kernels_ran(fast)
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+
+
+def caught(batch, step):
+    try:
+        return torch.linalg.cholesky(torch.eye(2) * (2.5 - batch.x[0, 0] * 0 - step))
+    except RuntimeError:
+        return batch.x
+
+
+def recent():
+    history = collections.deque(maxlen=2)
+    return lambda batch, step: (history.append(step), batch.x * len(history))[1]
+
+
+def cached_noise():
+    noise = functools.cache(torch.randn)
+    return lambda batch, step: batch.x + noise(4)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: caught, recent, cached_noise, lambda: lambda batch, step: batch.x * float(os.getenv("LEVEL", 1))]
+)
+@torch.no_grad()
+def test_what_dynamo_would_miss_stays_in_python(make, monkeypatch):
+    def history(prepare):
+        torch.manual_seed(0)
+        monkeypatch.delenv("LEVEL", raising=False)
+        model, results = prepare(net(lambda m, *args: m.function(*args), function=make())), []
+        for step in range(4):
+            results.append(model(Batch(X), torch.tensor(step)))
+            if step == 2:
+                monkeypatch.setenv("LEVEL", "3")
+        return results
+
+    assert_same(history(torchweld.optimize), history(lambda model: model))
+
+
+@torch.no_grad()
+def test_an_assert_on_values_raises_its_own_error():
+    scope = {"__name__": "model"}  # pytest rewrites this file's asserts
+    exec("def forward(self, x):\n    assert (x > 0).all(), 'negative'\n    return x * 2", scope)
+    fast = torchweld.optimize(net(scope["forward"]))
+    for _ in range(2):
+        assert_same(fast(X.abs()), X.abs() * 2)
+    with pytest.raises(AssertionError, match="negative"):
+        fast(X)
+
+
+@torch.no_grad()
+def test_a_backends_flag_is_set_at_every_call(monkeypatch):
+    def forward(m, x):
+        torch.backends.mkldnn.enabled = False
+        return x * 2
+
+    fast = torchweld.optimize(net(forward))
+    for _ in range(3):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
+        fast(X)
+        assert not torch.backends.mkldnn.enabled
+
+
+@torch.no_grad()
+def test_a_dict_whose_keys_are_submodules():
+    gains = {}
+    fast = torchweld.optimize(net(lambda m, x: x * gains.get(m.fc, 1.0), fc=nn.Linear(4, 4)))
+    for gains[fast.fc] in (1.0001, 3.0):
+        assert_same(fast(X), X * gains[fast.fc], tolerance=0)

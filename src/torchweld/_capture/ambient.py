@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -41,6 +42,20 @@ def _interrupt_deferred() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if pending:
             handler(*pending.pop())
+
+
+@contextmanager
+def unfollowed() -> Iterator[None]:
+    """Pauses torchweld's own trace function, which halves Python's speed. A debugger's is left alone."""
+    follower = sys.gettrace()
+    is_ours = follower is not None and getattr(follower, "__module__", "").startswith("torchweld.")
+    if is_ours:
+        sys.settrace(None)
+    try:
+        yield
+    finally:
+        if is_ours:
+            sys.settrace(follower)
 
 
 def _from_other_threads(record: logging.LogRecord) -> bool:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import dis
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -68,11 +70,19 @@ def _for_libraries(is_compiling: Callable[[], bool]) -> Callable[[], bool]:
     return lambda: _caller_knows_of_tracing()
 
 
+def _is_an_assertions_message(frame: types.FrameType) -> bool:
+    """Whether the frame's next call is `torch._assert`, whose message is made even if nothing is wrong."""
+    instructions = list(dis.get_instructions(frame.f_code))
+    call = next((each for each in instructions if each.offset > frame.f_lasti and each.opname == "CALL"), None)
+    starts = [each.positions[::2] for each in instructions if each.argval == "_assert" and each.positions]
+    return call is not None and call.positions is not None and call.positions[::2] in starts
+
+
 def _spelling_out(text_of: Callable[..., str]) -> Callable[..., str]:
     """The text of a size is that of its value, to which the trace is then tied."""
 
     def text(size: Any, *specification: str) -> str:
-        if _caller_knows_of_tracing():
+        if _caller_knows_of_tracing() or _is_an_assertions_message(sys._getframe(2)):
             return text_of(size, *specification)
         return format(type(_NUMBERS[type(size)])(size), *specification)
 

@@ -72,7 +72,8 @@ class Shape(NamedTuple):
 class _Call:
     """The tensors of the call that is being traced, each beside its stand-in."""
 
-    def __init__(self, varying: Collection[Place]) -> None:
+    def __init__(self, varying: Collection[Place], inputs: int) -> None:
+        self._inputs = inputs
         self.symbols, self.tracer = Symbols(varying), Tracer(self._adopt)
         self.real: list[Any] = []
         self.fake: list[Any] = []
@@ -99,7 +100,8 @@ class _Call:
         return self.add(tensor, fake.requires_grad_(tensor.requires_grad))
 
     def _adopt(self, tensor: torch.Tensor) -> torch.Tensor:
-        known = [fake for real, fake in zip(self.real, self.fake) if real is tensor]
+        # Not an input that happens to be this tensor, since the next call's may be another.
+        known = [fake for real, fake in zip(self.real[self._inputs :], self.fake[self._inputs :]) if real is tensor]
         if tensor.requires_grad and torch.is_grad_enabled():
             raise Uncapturable("the model reaches a tensor that needs a gradient by way of a global or a closure")
         return known[0] if known else self.add_state(tensor)
@@ -139,7 +141,7 @@ def trace(
 ) -> Trace:
     """`inputs` are tensors and ints. The `varying` sizes stay symbolic, unless the model fixes them."""
     orders = [memory_order(value) if isinstance(value, torch.Tensor) else None for value in inputs]
-    call = _Call(varying)
+    call = _Call(varying, len(inputs))
     symbols, tracer = call.symbols, call.tracer
     with tracing(), symbols.active():
         for position, (value, order) in enumerate(zip(inputs, orders)):

@@ -21,6 +21,7 @@ from .._fused import gradients, movement
 from .._fused.graph import Level, Spec, add_node, leaves
 from . import operators
 from .adapters import is_adapted
+from .ambient import unfollowed
 from .copies import LayoutCopies
 from .decompositions import batch_norm_in_training, decompositions
 from .errors import NeedsPython, TraceFailed, Uncapturable
@@ -151,7 +152,8 @@ class Tracer(TorchDispatchMode):
         self.paths_of_gradients.setdefault(torch.autograd._get_sequence_nr() - 1, self.module_path[-1])
         self.hooks_saved_tensors |= saved_tensors_have_hooks()
         try:
-            return self._dispatch(func, args, kwargs)
+            with unfollowed():
+                return self._dispatch(func, args, kwargs)
         except NEEDS_VALUES as error:
             self.obstacle = Uncapturable(f"the model's path or shapes depend on its tensors' values ({error.func})")
             raise

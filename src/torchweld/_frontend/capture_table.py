@@ -27,6 +27,7 @@ class Entry:
     guard: StateGuard
     state: Sequence[torch.Tensor]
     call: Compiled | Uncapturable
+    known_tensors: frozenset[int] = frozenset()  # the ids of those that forward can reach by itself
 
 
 def _why_in_python(modules: Sequence[nn.Module], replaced: Any) -> str:

@@ -42,7 +42,7 @@ def is_wrapped(module: nn.Module) -> bool:
     return "forward" in vars(module) and not isinstance(vars(module)["forward"], StandsForForward)
 
 
-def _own_attributes(module: nn.Module) -> dict[str, Any]:
+def own_attributes(module: nn.Module) -> dict[str, Any]:
     """As they would be without torchweld."""
     attributes = {
         name: value
@@ -83,7 +83,7 @@ class ModuleTree:
             self.modules.append(value)
             if not isinstance(value, torch.jit.ScriptModule):  # whose state is in C++
                 recomputed = hooks.recomputed_attributes(value)
-                return [item for name, item in _own_attributes(value).items() if name not in recomputed]
+                return [item for name, item in own_attributes(value).items() if name not in recomputed]
         elif type(value) is weakref.ref:
             self._holders[id(value())].append(id(value))
         return _parts_of(value)
@@ -129,7 +129,7 @@ def _clone(
     memo.update({id(module): module for module in modules})
     memo.update({id(module): object.__new__(type(module)) for module in own})
     for module in own:
-        vars(memo[id(module)]).update({name: copy_value(module, name) for name in list(_own_attributes(module))})
+        vars(memo[id(module)]).update({name: copy_value(module, name) for name in list(own_attributes(module))})
     return memo[id(modules[0])]
 
 
@@ -162,7 +162,7 @@ def independent_copy(root: nn.Module) -> nn.Module:
 
     def parts_with_objects(value: Any) -> Iterable[Any]:
         if id(value) in inside:
-            return [item for name, item in _own_attributes(value).items() if name not in hooks.TABLES]
+            return [item for name, item in own_attributes(value).items() if name not in hooks.TABLES]
         is_object = not isinstance(value, (type, types.ModuleType, types.FunctionType, torch.Tensor))
         attributes = vars(value).values() if is_object and type(value).__dictoffset__ else ()
         if is_object and type(value) not in (*_CONTAINERS, tuple):

@@ -238,15 +238,18 @@ class Compiled:
         inputs, state, kind = eager.inputs, eager.state, _kind_of(modes, eager.inputs)
         self.gate.count_capture(self.name, cause)
         varying = _varying(inputs, self._similar(kind), getattr(self.function, "cached", ()))
+
+        def checked_trace(varying: Collection[Place]) -> Trace:
+            with eager.checking():
+                return trace(self.function, inputs, state, varying)
+
         try:
-            traced = trace(self.function, inputs, state, varying)
+            traced = checked_trace(varying)
         except TraceFailed as failure:
             _log.debug("%s is traced for these sizes alone: %s", self.name, failure)
-            traced = trace(self.function, inputs, state, ())
+            traced = checked_trace(())
         if not traced.guard.admit(inputs):
-            traced = trace(self.function, inputs, state, ())
-        if not eager.is_valid():
-            raise Refusal("another thread changed what forward reads while it was being captured")
+            traced = checked_trace(())
         _take_from_eager(traced, eager.result)
         follow_eager_layouts(traced, inputs, flatten(eager.result)[0])
         if modes[-1] is not None:

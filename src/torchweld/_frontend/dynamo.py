@@ -14,6 +14,12 @@ import torch
 from .._integrations import transformers
 from .first_call import may_rewind_generator
 
+_SETTINGS = {
+    "suppress_errors": True,  # Dynamo meets bad input on stand-ins, and must then run that frame in Python
+    "use_numpy_random_stream": True,  # and not torch's generator
+    "rewrite_assert_with_torch_assert": False,  # which raises another type
+}
+
 
 class _Thread(threading.local):
     is_compiling = False
@@ -73,9 +79,7 @@ def under_dynamo(forward: Callable[..., Any], backend: Callable[..., Any]) -> Ca
 
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            # Dynamo meets bad input on stand-ins. It must then run that frame in Python, and not raise its own error.
-            # By default it would also draw NumPy's random numbers from torch's generator.
-            with torch._dynamo.config.patch(suppress_errors=True, use_numpy_random_stream=True):
+            with torch._dynamo.config.patch(_SETTINGS):
                 return compiled(*args, **kwargs)
         finally:
             _thread.skips_setstate = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ class NeedsEagerRun(Exception):
 
 def may_rewind_generator() -> bool:
     """All threads share torch's generator, and another would draw the same numbers twice."""
-    return threading.active_count() == 1
+    # Any progress bar leaves tqdm's monitor behind, which draws nothing.
+    return sum(not type(thread).__module__.startswith("tqdm.") for thread in threading.enumerate()) == 1
 
 
 def _version(tensor: torch.Tensor) -> int | None:
@@ -48,7 +50,8 @@ class EagerCall:
         self.inputs, self.state = inputs, state
         self.result: Any = None
         self.seconds = 0.0
-        self.is_valid: Callable[[], bool] = lambda: True  # whether the Python state is still as the run found it
+        # Around a trace. It raises if the trace does not go as the run did.
+        self.checking: Callable[[], AbstractContextManager[None]] = nullcontext
         self._values = [*inputs, *state]
         tensors = {at: value for at, value in enumerate(self._values) if _is_plain(value)}
         self._forms = {at: _form(tensor) for at, tensor in tensors.items()}

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -22,7 +25,7 @@ from . import arguments
 from .backend import DynamoGraph
 from .caches import Outcome
 from .capture_table import CaptureTable, Entry
-from .clone import STAND_IN, StandsForForward
+from .clone import STAND_IN, StandsForForward, StandsForMethod, own_attributes
 from .compiled import Compiled
 from .dynamo import under_dynamo
 from .first_call import NeedsEagerRun
@@ -105,10 +108,15 @@ class Forward(StandsForForward):
             tensors, key = arguments.split_simple(args, kwargs)
             if key is None:
                 tensors, _, key = arguments.split(args, kwargs, containers)
-        except (Refusal, Uncapturable) as error:
+        except (Refusal, NeedsPython) as error:
             in_python = self.captures.why_in_python()
             return Attempt(NOT_RUN, NeedsPython(in_python) if in_python else _bare(error))
+        except Uncapturable as error:
+            tensors, key = [], str(error)
         entry = self.captures.find(key)
+        if entry and not entry.known_tensors.isdisjoint(map(id, tensors)):  # forward may ask `x is self.default`
+            key = key, *(id(each) in entry.known_tensors and id(each) for each in tensors)
+            entry = self.captures.find(key)
         if entry is None:
             if in_python := self.captures.why_in_python():
                 return Attempt(NOT_RUN, NeedsPython(in_python))
@@ -156,7 +164,7 @@ class Forward(StandsForForward):
             except Refusal as refusal:
                 obstacle = _bare(refusal)
             except Uncapturable as error:
-                self.captures.give_up(entry, obstacle := type(error)(str(error)))
+                self.captures.give_up(entry, obstacle := call.verdict(error))
         if not isinstance(obstacle, Refusal):
             if call.undo():
                 return Attempt(NOT_RUN, obstacle)
@@ -168,12 +176,12 @@ class Forward(StandsForForward):
         """None after one call that changed Python state, which may only have filled a cache."""
         earlier, self._set_up = self._set_up, str(call.obstacle) if call.changed else ""
         state = call.tree.tensors
-        if call.changed and not earlier:
+        if call.changed and not earlier and not call.has_objects:
             return None
         if not call.obstacle:
             self.python.seconds.pop(earlier, None)  # so that call was part of the capture, and no fallback
         if call.obstacle:
-            guard = structure_of(self.module).finish()[0] if call.changed else call.guard
+            guard = structure_of(self.module).finish()[0] if call.changed or call.has_objects else call.guard
             return self.captures.add(key, Entry(guard, state, call.obstacle))
         entry = self.captures.find(key)
         if entry is None or not isinstance(entry.call, Compiled) or not are_same(entry.state, state):
@@ -192,7 +200,8 @@ class Forward(StandsForForward):
             compiled.function.update(call.tree, entry.guard)
         compiled.function.user_globals |= call.user_globals
         compiled.reads_strides |= call.reads_strides
-        call.eager.is_valid = entry.guard.holds
+        entry.known_tensors |= call.known_tensors
+        call.eager.checking = functools.partial(call.checking, entry.guard)
 
     def _capture_edges(self, key: Hashable, compiled: Compiled, inputs: Sequence[Any]) -> None:
         entry, function = self.captures.find(key), compiled.function
@@ -259,13 +268,35 @@ def _is_worth_compiling(module: nn.Module) -> bool:
     return not type(module).__module__.startswith("torch.nn.") or bool(module._modules or module._parameters)
 
 
+def _stand_in(forward: Forward) -> None:
+    vars(forward.module).update({"forward": forward, STAND_IN: forward, "__reduce_ex__": _Reducer(forward.module)})
+
+
+class _Reducer(StandsForMethod):
+    """A shallow copy would share the stand-in, which runs the original."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __call__(self, protocol: int) -> Any:
+        if sys._getframe(1).f_code is copy.copy.__code__:
+            return _shallow_copy, (self.module,)
+        return type(self.module).__reduce_ex__(self.module, protocol)
+
+
+def _shallow_copy(module: nn.Module) -> nn.Module:
+    twin, forward = object.__new__(type(module)), vars(module)[STAND_IN]
+    vars(twin).update(own_attributes(module))
+    _stand_in(type(forward)(twin, vars(twin).get("forward"), forward.settings))
+    return twin
+
+
 def install(root: nn.Module, settings: Settings, kind: type[Forward] = Forward) -> None:
     """Submodules get a Forward too. It serves when they are called directly, or by a parent that runs in Python."""
     transformers.keep_collector_by_thread()
     for path, module in root.named_modules():
         if module is root or _is_worth_compiling(module):
-            forward = kind(module, vars(module).get("forward"), replace(settings, module_path=path))
-            vars(module).update({"forward": forward, STAND_IN: forward})
+            _stand_in(kind(module, vars(module).get("forward"), replace(settings, module_path=path)))
 
 
 def forwards_of(model: nn.Module) -> dict[str, Forward]:

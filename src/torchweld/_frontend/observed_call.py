@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from . import arguments, caches, hooks
 from .clone import ModuleTree
 from .first_call import EagerCall
 from .guards.observer import Observer
+from .guards.state import StateGuard
 from .guards.watches import are_same, change_of, is_plain
 from .python_runs import thread
 
@@ -26,25 +29,53 @@ class ObservedCall:
 
     def __init__(self, module: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> None:
         self._containers: list[Any] = []
-        inputs, self.template, _ = arguments.split(args, kwargs, self._containers)
+        given, structure = pytree.tree_flatten((args, kwargs), caches.is_leaf)
+        objects, in_arguments = [], None
+        try:
+            inputs, self.template, _ = arguments.split(args, kwargs, self._containers)
+        except Uncapturable as error:  # it is watched all the same, since Dynamo misses some effects
+            inputs, self.template = [], arguments.Template((), [])
+            objects, in_arguments = given, type(error)(str(error))
+        self.has_objects = bool(objects)
         self.tree = ModuleTree(module)
         self.eager = EagerCall(inputs, self.tree.tensors)
         self._observer = Observer(module, on_obstacle=_compile_submodules)
         self._tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
         attributes = [dict(vars(tensor)) for tensor in self._tensors]
-        given, structure = pytree.tree_flatten((args, kwargs), caches.is_leaf)
-        self._run(forward, args, kwargs)
+        self._run(forward, args, kwargs, objects)
         self.result = self.eager.result
         left, left_structure = pytree.tree_flatten((args, kwargs), caches.is_leaf)
         self._kept_arguments = left_structure == structure and are_same(left, given)
-        self.obstacle = self._observer.obstacle or self._obstacle_in_tensors(attributes) or self._other_obstacle(module)
+        self.obstacle = (
+            self._observer.obstacle
+            or in_arguments
+            or self._obstacle_in_tensors(attributes)
+            or self._other_obstacle(module)
+        )
         self._is_watched_whole = self._observer.obstacle is None
         self.guard, changes = self._observer.reads.finish()
         self.changed = change_of(changes[0]) if changes else ""
         if changes and not self.obstacle:
-            # Dynamo replays some other changes wrongly, such as those to a deque with a limit.
-            kind = Uncapturable if all(map(is_plain, changes)) else NeedsPython
-            self.obstacle = kind(f"forward changes Python state ({self.changed})")
+            self.obstacle = Uncapturable(f"forward changes Python state ({self.changed})")
+        # Dynamo mishandles a deque with a limit, raises past a `try`, and misses a new environment variable.
+        is_missed = self._observer.catches_errors or self._observer.reads.has_reached(os.environ)
+        self._suits_dynamo = all(map(is_plain, changes)) and not is_missed
+        self.obstacle = self.obstacle and self.verdict(self.obstacle)
+        self.known_tensors = frozenset(
+            id(tensor) for tensor in (*self.tree.tensors, *(each for each, _ in self._observer.reads.tensors))
+        )
+
+    def verdict(self, obstacle: Uncapturable) -> Uncapturable:
+        """Without the error's frames, which hold the call's tensors."""
+        return (type(obstacle) if self._suits_dynamo else NeedsPython)(str(obstacle))
+
+    @contextmanager
+    def checking(self, guard: StateGuard) -> Iterator[None]:
+        """Around a trace of this call."""
+        with self._observer.path.followed() if self._observer.path.places else nullcontext():
+            yield
+        if not guard.holds():
+            raise NeedsPython(f"{guard.change()} changed while forward was being traced")
 
     @property
     def reads_strides(self) -> bool:
@@ -54,9 +85,9 @@ class ObservedCall:
     def user_globals(self) -> dict[int, dict[str, Any]]:
         return self._observer.user_globals
 
-    def _run(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> None:
+    def _run(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Any, objects: Sequence[Any]) -> None:
         def watched() -> Any:
-            with self._observer.watching():
+            with self._observer.watching(objects):
                 return forward(*args, **kwargs)
 
         thread.all_eager = True
@@ -89,8 +120,9 @@ class ObservedCall:
             if "requires_grad" in names:
                 reads.watch_tensors("requires_grad")
             inside = set(map(id, self.tree.tensors))
-            for tensor, _ in reads.tensors if names & _READS_VALUES else ():
-                if id(tensor) not in inside:
+            for tensor in [tensor for tensor, _ in reads.tensors if id(tensor) not in inside]:
+                reads.watch_form(tensor)
+                if names & _READS_VALUES:
                     reads.watch_values(tensor)
             self.eager.result = caches.outcome_of(self.result, self._containers)
         except Uncapturable as obstacle:

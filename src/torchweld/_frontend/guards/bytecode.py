@@ -1,4 +1,4 @@
-"""What each line of a function names, read from its bytecode."""
+"""What each block of a function names, read from its bytecode. A block is a run of instructions within one line."""
 
 from __future__ import annotations
 
@@ -10,46 +10,51 @@ import types
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM"}
 _GLOBALS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
 _PADDING = {"EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP"}
 _TAKE_A_NAME = {"getattr", "hasattr", "setattr", "delattr"}
 # These reach attributes whose names the code does not spell out.
-_REFLECTIVE_GLOBALS = {"vars", "dir", "attrgetter", "methodcaller"}
-_REFLECTIVE_ATTRIBUTES = {"__dict__", "__getattribute__", "__getattr__", "__reduce_ex__", "attrgetter", "methodcaller"}
+_REFLECTIVE_GLOBALS = {"vars", "dir", "getmembers"}
+_REFLECTIVE_ATTRIBUTES = {"__dict__", "__getattribute__", "__getattr__", "__reduce_ex__", "getmembers"}
 _FIELD_WITH_ATTRIBUTE = re.compile(r"\{\w*\.\w")  # as in "{0.name}".format(value)
-_CONTAINER_TYPES = {"list", "tuple", "dict", "set", "str"}
+LONGEST_NAME = 100
 
 
-@dataclass
-class Line:
+@dataclass(eq=False)
+class Block:
     attributes: set[str] = field(default_factory=set)  # and strings that may serve as names
     globals: set[str] = field(default_factory=set)
     imports: set[tuple[str, int]] = field(default_factory=set)  # each with its number of leading dots
     is_reflective: bool = False
-    reads: set[str] = field(default_factory=set)  # the attributes that it reads of something other than `self`
-    calls: set[str] = field(default_factory=set)  # the methods that it calls
-    # The local variables whose exact type it asks for. None stands for any other expression.
-    typed: set[str | None] = field(default_factory=set)
+    # Each attribute that it reads, after the variable and the attributes that lead to its owner, if it is that simple.
+    reads: set[tuple[str, ...]] = field(default_factory=set)
+    is_true_or_false: bool = False  # it has a test such as `flag is True`
+
+
+class Blocks(NamedTuple):
+    by_offset: dict[int, Block]
+    by_line: dict[int | None, list[Block]]
+    catches_errors: bool
 
 
 def _strings_in(constant: Any) -> Iterator[str]:
-    if isinstance(constant, str) and constant.isidentifier():
+    if isinstance(constant, str) and len(constant) <= LONGEST_NAME:
         yield constant
     elif isinstance(constant, (tuple, frozenset)):
         yield from itertools.chain.from_iterable(map(_strings_in, constant))
 
 
-def _is_local(instruction: dis.Instruction) -> bool:
-    is_load = instruction.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
+def _is_variable(instruction: dis.Instruction) -> bool:
+    is_load = instruction.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"))
     return is_load and isinstance(instruction.argval, str)
 
 
 def _after_operand(instructions: Sequence[dis.Instruction], at: int) -> int:
     """Skips one variable or constant, with the attributes that are read from it."""
-    if not _is_local(instructions[at]) and instructions[at].opname not in ("LOAD_GLOBAL", "LOAD_CONST"):
+    if not _is_variable(instructions[at]) and instructions[at].opname != "LOAD_CONST":
         return at
     at += 1
     while instructions[at].opname == "LOAD_ATTR":
@@ -57,59 +62,67 @@ def _after_operand(instructions: Sequence[dis.Instruction], at: int) -> int:
     return at
 
 
-def _spells_out_name(instructions: Sequence[dis.Instruction], at: int) -> bool:
-    """Whether the call that begins here is like `getattr(a.b, "name", default)`."""
+def _spelt_out_name(instructions: Sequence[dis.Instruction], at: int) -> str | None:
+    """The name, if the call that begins here is like `getattr(a.b, "name", default)`."""
     name = _after_operand(instructions, at + 1)
     if name == at + 1 or instructions[name].opname != "LOAD_CONST":
-        return False
-    return instructions[_after_operand(instructions, name + 1)].opname == "CALL"
+        return None
+    is_whole = instructions[_after_operand(instructions, name + 1)].opname == "CALL"
+    return str(instructions[name].argval) if is_whole else None
 
 
-def _typed_by(instructions: Sequence[dis.Instruction], at: int) -> set[str | None]:
-    """For the `type` that is loaded here."""
-    if instructions[at].opname == "LOAD_GLOBAL" and not instructions[at].arg & 1:  # type: ignore[operator]
-        return set()  # it is not called, as in isinstance(x, type)
-    call = _after_operand(instructions, at + 1)
-    if instructions[call].opname != "CALL" or not _is_local(instructions[at + 1]):
-        return {None}
-    if instructions[call + 1].opname == "LOAD_GLOBAL" and instructions[call + 1].argval in _CONTAINER_TYPES:
-        return set()
-    variable = instructions[at + 1].argval
-    return set() if variable == "self" else {variable if call == at + 2 else None}
+def _owner_before(instructions: Sequence[dis.Instruction], at: int) -> tuple[str, ...]:
+    """Of the operand that ends before this instruction: `a.b` as ("a", "b"), and anything else as ()."""
+    start = at - 1
+    while instructions[start].opname == "LOAD_ATTR":
+        start -= 1
+    is_straight = not any(each.is_jump_target for each in instructions[start + 1 : at + 1])
+    return (
+        tuple(each.argval for each in instructions[start:at])
+        if is_straight and _is_variable(instructions[start])
+        else ()
+    )
 
 
-def _note_attribute(line: Line, instruction: dis.Instruction, owner: dis.Instruction) -> None:
-    name = instruction.argval
-    line.attributes.add(name)
-    line.is_reflective |= name in _REFLECTIVE_ATTRIBUTES
-    if owner.argval not in ("self", "autograd", "func"):
-        line.reads.add(name)
-        if name == "__class__":
-            line.typed.add(owner.argval if _is_local(owner) else None)
-    if instruction.opname == "LOAD_METHOD" or "self" in instruction.argrepr.replace(name, ""):
-        line.calls.add(name)
+def _note(block: Block, instructions: Sequence[dis.Instruction], at: int) -> None:
+    kind, name = instructions[at].opname, instructions[at].argval
+    if kind in _ATTRIBUTES:
+        block.attributes.add(name)
+        block.is_reflective |= name in _REFLECTIVE_ATTRIBUTES
+        block.reads.add((*_owner_before(instructions, at), name))
+    elif kind in _GLOBALS:
+        block.globals.add(name)
+        block.is_reflective |= name in _REFLECTIVE_GLOBALS
+        if name in _TAKE_A_NAME and (spelt := _spelt_out_name(instructions, at)):
+            block.reads.add((*_owner_before(instructions, _after_operand(instructions, at + 1)), spelt))
+        else:
+            block.is_reflective |= name in _TAKE_A_NAME
+    elif kind == "IMPORT_NAME":
+        block.imports.add((name, instructions[at - 2].argval))
+    elif kind == "MATCH_CLASS":  # its patterns read attributes
+        block.is_reflective = True
+    elif kind == "LOAD_CONST":
+        block.attributes.update(_strings_in(name))
+        block.is_reflective |= isinstance(name, str) and bool(_FIELD_WITH_ATTRIBUTE.search(name))
+        block.is_true_or_false |= type(name) is bool and instructions[at + 1].opname == "IS_OP"
 
 
 @functools.lru_cache(maxsize=4096)
-def lines_of(code: types.CodeType) -> dict[int | None, Line]:
-    instructions = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
-    lines: dict[int | None, Line] = defaultdict(Line)
+def blocks_of(code: types.CodeType) -> Blocks:
+    everything = list(dis.get_instructions(code))
+    by_offset: dict[int, Block] = {}
+    by_line: dict[int | None, list[Block]] = defaultdict(list)
+    line: Any = object()
+    has_ended = True
+    for instruction in everything:
+        own_line = instruction.positions and instruction.positions.lineno
+        if has_ended or instruction.is_jump_target or own_line != line:
+            by_line[line := own_line].append(Block())
+        by_offset[instruction.offset] = by_line[line][-1]
+        has_ended = instruction.opcode in dis.hasjrel or instruction.opname == "IMPORT_NAME"
+    instructions = [each for each in everything if each.opname not in _PADDING]
     for at, instruction in enumerate(instructions):
-        line, name = lines[instruction.positions and instruction.positions.lineno], instruction.argval
-        if instruction.opname in _ATTRIBUTES:
-            _note_attribute(line, instruction, instructions[at - 1])
-        elif instruction.opname in _GLOBALS:
-            line.globals.add(name)
-            line.is_reflective |= name in _REFLECTIVE_GLOBALS
-            line.is_reflective |= name in _TAKE_A_NAME and not _spells_out_name(instructions, at)
-            if name == "type":
-                line.typed |= _typed_by(instructions, at)
-        elif instruction.opname == "IMPORT_NAME":
-            line.imports.add((name, instructions[at - 2].argval))
-        elif instruction.opname == "MATCH_CLASS":  # its patterns read attributes, and test types
-            line.is_reflective = True
-            line.typed.add(None)
-        elif instruction.opname == "LOAD_CONST":
-            line.attributes.update(_strings_in(name))
-            line.is_reflective |= isinstance(name, str) and bool(_FIELD_WITH_ATTRIBUTE.search(name))
-    return dict(lines)
+        _note(by_offset[instruction.offset], instructions, at)
+    pairs = {(first.opname, second.opname) for first, second in itertools.pairwise(instructions)}
+    catches = ("PUSH_EXC_INFO", "POP_TOP") in pairs or any(kind == "CHECK_EXC_MATCH" for kind, _ in pairs)
+    return Blocks(by_offset, dict(by_line), catches)

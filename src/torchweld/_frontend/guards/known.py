@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import os
 import random
 import sys
 import types
@@ -35,14 +36,15 @@ _CODE = {
     Code.LIBRARY: f"""
         {transformers.PACKAGE} {transformers.KERNELS} einops
         torch.nn torch.functional torch._tensor torch._VF torch._jit_internal torch.amp
-        torch.autograd torch.distributions torch.backends.mha torch.ao torch.masked torch.signal torch.utils.checkpoint
+        torch.cuda.amp torch.cpu.amp torch.autograd torch.distributions torch.backends.mha torch.ao torch.masked
+        torch.signal torch.utils.checkpoint
     """,
     Code.PLUMBING: """
         torchweld torchweld._device.scripted sympy numpy abc typing enum re contextlib functools inspect
         torch._dynamo torch._compile torch.compiler torch.jit torch.fx torch.onnx torch.overrides torch.func
         torch._functorch torch._subclasses torch._prims_common torch._refs torch._utils torch.nested torch.profiler
         torch.utils._pytree torch.utils._contextlib torch.utils._python_dispatch torch.utils._device
-        torch.torch_version packaging huggingface_hub.dataclasses
+        torch.torch_version copy typing_extensions packaging huggingface_hub.dataclasses
     """,
     # An import happens once. An operator's own code runs at every call, as a step in ATen.
     Code.APART: """
@@ -53,7 +55,7 @@ _CODE = {
 _CODE_OF = {name: code for code, names in _CODE.items() for name in names.split()}  # a later entry wins
 
 # Their answers are fixed for the life of a process.
-CONSTANT_FUNCTIONS = frozenset({("torch.cuda", "is_available"), ("torch.backends.mps", "is_available")})
+CONSTANT_FUNCTIONS = frozenset((f"torch.{name}", "is_available") for name in ("cuda", "backends.mps", "distributed"))
 # Libraries draw from these too, as wav2vec2 does in training.
 RANDOM_MODULES = frozenset({"random", "numpy", "numpy.random"})
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
@@ -105,12 +107,26 @@ _CONSTANTS_FROM = frozenset({"typing", "re", "operator", "torch._ops", "torch._l
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
 
-@functools.cache
 def code_of(module: str | None) -> Code:
     name = module or ""
+    return _code_of(name, sys.modules.get(name.partition(".")[0]))
+
+
+@functools.cache
+def _code_of(name: str, package: types.ModuleType | None) -> Code:
+    if name.partition(".")[0] in sys.stdlib_module_names and not _is_standard(package):
+        return Code.USER  # such as the user's own wave.py
+    if name.startswith("namedtuple_"):  # a generated constructor
+        return Code.PLUMBING
     while name and name not in _CODE_OF:
         name = name.rpartition(".")[0]
     return _CODE_OF.get(name, Code.USER)
+
+
+def _is_standard(package: types.ModuleType | None) -> bool:
+    origin = getattr(getattr(package, "__spec__", None), "origin", None) or ""
+    is_inside = origin.startswith(os.path.dirname(os.__file__)) and "-packages" not in origin
+    return is_inside or origin in ("built-in", "frozen")
 
 
 def is_library(module: str | None) -> bool:
@@ -126,11 +142,15 @@ def is_native(kind: type) -> bool:
 
 
 def is_constant(value: Any) -> bool:
-    """Whether nothing can change within the value, and using it has no effect."""
+    """Whether nothing can change within the value, but attributes that a subclass adds, and using it has no effect."""
     kind = type(value)
     if issubclass(kind, _CONSTANTS) or kind.__name__ == "_tuplegetter":
         return True
+    if kind is torch.jit.ScriptFunction:
+        return not any(effect in str(value.inlined_graph) for effect in ("prim::Print", "aten::warn", "= ^"))
     module = str(kind.__module__)
+    if module.startswith("torch") and "__members__" in vars(kind):  # an enumeration from C++
+        return True
     return module in _CONSTANTS_FROM or module.startswith(("torch._library.", "torch.torch_version"))
 
 
@@ -147,6 +167,8 @@ def is_pure_class(kind: type) -> bool:
     """Of a native class: whether making an instance has no effect, and reads nothing but its arguments."""
     if kind.__module__ in ("torch", "torch._C"):
         return kind is not torch.Generator and "Storage" not in kind.__name__
+    if kind.__module__.startswith("pybind11") or "__members__" in vars(kind):  # an enumeration, or its base
+        return True
     return kind.__module__ in _PURE_TYPES and kind.__name__ not in _IMPURE_IN_NUMPY
 
 

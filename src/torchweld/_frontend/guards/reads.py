@@ -9,6 +9,7 @@ from __future__ import annotations
 import array
 import functools
 import gc
+import operator
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -25,6 +26,7 @@ from ..._capture.patches import ABSENT, unpatched
 from ..._integrations import transformers
 from .. import hooks
 from . import known
+from .bytecode import LONGEST_NAME
 from .state import StateGuard
 from .watches import Entries, Hooks, Items, Names, Value, Watch, attribute
 
@@ -33,6 +35,8 @@ _MOST_ARRAY_BYTES = 1 << 20
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _BUILT_IN = (OrderedDict, dict, list, set, deque, tuple, frozenset)
 _BUFFERS = (np.ndarray, bytearray, array.array)
+_READ_BY_NAME = (operator.attrgetter, operator.methodcaller)
+_DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _CACHED_FUNCTION = type(functools.cache(len))
 # Python calls these without naming them.
 _SPECIAL_METHODS = {
@@ -71,6 +75,8 @@ def _name_of(value: Any) -> str:
 
 def _ignored_in(owner: Any) -> set[str]:
     """Names that change by themselves, to no effect on a result."""
+    if isinstance(owner, (torch.autocast, torch.no_grad, torch.enable_grad, torch.set_grad_enabled)):
+        return {"prev", "prev_cache_enabled", "prev_fastdtype"}  # kept from entry to exit
     if owner is nn.Module:
         return {"__init__", "__setstate__", "___needs_generation_tag_patch"}  # at Dynamo's first use
     return {transformers.SETUP_FLAG, *hooks.recomputed_attributes(owner)} if isinstance(owner, nn.Module) else set()
@@ -128,9 +134,23 @@ class Reads:
                 self._follow_all(namespace)
             self._drain()
 
+    def has_reached(self, value: Any) -> bool:
+        return any((id(value), True, in_library) in self._visited for in_library in (False, True))
+
     def watch_tensors(self, name: str) -> None:
         for tensor, _ in self.tensors:
             self._watches[id(tensor), name] = attribute(f"a tensor's {name}", tensor, name)
+
+    def watch_form(self, tensor: torch.Tensor) -> None:
+        """For one that has no stand-in until an operator takes it."""
+
+        def form() -> Hashable:
+            return tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_nested or tensor.shape
+
+        self._watches[id(tensor), "form"] = Value("a tensor's dtype, shape or requires_grad", form, id, operator.eq)
+
+    def watch_key(self, items: dict[Any, Any], key: str, label: str) -> None:
+        self._namespace(None, items, _Path(label, True, True)).keys.add(key)
 
     def watch_values(self, tensor: torch.Tensor) -> None:
         self._visit_buffer(tensor.detach().numpy(), _Path("a tensor", True, False))
@@ -166,7 +186,7 @@ class Reads:
 
     def _follow(self, namespace: _Namespace, name: str, by_user: bool = False) -> None:
         owner, path, value = namespace.owner, namespace.path, unpatched(namespace.seen[name])
-        by_user = by_user or self.names[name]
+        by_user = by_user or self.names.get(name, False)
         if isinstance(owner, nn.Module):
             if name in hooks.TABLES or name in hooks.recomputed_attributes(owner):
                 return
@@ -175,7 +195,7 @@ class Reads:
             by_user = True  # a library's layer may call whatever the user gave it
         elif isinstance(owner, types.ModuleType):
             by_user = by_user and path.by_user
-        if type(value) is str and value.isidentifier():  # such as the key of an implementation in a registry
+        if type(value) is str and len(value) <= LONGEST_NAME:  # such as the key of an implementation in a registry
             self._add_names((value,), self.is_reflective)
         label = path.label if name in ("_modules", "_parameters", "_buffers") else f"{path.label}.{name}"
         self._pending.append((value, _Path(label, by_user, path.in_library)))
@@ -185,13 +205,19 @@ class Reads:
         owner = namespace.owner
         if isinstance(owner, types.ModuleType) and known.code_of(owner.__name__) is not known.Code.USER:
             return False
-        return self.is_reflective and namespace.has_attributes and not namespace.path.in_library
+        if not namespace.has_attributes or namespace.path.in_library:
+            return False
+        module = str((owner if isinstance(owner, type) else type(owner)).__module__)
+        if module == "logging":  # whose use is an obstacle anyway
+            return False
+        # The methods of these read attributes unwatched.
+        return self.is_reflective or type(owner) is types.SimpleNamespace or module.partition(".")[0] == "numpy"
 
     def _follow_all(self, namespace: _Namespace) -> None:
         if self._is_read_whole(namespace):
             for name in namespace.seen:
                 if isinstance(name, str) and not name.startswith(("__", "_abc_")):
-                    self._follow(namespace, name, by_user=True)
+                    self._follow(namespace, name, by_user=self.is_reflective)
 
     def _drain(self) -> None:
         while self._pending:
@@ -211,7 +237,12 @@ class Reads:
     def _visit(self, value: Any, path: _Path) -> bool:
         """Says whether all that the value can do is known."""
         kind = type(value)
+        if path.by_user and any(each is kind or each is value for each in _READ_BY_NAME):
+            self.make_reflective()
         if known.is_constant(value):
+            if not known.is_native(kind) and not known.is_library(kind.__module__) and hasattr(value, "__dict__"):
+                self._pending += [(kind, path._replace(by_user=False)), (vars(value).get("_value_"), path)]  # an Enum's
+                self._add_attributes(value, vars(value), path)
             return True
         if issubclass(kind, types.ModuleType):
             self._visit_python_module(value, path)
@@ -233,7 +264,7 @@ class Reads:
         elif kind is types.MappingProxyType:
             self._pending.append((gc.get_referents(value)[0], path))
         elif kind is _CACHED_FUNCTION:  # whose results come and go unseen
-            return known.is_library(value.__wrapped__.__module__)
+            return type(value.__wrapped__) is types.FunctionType and known.is_library(value.__wrapped__.__module__)
         elif kind.__module__.partition(".")[0] == "torchweld" and not issubclass(kind, nn.Module):
             self._pending.append((vars(value).get("replaced") if hasattr(value, "__dict__") else None, path))
         elif known.is_transparent(kind) and not known.is_generator(value):
@@ -249,6 +280,8 @@ class Reads:
         is_watched = code is known.Code.LIBRARY or name.partition(".")[0] == "torch" or name in known.RANDOM_MODULES
         if path.by_user or is_watched:
             self._add_attributes(module, vars(module), _Path(name, path.by_user, known.is_library(name)))
+        if path.by_user and name.startswith("torch.backends"):  # whose settings are properties
+            self._pending.append((type(module), path))
 
     def _visit_class(self, kind: type, path: _Path) -> bool:
         for base in kind.__mro__:
@@ -279,7 +312,7 @@ class Reads:
             target[...] = np.frombuffer(content, target.dtype).reshape(target.shape)
 
         read = buffer.tobytes if isinstance(buffer, np.ndarray) else functools.partial(bytes, buffer)
-        self._watches[id(buffer)] = Value(path.label, read, write)
+        self._watches[id(buffer)] = Value(path.label, read, write, operator.eq)
         return True
 
     def _visit_function(self, function: types.FunctionType, path: _Path) -> None:
@@ -288,6 +321,8 @@ class Reads:
             self._open_function(function, path)
         if not known.is_library(function.__globals__.get("__name__")):
             self._add_attributes(function, vars(function), path)
+        if function.__code__ is _DISPATCHER and not path.in_library:
+            self._pending.append((vars(function)["registry"], path))
         # A decorator's own code may not be watched, and the function inside it is.
         for cell in function.__closure__ or ():
             if type(inner := attribute("", cell, "cell_contents").values()[0]) is types.FunctionType:  # type: ignore[index]
@@ -357,6 +392,8 @@ class Reads:
         elif issubclass(kind, dict):
             entries = self._watches.setdefault(id(container), Entries(path.label, container, kind)).values()
             for key, item in zip(entries[::2], entries[1::2]):  # type: ignore[index]
+                if path.by_user and issubclass(type(key), (nn.Module, torch.Tensor)):  # which a trace replaces
+                    raise NeedsPython(f"forward uses {path.label}, whose keys are modules or tensors")
                 if type(item) not in _PLAIN or type(key) not in _PLAIN:
                     label = f"{path.label}.{key}" if type(key) is str else path.label
                     self._pending += [(key, path), (item, path._replace(label=label))]

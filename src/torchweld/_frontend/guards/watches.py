@@ -145,16 +145,21 @@ class Value:
 
     versioned = None
 
-    def __init__(self, label: str, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
-        self.label, self._read, self._write = label, read, write
+    def __init__(
+        self,
+        label: str,
+        read: Callable[[], Any],
+        write: Callable[[Any], Any],
+        same: Callable[[Any, Any], bool] = is_same,
+    ) -> None:
+        self.label, self._read, self._write, self._same = label, read, write, same
         self._seen = read()
 
     def holds(self) -> bool:
-        now = self._read()
-        return now == self._seen if type(now) is bytes else is_same(now, self._seen)
+        return self._same(self._read(), self._seen)
 
     def now(self) -> Value:
-        return Value(self.label, self._read, self._write)
+        return Value(self.label, self._read, self._write, self._same)
 
     def restore(self) -> None:
         self._write(self._seen)
