@@ -49,6 +49,13 @@ def test_slices_with_bounds_from_sizes(function):
     assert_kernels_ran(fast)
 
 
+def test_a_very_long_axis_is_unbound_in_python():
+    model = model_of(lambda x: x.unbind()[-1] * 2)
+    fast = torchweld.optimize(model)
+    assert_same_call(fast, model, torch.randn(2000, 2))
+    assert any("pieces" in reason for reason in reasons(fast))
+
+
 def test_an_index_that_a_later_size_lacks():
     model = model_of(lambda x: x[:, 3] * 2)
     fast = torchweld.optimize(model)

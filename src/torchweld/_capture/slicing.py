@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .errors import NeedsPython
+
 aten = torch.ops.aten
+_MOST_PIECES = 1024  # each takes milliseconds to trace, again for every length
 
 
 def fake_result(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -56,4 +59,7 @@ def _select(x: torch.Tensor, dim: int, index: Any) -> torch.Tensor:
 
 def _unbind(x: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
     """Torch's own would keep an axis whose size it cannot show to be one."""
-    return [_select(x, dim, index) for index in range(x.size(dim))]
+    count = int(x.size(dim))
+    if count > _MOST_PIECES:
+        raise NeedsPython(f"the model takes a tensor apart into more than {_MOST_PIECES} pieces")
+    return [_select(x, dim, index) for index in range(count)]
