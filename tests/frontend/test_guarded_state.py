@@ -142,7 +142,7 @@ CASES = {
         lambda m, x: x * m.part[0](m.part[1]),
         lambda part: turn_up(part[1]),
     ),
-    "equality": (lambda: types.SimpleNamespace(level=1), lambda m, x: x * 2 if m.part == DEFAULTS else x, turn_up),
+    "equality": (lambda: types.SimpleNamespace(level=1), lambda m, x: x * 2 if m.part == DEFAULTS else x + 1, turn_up),
     "numpy's objects": (
         lambda: np.poly1d([1.0, 2.0]),
         lambda m, x: x * float(m.part(2.0)),

@@ -102,7 +102,7 @@ class ObservedCall:
         for tensor, before in zip(self._tensors, attributes):
             if vars(tensor).keys() != before.keys() or not are_same(vars(tensor).values(), before.values()):
                 return NeedsPython("forward sets an attribute on a tensor among its arguments")
-            if before and (reads.is_reflective or before.keys() & reads.names.keys()):
+            if before and (reads.namespaces.is_reflective or before.keys() & reads.namespaces.names.keys()):
                 return NeedsPython("forward may read an attribute of a tensor among its arguments")
         known = {id(tensor) for tensor in (*self._tensors, *self.tree.tensors, *(each for each, _ in reads.tensors))}
         for leaf in pytree.tree_leaves(self.result):
