@@ -13,7 +13,7 @@ import transformers
 from torch import nn
 
 import torchweld
-from tests.frontend.parity import assert_only_kernels_ran, net
+from tests.frontend.parity import assert_kernels_ran, assert_only_kernels_ran, assert_same, net
 
 IDS = torch.arange(10).view(2, 5)
 
@@ -98,3 +98,20 @@ def test_first_calls_from_four_threads():
     with ThreadPoolExecutor(4) as pool:
         assert [*pool.map(count, extras), *map(count, extras)] == [3] * 8
     assert_only_kernels_ran(fast)
+
+
+@pytest.mark.parametrize("create_graph", [False, True], ids=["compiled", "replayed in eager"])
+@torch.enable_grad()
+def test_a_backward_has_its_forwards_random_numbers(create_graph):
+    model = net(
+        lambda m, x: nn.functional.dropout(x * m.weight) * torch.rand_like(x), weight=nn.Parameter(torch.ones(9999))
+    )
+    fast, x = torchweld.optimize(model.train()), torch.ones(9999)
+    with beside(lambda: torch.rand((), dtype=torch.float64).item()) as draws:
+        results = [fast(x) for _ in range(3)]
+        assert_kernels_ran(fast)
+        for result in results:
+            time.sleep(0.005)
+            assert_same(torch.autograd.grad(result.sum(), fast.weight, create_graph=create_graph)[0].data, result.data)
+    assert not torch.equal(results[1], results[2])
+    assert len(set(draws)) == len(draws)

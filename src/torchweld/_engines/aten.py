@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 from .._fused.graph import Spec, leaves
 from .._fused.movement import with_strides
 from .._runtime.views import View, dense_strides
+from . import generators
 from .constants import Refusal
 from .planner import Planner, is_dense
 
@@ -38,7 +39,7 @@ def plan(planner: Planner, node: Node) -> Any:
         remaining = iter(tensors)
         args, kwargs = map_arg(template, lambda _: next(remaining))  # type: ignore[misc]
         try:
-            returned = target(*args, **kwargs)
+            returned = generators.call(target, args, kwargs)
         except Exception as error:
             if node.meta.get("reason") == "calibration":  # a step that eager does not have
                 raise

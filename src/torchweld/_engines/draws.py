@@ -16,6 +16,7 @@ from .._codegen.isa import Isa
 from .._codegen.jit import address_of
 from .._kernels.twister import FRACTION_BITS, WORDS, Twister
 from .._runtime.views import ShapeMismatch, View
+from .generators import current_generator
 from .planner import Planner, is_dense
 
 # How the state of a CPU generator begins. `left` is one more than the words that are unused.
@@ -27,14 +28,11 @@ def _draw(isa: Isa, generator: torch.Generator, flips: torch.Tensor, chance: flo
     """Fills a dense tensor in the order of its memory."""
     twister = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(address_of(Twister(), isa))
     with _drawing:
-        before = generator.get_state()
-        state = before.clone()
+        state = generator.get_state()
         (fields,) = state.numpy()[: _STATE.itemsize].view(_STATE)
         words = np.append(fields["words"], WORDS + 1 - fields["left"])
         twister(words.ctypes.data, flips.data_ptr(), flips.numel(), math.ceil(chance * 2**FRACTION_BITS))
         fields["words"], fields["next"], fields["left"] = words[:WORDS], words[WORDS], WORDS + 1 - words[WORDS]
-        if not torch.equal(generator.get_state(), before):  # another thread has drawn the same numbers
-            return flips.bernoulli_(chance, generator=generator)
         generator.set_state(state)
     return flips
 
@@ -56,7 +54,7 @@ def plan_coin_flips(planner: Planner, node: Node, shape: Sequence[int], strides:
 
     def draw() -> list[torch.Tensor]:
         flips = torch.empty_strided(shape, strides, dtype=torch.bool, device="cpu")
-        return [_draw(isa, torch.default_generator, flips, chance)]
+        return [_draw(isa, current_generator(), flips, chance)]
 
     planner.call(draw, [], [result.buffer])
     return result

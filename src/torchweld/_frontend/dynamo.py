@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from .._engines.generators import may_rewind_generator
 from .._integrations import transformers
-from .first_call import may_rewind_generator
 
 _SETTINGS = {
     "suppress_errors": True,  # Dynamo meets bad input on stand-ins, and must then run that frame in Python

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,16 +12,11 @@ from torch import nn
 
 from .._capture.adapters import to_host
 from .._capture.errors import NeedsPython
+from .._engines.generators import may_rewind_generator
 
 
 class NeedsEagerRun(Exception):
     """No capture has been checked for this call. The message says what is new about it."""
-
-
-def may_rewind_generator() -> bool:
-    """All threads share torch's generator, and another would draw the same numbers twice."""
-    # Any progress bar leaves tqdm's monitor behind, which draws nothing.
-    return sum(not type(thread).__module__.startswith("tqdm.") for thread in threading.enumerate()) == 1
 
 
 def _version(tensor: torch.Tensor) -> int | None:

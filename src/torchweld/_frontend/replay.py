@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from .._capture.trace import Trace, flatten
+from .._engines.generators import EagerDraws, current_generator, drawing_again
 from .versions import SavedVersions
 
 Rerun = Callable[[Sequence[Any]], Any]  # the call in eager, on other tensors
@@ -30,7 +31,7 @@ class Replay:
         self._tracked = [getattr(value, "requires_grad", False) for value in self.saved]
         self._globals = SavedVersions(traced.found)
         self._rerun, self._written = rerun, traced.written
-        self._random_state = torch.get_rng_state() if traced.is_random else None
+        self._random_state = current_generator().get_state() if traced.is_random else None
         self._autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
         self._default_dtype = torch.get_default_dtype()
         self._done: tuple[list[Any], list[Any]] | None = None
@@ -46,12 +47,9 @@ class Replay:
     @contextmanager
     def as_before(self) -> Iterator[None]:
         """The call's modes and random numbers."""
-        is_random = self._random_state is not None
-        with torch.enable_grad(), torch.random.fork_rng([], is_random), torch.autocast("cpu", *self._autocast):
-            if self._random_state is not None:
-                torch.set_rng_state(self._random_state)
-            with _default_dtype(self._default_dtype):
-                yield
+        draws = nullcontext() if self._random_state is None else drawing_again(self._random_state)
+        with torch.enable_grad(), draws, torch.autocast("cpu", *self._autocast), _default_dtype(self._default_dtype):
+            yield
 
     def gradients(
         self, saved: Sequence[Any], given: dict[int, torch.Tensor], parents: Sequence[int], needed: Sequence[bool]
@@ -69,7 +67,7 @@ class Replay:
 
     def _run(self, saved: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         if self._done is None:
-            with self.as_before():
+            with self.as_before(), nullcontext() if self._random_state is None else EagerDraws():
                 # Aliases stop the search for gradients here, even if one input was computed from another.
                 sources = [
                     value if type(value) is int else value.clone() if at in self._written else value.view_as(value)

@@ -11,9 +11,9 @@ import torch
 from .._capture.adapters import from_host
 from .._capture.trace import Output, Shape, Trace
 from .._engines.constants import Refusal
+from .._engines.generators import repeatable_draws
 from .._engines.plan import Plan
 from .._fused.sizes import SizeValues
-from .first_call import may_rewind_generator
 
 
 @contextmanager
@@ -26,18 +26,6 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def undrawn_if_refused() -> Iterator[None]:
-    """Eager starts a refused call again, and must draw the numbers that it would have drawn at once."""
-    state = torch.get_rng_state()
-    try:
-        yield
-    except Refusal:
-        if may_rewind_generator():
-            torch.set_rng_state(state)
-        raise
-
-
 def run_plan(traced: Trace, plan: Plan, values: Sequence[Any]) -> list[Any]:
     if torch.is_autocast_enabled("cpu"):
         with torch.autocast("cpu", enabled=False):  # the graph has its casts already
@@ -46,7 +34,7 @@ def run_plan(traced: Trace, plan: Plan, values: Sequence[Any]) -> list[Any]:
         with torch.no_grad():
             return run_plan(traced, plan, values)
     if traced.is_random:
-        with undrawn_if_refused():
+        with repeatable_draws():
             results = plan.run(values)
     else:
         results = plan.run(values)

@@ -18,10 +18,11 @@ from .._capture.lineage import saved_tensors_have_hooks
 from .._capture.step import StepFunction, result_indices
 from .._capture.trace import Function, Output, Trace
 from .._engines.constants import Refusal
+from .._engines.generators import repeatable_draws
 from .._engines.plan import Plan
 from .gradients import Call, check_differentiable, connect
 from .replay import Replay
-from .running import leaves_of, run_plan, undrawn_if_refused
+from .running import leaves_of, run_plan
 from .steps import Graded, Step, StepTrace
 
 if TYPE_CHECKING:
@@ -46,6 +47,10 @@ class Trainer:
 
     def run(self, compiled: Compiled, variant: Variant, plan: Plan, values: Sequence[Any], inputs: int) -> list[Any]:
         """`plan` is of the forward pass alone. Gives the output's leaves."""
+        with repeatable_draws() if variant.trace.is_random else nullcontext():
+            return self._run(compiled, variant, plan, values, inputs)
+
+    def _run(self, compiled: Compiled, variant: Variant, plan: Plan, values: Sequence[Any], inputs: int) -> list[Any]:
         traced = variant.trace
         own = values[: len(values) - len(traced.found)]
         check_differentiable(traced, own)
@@ -69,8 +74,7 @@ class Trainer:
         graded = self.expected = self.expected if self._calls_since_backward <= _PATIENCE else None
         if graded is None or not set(graded) <= {lineage.indices[0] for lineage in traced.lineage}:
             return connect(traced, call, run_plan(traced, plan, values), own)
-        with undrawn_if_refused() if traced.is_random else nullcontext():
-            call.step = begin(graded, call.replay.values(call.replay.saved))
+        call.step = begin(graded, call.replay.values(call.replay.saved))
         with torch.no_grad():
             leaves = leaves_of(_as_handed_over(traced), plan.sizes, call.step.take_handed(), values)
         return connect(traced, call, leaves, own)
