@@ -153,6 +153,14 @@ def test_strides_of_results_from_transposed_arguments(function):
     assert_kernels_ran(fast)
 
 
+def test_axes_with_one_stride_are_ordered_by_size():
+    model = model_of(lambda x: (x.unfold(1, 3, 1) + x.unfold(1, 3, 1))[1:])
+    fast = torchweld.optimize(model)
+    for width in (9, 4, 5, 12):
+        assert_same_call(fast, model, torch.randn(3, width))
+    assert_only_kernels_ran(fast)
+
+
 @torch.library.custom_op("torchweld_tests::by_columns", mutates_args=())
 def by_columns(x: torch.Tensor) -> torch.Tensor:
     return x.t().contiguous().t()

@@ -41,7 +41,7 @@ def main():
         print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # so that a crash leaves its seed
         case = generate(seed, options.without)
         failure, kernels_ran, excuse = check(case)
-        counts.update({"cases": 1, "ran kernels": kernels_ran, "failed": bool(failure)})
+        counts.update({"cases": 1, "ran kernels": int(kernels_ran), "failed": int(bool(failure))})
         counts.update([f"differed through {excuse} alone"] if excuse else [])
         if failure:
             print(report(seed, case, failure), flush=True)

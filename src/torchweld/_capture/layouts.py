@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,9 +47,16 @@ def _real(value: Any, example: Example, filling: int) -> Any:
     return tensor
 
 
+def _tied_sizes(tensor: torch.Tensor) -> list[tuple[Any, Any]]:
+    """Of the axes that have the same stride, as after `unfold`. Kernels order those by size."""
+    axes = [(size, _without_ones(stride)) for size, stride in zip(tensor.shape, tensor.stride())]
+    pairs = itertools.combinations([axis for axis in axes if _without_ones(axis[0]) > 1 and axis[1]], 2)
+    return [(one, other) for (one, stride), (other, same) in pairs if stride == same]
+
+
 def _has_plain_layout(tensor: torch.Tensor) -> bool:
     strides = list(map(_without_ones, tensor.stride()))
-    return strides == sorted(strides, reverse=True)
+    return strides == sorted(strides, reverse=True) and not _tied_sizes(tensor)
 
 
 def _real_results(op: Any, args: Sequence[Any], kwargs: dict[str, Any], example: Example) -> list[Any]:
@@ -81,6 +89,8 @@ def as_on_cpu(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any)
     tensors = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, torch.Tensor)]
     if all(map(_has_plain_layout, tensors)):
         return result
+    for one, other in itertools.chain(*map(_tied_sizes, tensors)):
+        bool(one > other), bool(one < other)  # guards
     fakes, reals = leaves(result), _real_results(op, args, kwargs, _at_hand)
     sizes = [size for tensor in tensors for size in tensor.shape if isinstance(size, torch.SymInt)]
     has_ones = any(_at_hand(size) == 1 != _without_ones(size) for size in sizes)

@@ -77,7 +77,8 @@ def follow_eager_layouts(traced: Trace, inputs: Sequence[Any], leaves: Sequence[
     wholes = list(node.args[0])
     viewed = {leaf.position for leaf in traced.outputs if isinstance(leaf, Output) and leaf.is_result and leaf.view}
     for output, tensor in _misplaced(traced, sizes, leaves):
-        if output.position in viewed or not is_dense(tensor.shape, tensor.stride()):
+        # A training step is traced apart, and would guess again.
+        if traced.lineage or output.position in viewed or not is_dense(tensor.shape, tensor.stride()):
             raise NeedsPython("a result has other strides than tracing foresaw")
         value, _ = wholes[output.position]
         shape, order = value.meta["spec"].shape, memory_order(tensor)
