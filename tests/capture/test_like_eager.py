@@ -161,6 +161,27 @@ def test_axes_with_one_stride_are_ordered_by_size():
     assert_only_kernels_ran(fast)
 
 
+@each(
+    dense=lambda x: (x * 2).mT.reshape(-1, x.size(1)),
+    diagonal=lambda x: (y := (x * 2).diagonal(0, 0, 2)).mT.reshape(y.shape),
+)
+@pytest.mark.parametrize("batches", [(2, 1, 3), (1, 2, 1)], ids=str)
+def test_a_reshape_that_is_a_view_at_some_sizes(function, batches):
+    model = model_of(function)
+    fast = torchweld.optimize(model)
+    for batch in batches:
+        assert_same_call(fast, model, torch.randn(batch, 3, 4))
+    assert_only_kernels_ran(fast)
+
+
+def test_strides_learnt_at_a_size_of_one_serve_no_other_size():
+    model = model_of(lambda x: (x * 2).mT.reshape(-1, x.size(1)).tanh())
+    fast = torchweld.optimize(model)
+    for batch in (1, 2, 1):
+        assert_same_call(fast, model, torch.randn(batch, 3, 4))
+    assert_only_kernels_ran(fast)
+
+
 @torch.library.custom_op("torchweld_tests::by_columns", mutates_args=())
 def by_columns(x: torch.Tensor) -> torch.Tensor:
     return x.t().contiguous().t()

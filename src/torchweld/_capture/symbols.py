@@ -86,6 +86,12 @@ class ShapeGuard(NamedTuple):
         except ZeroDivisionError:
             return None
 
+    def keeping_ones(self, inputs: Sequence[Any]) -> ShapeGuard:
+        """This guard, but the sizes that are one in these inputs must stay so."""
+        sizes = sizes_of(inputs)
+        ones = (sympy.Eq(sympy.Symbol(name), 1) for name, place in self.symbols.items() if sizes[place] == 1)
+        return self._replace(conditions=tuple(dict.fromkeys((*self.conditions, *ones))))
+
     def objection(self, inputs: Sequence[Any]) -> str:
         """Why `admit` refuses these inputs."""
         sizes = sizes_of(inputs)

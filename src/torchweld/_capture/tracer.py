@@ -232,6 +232,8 @@ class Tracer(TorchDispatchMode):
         self._record(func, args, kwargs, result, random)
         if _changes_only_layout(func, args, kwargs, result):
             self.copies.note_copy(args[0], self.storage_of(args[0]), self.storage_of(result))
+        elif func is aten._unsafe_view.default:
+            self.copies.note_reshape(self.storage_of(result), tuple(result.shape))
         return result
 
     def _is_on_known_storage(self, result: Any) -> bool:

@@ -80,6 +80,7 @@ def follow_eager_layouts(traced: Trace, inputs: Sequence[Any], leaves: Sequence[
         # A training step is traced apart, and would guess again.
         if traced.lineage or output.position in viewed or not is_dense(tensor.shape, tensor.stride()):
             raise NeedsPython("a result has other strides than tracing foresaw")
+        traced.guard = traced.guard.keeping_ones(inputs)  # an axis of one often lets eager take a view
         value, _ = wholes[output.position]
         shape, order = value.meta["spec"].shape, memory_order(tensor)
         inner_axes = (order[order.index(axis) + 1 :] for axis in range(len(shape)))
