@@ -16,6 +16,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -281,3 +282,14 @@ def test_a_dict_whose_keys_are_submodules():
     fast = torchweld.optimize(net(lambda m, x: x * gains.get(m.fc, 1.0), fc=nn.Linear(4, 4)))
     for gains[fast.fc] in (1.0001, 3.0):
         assert_same(fast(X), X * gains[fast.fc], tolerance=0)
+
+
+@torch.no_grad()
+def test_hidden_states_are_collected_by_a_model_that_runs_in_python():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=20, **sizes)).eval()
+    model.pooler.register_forward_hook(lambda module, args, y: y + 1)
+    fast = torchweld.optimize(model)
+    for wanted in (True, False, True, True):
+        assert_same_call(fast, model, torch.arange(10).view(2, 5), output_hidden_states=wanted)
+        assert_kernels_ran(fast)

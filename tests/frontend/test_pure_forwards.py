@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import gc
 import logging
 import math
+import time
 import types
 
 import numpy as np
@@ -86,4 +88,17 @@ def test_a_dora_adapter():
     fast = torchweld.optimize(model)
     for _ in range(2):
         assert_same_call(fast, model, input_ids=torch.arange(8)[None])
+    assert_only_kernels_ran(fast)
+
+
+@torch.no_grad()
+def test_the_garbage_collector_may_run_anything():
+    times = []
+    gc.callbacks.append(note := lambda phase, info: times.append(time.time()))
+    try:
+        fast = torchweld.optimize(net(lambda m, x: x * len([[] for _ in range(3000)])))
+        fast(torch.ones(3))
+    finally:
+        gc.callbacks.remove(note)
+    assert times
     assert_only_kernels_ran(fast)

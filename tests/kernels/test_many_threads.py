@@ -53,7 +53,7 @@ def task_counts(monkeypatch):
     build = Program.__init__
     monkeypatch.setattr(Program, "__init__", count)
     monkeypatch.setattr(Program, "_run_launches", note)
-    monkeypatch.setattr("torchweld._frontend.compiled.Compiled._check_in_eager", lambda *_: None)
+    monkeypatch.setattr("torchweld._frontend.compiled.difference", lambda *_: "")
     return programs
 
 

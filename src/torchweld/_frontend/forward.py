@@ -103,6 +103,8 @@ class Forward(StandsForForward):
         return self.python.run(_reason_of(obstacle), self._dynamo(), args, kwargs)
 
     def _attempt(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Attempt:
+        if transformers.collects_from(self.module):
+            return Attempt(NOT_RUN, NeedsPython("a module around it runs in Python, and collects its hidden states"))
         containers: list[Any] = []
         try:
             tensors, key = arguments.split_simple(args, kwargs)

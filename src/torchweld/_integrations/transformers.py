@@ -19,6 +19,15 @@ def is_collecting_hook(hook: Any) -> bool:
     return getattr(hook, "__module__", "") == _COLLECTOR
 
 
+def collects_from(module: torch.nn.Module) -> bool:
+    """Whether a call around this one is collecting from inside the module, where a graph would run no hooks."""
+    collector = sys.modules.get(_COLLECTOR)
+    if collector is None or not collector._active_collector.get():
+        return False
+    inner = (each for each in module.modules() if each is not module)
+    return any(is_collecting_hook(hook) for each in inner for hook in each._forward_hooks.values())
+
+
 def keep_collector_by_thread() -> None:
     """While anything compiles, the collector would move into one global, where all threads' hidden states mix.
 

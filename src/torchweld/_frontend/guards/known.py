@@ -54,8 +54,12 @@ _CODE = {
 }
 _CODE_OF = {name: code for code, names in _CODE.items() for name in names.split()}  # a later entry wins
 
-# Their answers are fixed for the life of a process.
-CONSTANT_FUNCTIONS = frozenset((f"torch.{name}", "is_available") for name in ("cuda", "backends.mps", "distributed"))
+IGNORED_FUNCTIONS = {
+    # Their answers are fixed for the life of a process.
+    *((f"torch.{name}", "is_available") for name in ("cuda", "backends.mps", "distributed")),
+    # They run when a tensor happens to be freed.
+    *(("weakref", "remove"), ("_weakrefset", "_remove"), ("torch.utils.weak", "remove")),
+}
 # Libraries draw from these too, as wav2vec2 does in training.
 RANDOM_MODULES = frozenset({"random", "numpy", "numpy.random"})
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib.util
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -74,7 +76,7 @@ class Observer:
         self._codes: list[types.CodeType] = []  # kept, since their ids are keys
         self._nested: set[int] = set()  # code that the call itself can make a function of
         self._imports: set[tuple[str, bool]] = set()
-        self._is_apart, self._is_fine = False, steps_by_instruction()
+        self._is_apart, self._is_collecting, self._is_fine = False, False, steps_by_instruction()
 
     @contextmanager
     def watching(self, arguments: Sequence[Any] = ()) -> Iterator[None]:
@@ -82,13 +84,31 @@ class Observer:
         self._attempt(None, self.reads.add_root, nn.Parameter, "Parameter", False)  # for patches to tensors' methods
         for argument in arguments:
             self._attempt(None, self.reads.add_root, argument, "an argument", False)
-        with traced_by(None if self.obstacle else self._on_call):
+        with self._ignoring_collections(), traced_by(None if self.obstacle else self._on_call):
             yield
             if self.obstacle is None and sys.gettrace() != self._on_call:
                 self.obstacle = NeedsPython("a debugger or another tracer took over during forward")
         for name, by_user in self._imports:
             if by_user and name not in sys.modules:  # an optional import, which failed
                 self.reads.watch_key(sys.modules, name, "sys.modules")
+
+    @contextmanager
+    def _ignoring_collections(self) -> Iterator[None]:
+        """The garbage collector runs other code's callbacks and finalizers wherever it likes."""
+        thread = threading.get_ident()
+
+        def note(own_phase: str, phase: str, info: Any) -> None:
+            if phase == own_phase and threading.get_ident() == thread:
+                self._is_collecting = phase == "start"
+
+        first, last = functools.partial(note, "start"), functools.partial(note, "stop")
+        gc.callbacks.insert(0, first)
+        gc.callbacks.append(last)
+        try:
+            yield
+        finally:
+            gc.callbacks.remove(first)
+            gc.callbacks.remove(last)
 
     def _attempt(self, frame: types.FrameType | None, step: Callable[..., None], *args: Any) -> None:
         """An error here must not reach the model's code."""
@@ -106,12 +126,12 @@ class Observer:
         self._on_obstacle()
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
-        if self._is_apart:
+        if self._is_apart or self._is_collecting:
             return None
         if obstacle := _obstacle_in_call(frame):
             return self._stop(frame.f_back, obstacle)
         code = code_of(frame)
-        if code is Code.APART or (module_of(frame), frame.f_code.co_name) in known.CONSTANT_FUNCTIONS:
+        if code is Code.APART or (module_of(frame), frame.f_code.co_name) in known.IGNORED_FUNCTIONS:
             self._is_apart, frame.f_trace_lines = True, False
             return self._while_apart
         key = id(frame.f_code), code is Code.USER
