@@ -139,6 +139,8 @@ def generate(seed, without=()):
 
 def _generate(rng, without):
     training, gradients = rng.random() < 0.4, rng.choice(("none", "none", "none", "weights", "all"))
+    if gradients == "weights":  # torch 2.13 itself crashes in the backward of one, on a channels-last input
+        without = (*without, "GroupNorm")
     first, statements = _first_call(rng), []
     values = _inputs(first, gradients)
     for kind in rng.choices(list(_SHARES), list(_SHARES.values()), k=rng.randint(3, 12)):
