@@ -13,14 +13,11 @@ from torch import nn
 from .._capture.adapters import to_host
 from .._capture.errors import NeedsPython
 from .._engines.generators import may_rewind_generator
+from .versions import version_of
 
 
 class NeedsEagerRun(Exception):
     """No capture has been checked for this call. The message says what is new about it."""
-
-
-def _version(tensor: torch.Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
 
 
 def _form(tensor: torch.Tensor) -> Hashable:
@@ -49,7 +46,7 @@ class EagerCall:
         self._values = [*inputs, *state]
         tensors = {at: value for at, value in enumerate(self._values) if _is_plain(value)}
         self._forms = {at: _form(tensor) for at, tensor in tensors.items()}
-        self._versions = [(tensor, _version(tensor)) for tensor in tensors.values()]
+        self._versions = [(tensor, version_of(tensor)) for tensor in tensors.values()]
         # Parameters are too large to copy, and few models write to them.
         self._copies = {
             at: tensor.detach().clone()
@@ -94,6 +91,6 @@ class EagerCall:
         """`others` are the further tensors that the run could reach, each with its version beforehand."""
         copied = {id(self._values[at]) for at in self._copies}
         for tensor, version in (*self._versions, *others):
-            if _version(tensor) != version or (version is None and id(tensor) not in copied):
+            if version_of(tensor) != version or (version is None and id(tensor) not in copied):
                 return False
         return all(torch.equal(_bytes_of(self._values[at]), _bytes_of(copy)) for at, copy in self._copies.items())

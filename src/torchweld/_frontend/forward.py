@@ -180,11 +180,10 @@ class Forward(StandsForForward):
         state = call.tree.tensors
         if call.changed and not earlier and not call.has_objects:
             return None
-        if not call.obstacle:
-            self.python.seconds.pop(earlier, None)  # so that call was part of the capture, and no fallback
         if call.obstacle:
             guard = structure_of(self.module).finish()[0] if call.changed or call.has_objects else call.guard
             return self.captures.add(key, Entry(guard, state, call.obstacle))
+        self.python.seconds.pop(earlier, None)  # the earlier call was part of this capture, and no fallback
         entry = self.captures.find(key)
         if entry is None or not isinstance(entry.call, Compiled) or not are_same(entry.state, state):
             function = ModuleFunction(call.tree, call.template, call.guard)

@@ -14,6 +14,7 @@ from .._engines.constants import Refusal
 from .._engines.generators import repeatable_draws
 from .._engines.plan import Plan
 from .._fused.sizes import SizeValues
+from .guards.storages import address_of_storage
 
 
 @contextmanager
@@ -77,5 +78,5 @@ def check_writes(written: Sequence[int], values: Sequence[Any]) -> None:
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
     """The addresses of its storage. Storages can overlap, if they came from NumPy or from a buffer."""
-    start = tensor.const_data_ptr() - tensor.storage_offset() * tensor.element_size()  # type: ignore[attr-defined]
+    start = address_of_storage(tensor)
     return start, start + tensor.untyped_storage().nbytes()

@@ -1,10 +1,15 @@
-"""Autograd's check of saved tensors, for those that autograd does not hold."""
+"""Tensors' version counters, and autograd's check of saved tensors for those that autograd does not hold."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 import torch
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """An inference tensor counts no writes."""
+    return None if tensor.is_inference() else tensor._version
 
 
 class SavedVersions:

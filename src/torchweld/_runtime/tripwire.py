@@ -46,18 +46,25 @@ def _routine(routine: _CountUnchanged | _CountEqual) -> Callable[..., None]:
     return ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 3)(address_of(routine, ISAS["avx2"]))
 
 
-class Tripwire:
-    def __init__(self, addresses: Sequence[int]) -> None:
-        self._table = np.array([*((address, word_at(address)) for address in addresses), (0, 0)], np.int64)
-        self._table[-1, 0] = self._table.ctypes.data
+class _Pass:
+    """A routine that counts the unchanged rows of one table."""
+
+    def __init__(self, routine: _CountUnchanged | _CountEqual, table: np.ndarray, count: int) -> None:
         # Threads share this word. One that reads another's count reads a later one, which is as good.
-        self._count, self._unchanged = len(addresses), ctypes.c_int64()
-        arguments = self._table.ctypes.data, self._count, ctypes.addressof(self._unchanged)
-        self._check = functools.partial(_routine(_CountUnchanged()), *map(ctypes.c_int64, arguments))
+        self._table, self._count, self._unchanged = table, count, ctypes.c_int64()
+        arguments = table.ctypes.data, count, ctypes.addressof(self._unchanged)
+        self._check = functools.partial(_routine(routine), *map(ctypes.c_int64, arguments))
 
     def is_intact(self) -> bool:
         self._check()
         return self._unchanged.value == self._count
+
+
+class Tripwire(_Pass):
+    def __init__(self, addresses: Sequence[int]) -> None:
+        table = np.array([*((address, word_at(address)) for address in addresses), (0, 0)], np.int64)
+        table[-1, 0] = table.ctypes.data
+        super().__init__(_CountUnchanged(), table, len(addresses))
 
     def changed(self, count: int) -> list[int]:
         """Which of the first words have changed. They must all be safe to read."""
@@ -76,18 +83,12 @@ class _CountEqual:
         equal[0] = equal_rows.value
 
 
-class Copies:
+class Copies(_Pass):
     """Tells in one native pass whether many short runs of memory still equal their copies."""
 
     def __init__(self, runs: Sequence[tuple[int, bytes]]) -> None:
         """Each run is an address, and the bytes that were there."""
         self._copy = np.frombuffer(b"".join(content for _, content in runs), np.uint8)
         starts = itertools.accumulate((len(content) for _, content in runs), initial=self._copy.ctypes.data)
-        self._table = np.array([(at, start, len(content)) for (at, content), start in zip(runs, starts)], np.int64)
-        self._count, self._equal = len(runs), ctypes.c_int64()
-        arguments = self._table.ctypes.data, self._count, ctypes.addressof(self._equal)
-        self._check = functools.partial(_routine(_CountEqual()), *map(ctypes.c_int64, arguments))
-
-    def are_equal(self) -> bool:
-        self._check()
-        return self._equal.value == self._count
+        table = np.array([(at, start, len(content)) for (at, content), start in zip(runs, starts)], np.int64)
+        super().__init__(_CountEqual(), table, len(runs))

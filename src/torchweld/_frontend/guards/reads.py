@@ -23,6 +23,7 @@ from torch import nn
 from ..._capture.errors import NeedsPython
 from ..._capture.patches import ABSENT
 from .. import hooks
+from ..versions import version_of
 from . import known
 from .namespaces import Namespaces, Route
 from .state import StateGuard
@@ -193,7 +194,7 @@ class Reads:
     def _visit_tensor(self, tensor: torch.Tensor, route: Route) -> None:
         if not self.namespaces.has(vars(tensor)):
             with torch._C.DisableTorchFunction():
-                self.tensors.append((tensor, None if tensor.is_inference() else tensor._version))
+                self.tensors.append((tensor, version_of(tensor)))
         self.namespaces.add_attributes(tensor, vars(tensor), route)
 
     def _visit_buffer(self, buffer: Any, route: Route) -> bool:

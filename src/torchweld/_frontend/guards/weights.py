@@ -63,7 +63,7 @@ class _QuickCheck:
         self._faults: Hashable = None
 
     def passes(self) -> bool:
-        if self.wire is None or not self.wire.is_intact() or not self._copies.are_equal():
+        if self.wire is None or not self.wire.is_intact() or not self._copies.is_intact():
             return False
         if self._scanner and (faults := fault_count()) != self._faults:
             if self._scanner.written():
