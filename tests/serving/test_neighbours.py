@@ -115,3 +115,19 @@ def test_a_backward_has_its_forwards_random_numbers(create_graph):
             assert_same(torch.autograd.grad(result.sum(), fast.weight, create_graph=create_graph)[0].data, result.data)
     assert not torch.equal(results[1], results[2])
     assert len(set(draws)) == len(draws)
+
+
+@torch.no_grad()
+def test_a_seed_gives_eagers_numbers_once_other_threads_have_stopped_drawing():
+    model = net(lambda m, x: nn.functional.dropout(x)).train()
+    fast, x = torchweld.optimize(model), torch.ones(1 << 22)
+    with ThreadPoolExecutor(1) as idle:
+        idle.submit(int).result()
+        with beside(lambda: torch.rand(())):
+            for _ in range(3):
+                fast(x)
+        torch.manual_seed(0)
+        expected = model(x), torch.rand(())
+        torch.manual_seed(0)
+        assert_same((fast(x), torch.rand(())), expected)
+    assert_kernels_ran(fast)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._capture import operators
+from .._runtime.forks import new_lock
+
+T = TypeVar("T")
 
 
 class _Thread(threading.local):
@@ -20,7 +23,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_is_contended = False  # another thread has drawn during a run, so later runs take a seed and a stream of their own
+_advancing = functools.cache(new_lock)
 
 
 def may_rewind_generator() -> bool:
@@ -42,22 +45,25 @@ def _drawing_from(generator: torch.Generator) -> Iterator[None]:
         _thread.generator = outer
 
 
-@contextmanager
-def repeatable_draws() -> Iterator[None]:
-    """Around a plan's run. No other thread's draws come between its own, and if it raises it has drawn nothing."""
-    global _is_contended
+def with_repeatable_draws(run: Callable[[], T]) -> T:
+    """Runs a plan so that no other thread's draws come between its own. If it raises, it has drawn nothing.
+
+    `run` must have no effects: if another thread takes the same numbers meanwhile, it runs again from a new seed.
+    """
     if _thread.generator is not torch.default_generator:
-        yield
-        return
-    own, before = torch.Generator(), torch.get_rng_state()
-    is_apart = _is_contended and not may_rewind_generator()
-    own.manual_seed(int(torch.randint(1 << 62, (), device="cpu"))) if is_apart else own.set_state(before)
+        return run()
+    before = torch.get_rng_state()
+    own = torch.Generator().set_state(before)
     with _drawing_from(own):
-        yield
-    if not is_apart:
-        _is_contended = not torch.equal(torch.get_rng_state(), before)
-        if not _is_contended:
+        result = run()
+    with _advancing():
+        if torch.equal(torch.get_rng_state(), before):
             torch.set_rng_state(own.get_state())
+            return result
+        own.manual_seed(int(torch.randint(1 << 62, (), device="cpu")))
+    del result
+    with _drawing_from(own):
+        return run()
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import torch
 from .._capture.adapters import from_host
 from .._capture.trace import Output, Shape, Trace
 from .._engines.constants import Refusal
-from .._engines.generators import repeatable_draws
+from .._engines.generators import with_repeatable_draws
 from .._engines.plan import Plan
 from .._fused.sizes import SizeValues
 from .guards.storages import address_of_storage
@@ -34,11 +34,7 @@ def run_plan(traced: Trace, plan: Plan, values: Sequence[Any]) -> list[Any]:
     if torch.is_grad_enabled():
         with torch.no_grad():
             return run_plan(traced, plan, values)
-    if traced.is_random:
-        with repeatable_draws():
-            results = plan.run(values)
-    else:
-        results = plan.run(values)
+    results = with_repeatable_draws(lambda: plan.run(values)) if traced.is_random else plan.run(values)
     return leaves_of(traced, plan.sizes, results, values)
 
 

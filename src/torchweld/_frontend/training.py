@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,11 +17,11 @@ from .._capture.lineage import saved_tensors_have_hooks
 from .._capture.step import StepFunction, result_indices
 from .._capture.trace import Function, Output, Trace
 from .._engines.constants import Refusal
-from .._engines.generators import repeatable_draws
+from .._engines.generators import with_repeatable_draws
 from .._engines.plan import Plan
 from .gradients import Call, check_differentiable, connect
 from .replay import Replay
-from .running import leaves_of, run_plan
+from .running import leaves_of
 from .steps import Graded, Step, StepTrace
 
 if TYPE_CHECKING:
@@ -47,10 +46,6 @@ class Trainer:
 
     def run(self, compiled: Compiled, variant: Variant, plan: Plan, values: Sequence[Any], inputs: int) -> list[Any]:
         """`plan` is of the forward pass alone. Gives the output's leaves."""
-        with repeatable_draws() if variant.trace.is_random else nullcontext():
-            return self._run(compiled, variant, plan, values, inputs)
-
-    def _run(self, compiled: Compiled, variant: Variant, plan: Plan, values: Sequence[Any], inputs: int) -> list[Any]:
         traced = variant.trace
         own = values[: len(values) - len(traced.found)]
         check_differentiable(traced, own)
@@ -69,14 +64,19 @@ class Trainer:
                 compiled.gate.permit_fallback(step_plan.fallback)
             return Step(step_trace, step_plan, graded, given)
 
-        call = Call(Replay(traced, rerun, own), begin, self._expect)
+        def forward() -> tuple[Call, Trace, list[Any]]:
+            call = Call(Replay(traced, rerun, own), begin, self._expect)
+            if graded is None or not set(graded) <= {lineage.indices[0] for lineage in traced.lineage}:
+                with torch.no_grad(), torch.autocast("cpu", enabled=False):  # the graph has its casts already
+                    return call, traced, plan.run(values)
+            call.step = begin(graded, call.replay.values(call.replay.saved))
+            return call, _as_handed_over(traced), call.step.take_handed()
+
         self._calls_since_backward += 1
         graded = self.expected = self.expected if self._calls_since_backward <= _PATIENCE else None
-        if graded is None or not set(graded) <= {lineage.indices[0] for lineage in traced.lineage}:
-            return connect(traced, call, run_plan(traced, plan, values), own)
-        call.step = begin(graded, call.replay.values(call.replay.saved))
+        call, producer, results = with_repeatable_draws(forward) if traced.is_random else forward()
         with torch.no_grad():
-            leaves = leaves_of(_as_handed_over(traced), plan.sizes, call.step.take_handed(), values)
+            leaves = leaves_of(producer, plan.sizes, results, values)
         return connect(traced, call, leaves, own)
 
     def _expect(self, graded: Graded) -> None:
