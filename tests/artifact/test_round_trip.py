@@ -244,3 +244,12 @@ def test_format_1_still_gives_its_answers(format_1, where, monkeypatch):
     report = torchweld.explain(loaded)
     assert report.isa == ("avx2" if where == "avx2" else "none")
     assert any(step.precision == "int8" for step in report.steps) == (where == "avx2")
+
+
+def test_contiguous_of_a_slice_is_a_copy(path):
+    _, loaded = saved(net(lambda m, x: (x.contiguous(), x + 1)), path, torch.randn(3, 4))
+    dense, sliced = torch.randn(3, 4), torch.randn(3, 8)[:, :4]
+    assert loaded(dense)[0] is dense
+    copied, _ = loaded(sliced)
+    assert copied.is_contiguous() and torch.equal(copied, sliced) and copied.data_ptr() != sliced.data_ptr()
+    assert_only_kernels_ran(loaded)

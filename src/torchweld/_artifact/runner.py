@@ -16,7 +16,9 @@ from .._engines.stencils import Stencils
 from .._frontend.plan_store import PlanStore
 from .._frontend.results import builder_of
 from .._frontend.running import check_writes, plain_torch, run_plan
+from .._fused.movement import with_strides
 from .._fused.sizes import SizeValues
+from .._runtime.views import View
 from .._settings import Settings
 from .constants import FileConstants
 from .decoding import SavedTrace
@@ -41,6 +43,7 @@ class Runner:
         self.returned_weights = {self._names[leaf.position] for leaf in outputs if leaf.position in self._names}
         # Views of these inputs, and writes to them, hold only for the traced strides.
         self.shared_inputs = {*saved.trace.written, *(leaf.position for leaf in outputs if leaf.view)}
+        self._returned_inputs = {leaf.position for leaf in outputs} - self.shared_inputs - self._names.keys()
 
     def plan(
         self, key: Hashable, values: Sequence[Any], sizes: SizeValues, packed: PackedWeights
@@ -83,4 +86,13 @@ class Runner:
                 check_writes(traced.written, values)
             except Refusal as refusal:
                 raise ValueError(f"{refusal}, which a loaded model cannot follow: clone it") from None
+        if self._returned_inputs:
+            values = [self._as_traced(at, value, plan.sizes) for at, value in enumerate(values)]
         return self._build(run_plan(traced, plan, values))  # type: ignore[arg-type]
+
+    def _as_traced(self, position: int, value: Any, sizes: SizeValues) -> Any:
+        """`forward` may have returned an input only because it had these strides, as `contiguous()` does."""
+        if position not in self._returned_inputs:
+            return value
+        strides = sizes.shape(self.saved.inputs[position].strides or ())
+        return value if View.of_constant(value).has_strides(strides) else with_strides(value, strides)
