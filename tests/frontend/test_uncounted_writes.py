@@ -206,3 +206,37 @@ def test_lora_adapters_on_a_checkpoint(tmp_path):
     merged = fast.merge_and_unload()
     assert_same(merged(input_ids=IDS).logits, eager(input_ids=IDS).logits)
     assert_kernels_ran(merged)
+
+
+@torch.no_grad()
+def test_small_weights_that_share_a_page_of_a_checkpoint(kernel, tmp_path):
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3))).eval()
+    torch.save(model.state_dict(), tmp_path / "weights")
+    model.load_state_dict(torch.load(tmp_path / "weights", mmap=True), assign=True)
+    fast, x = torchweld.optimize(model), torch.randn(2, 8)
+    for layer in (0, 1, 1, 2, 0):
+        for _ in range(2):
+            assert_same_call(fast, model, x)
+        model[layer].weight.data.numpy()[0] += 1
+    assert_same_call(fast, model, x)
+    assert_kernels_ran(fast)
+
+
+@pytest.mark.parametrize(
+    "resize",
+    [
+        lambda weight: weight.resize_(512, 128),
+        lambda weight: weight.data.resize_as_(torch.empty(512, 128)),
+        lambda weight: weight.untyped_storage().resize_(0).resize_(4 * weight.numel()),
+    ],
+    ids=["parameter", "data", "storage"],
+)
+@torch.no_grad()
+def test_a_watched_weight_can_be_resized(kernel, resize):
+    model = mlp().requires_grad_(False)
+    fast = torchweld.optimize(model)
+    fast(rows())
+    resize(model[0].weight)
+    model[0].weight.resize_(256, 128).normal_(std=0.1)
+    assert_same_call(fast, model, rows())
+    assert_kernels_ran(fast)

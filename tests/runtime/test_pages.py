@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchweld._runtime import pages
-from torchweld._runtime.pages import PAGE, Scanner, Watched
+from torchweld._runtime.pages import PAGE, Watched
 
 COUNT = 1400
 RANGES = [range(0, 1), range(1, 5), range(6, 700), range(1300, 1399), range(1399, 1400)]
@@ -31,6 +31,7 @@ def test_the_written_ranges_are_found_and_no_others(file, is_protected, written,
     if is_protected and not all(pages.protect(each.pages) for each in watched):
         pytest.skip("this system has no asynchronous write protection")
     assert not memory[::3].any()
-    written |= set(range(10, 690, 2)) if is_scattered else set()  # more regions than one scan returns
+    written |= set(range(10, 690, 2)) if is_scattered else set()
     memory[sorted(written), 9] = 1
-    assert sorted(Scanner(watched).written()) == [at for at, each in enumerate(RANGES) if written & set(each)]
+    assert list(map(pages.is_written, watched)) == [bool(written & set(each)) for each in RANGES]
+    assert any(map(pages.is_written, pages.merged(watched))) == any(map(pages.is_written, watched))

@@ -12,7 +12,7 @@ import mmap
 import os
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,6 @@ PAGE = mmap.PAGESIZE
 # Bits of a page's entry in pagemap.
 _PRESENT, _SWAPPED, _FROM_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 _IOCTL_SCAN, _IS_WRITTEN = 0xC0606610, 2  # PAGEMAP_SCAN, which came in the same release as asynchronous protection
-_SPARE_REGIONS = 256
 
 _USERFAULTFD = {"x86_64": 323, "aarch64": 282}
 _USER_MODE_ONLY = 1
@@ -33,14 +32,13 @@ _API_VERSION, _WP_UNPOPULATED, _WP_ASYNC = 0xAA, 1 << 13, 1 << 15
 _IOCTL_API, _IOCTL_REGISTER, _IOCTL_WRITEPROTECT = 0xC018AA3F, 0xC020AA00, 0xC018AA06
 _REGISTER_MODE_WP, _WRITEPROTECT_MODE_WP = 2, 1
 
-_LARGEST_GAP = 512  # pages between two ranges that one read of pagemap still covers
-
 
 class Mapping(NamedTuple):
     start: int
     stop: int
     is_shared: bool  # so another process may write to it
     path: str  # of the file behind it, or ""
+    inode: int
 
 
 class Mappings:
@@ -53,7 +51,7 @@ class Mappings:
             for line in lines:
                 addresses, permissions, _, _, inode, *path = line.rstrip("\n").split(maxsplit=5)
                 start, stop = (int(address, 16) for address in addresses.split("-"))
-                found.append(Mapping(start, stop, permissions[3] == "s", path[0] if inode != "0" else ""))
+                found.append(Mapping(start, stop, permissions[3] == "s", path[0] if inode != "0" else "", int(inode)))
         return found
 
     def at(self, address: int) -> Mapping:
@@ -105,60 +103,36 @@ class Watched(NamedTuple):
     is_protected: bool  # or else they map a file privately, where a write turns a page into the process's own
 
 
-class Scanner:
-    """Finds the ranges of pages that have been written, with one read for ranges that lie close together."""
-
-    def __init__(self, ranges: Sequence[Watched]) -> None:
-        self._ranges = ranges
-        self._groups: list[list[int]] = []
-        stop = 0
-        for index in sorted(range(len(ranges)), key=lambda index: ranges[index].pages.start):
-            pages, is_protected = ranges[index]
-            is_near = self._groups and pages.start - stop <= _LARGEST_GAP
-            if is_near and is_protected == ranges[self._groups[-1][0]].is_protected and pages.start >= stop:
-                self._groups[-1].append(index)
-            else:
-                self._groups.append([index])
-            stop = pages.stop
-        self._bounds = [
-            np.array([edge for index in group for edge in (ranges[index].pages.start, ranges[index].pages.stop)])
-            for group in self._groups
-        ]
-
-    def written(self) -> list[int]:
-        """The indices of the ranges that have a written page."""
-        found: list[int] = []
-        with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
-            for group, bounds in zip(self._groups, self._bounds):
-                scan = _unprotected if self._ranges[group[0]].is_protected else _copied_from_file
-                found += [group[at] for at in np.flatnonzero(scan(pagemap.fileno(), bounds))]
-        return found
+def covering(start: int, stop: int) -> range:
+    """The pages on which these addresses lie."""
+    return range(start // PAGE, -(-stop // PAGE))
 
 
-def _unprotected(pagemap: int, bounds: np.ndarray) -> np.ndarray:
-    """For each pair of bounds, whether a page between them has lost its protection. A failed scan clears none."""
-    start, stop, pairs = int(bounds[0]) * PAGE, int(bounds[-1]) * PAGE, len(bounds) // 2
-    is_written = np.zeros(pairs, bool)
-    regions = np.empty((pairs + _SPARE_REGIONS, 3), np.int64)  # the gaps between the ranges are found too
-    while start < stop:
-        words = 96, 0, start, stop, 0, regions.ctypes.data, len(regions), 0, 0, _IS_WRITTEN, 0, _IS_WRITTEN
-        scan = (ctypes.c_uint64 * len(words))(*words)
-        count = _libc().ioctl(pagemap, ctypes.c_ulong(_IOCTL_SCAN), scan)
-        if count < 0:
-            return np.ones(pairs, bool)
-        begun = np.searchsorted(regions[:count, 0], bounds[1::2] * PAGE)
-        ended = np.searchsorted(regions[:count, 1], bounds[::2] * PAGE, side="right")
-        is_written |= begun > ended
-        start = scan[4]  # where the walk ended
-    return is_written
+def merged(ranges: Iterable[Watched]) -> list[Watched]:
+    """The same pages in as few ranges as can be, since each range costs a system call."""
+    found: list[Watched] = []
+    for pages, is_protected in sorted(ranges, key=lambda each: (each.is_protected, each.pages.start)):
+        if found and found[-1].is_protected == is_protected and pages.start <= found[-1].pages.stop:
+            last = found.pop().pages
+            pages = range(last.start, max(last.stop, pages.stop))
+        found.append(Watched(pages, is_protected))
+    return found
 
 
-def _copied_from_file(pagemap: int, bounds: np.ndarray) -> np.ndarray:
-    """For each pair of bounds, whether a page between them has become the process's own."""
-    first, count = int(bounds[0]), int(bounds[-1] - bounds[0])
-    entries = np.frombuffer(os.pread(pagemap, 8 * count, 8 * first), np.uint64)
-    is_own = (entries & (_PRESENT | _SWAPPED) != 0) & (entries & _FROM_FILE == 0)
-    return np.logical_or.reduceat(is_own, bounds[:-1] - first)[::2]
+@functools.cache
+def _pagemap(process: int) -> int:
+    return os.open("/proc/self/pagemap", os.O_RDONLY)
+
+
+def is_written(watched: Watched) -> bool:
+    """Whether any of the pages is. A scan that fails says yes."""
+    pagemap, pages = _pagemap(os.getpid()), watched.pages
+    if watched.is_protected:
+        region = (ctypes.c_uint64 * 3)()
+        span, output = (pages.start * PAGE, pages.stop * PAGE), (ctypes.addressof(region), 1)
+        return not _ioctl(pagemap, _IOCTL_SCAN, 96, 0, *span, 0, *output, 1, 0, _IS_WRITTEN, 0, _IS_WRITTEN)
+    entries = np.frombuffer(os.pread(pagemap, 8 * len(pages), 8 * pages.start), np.uint64)
+    return bool(((entries & (_PRESENT | _SWAPPED) != 0) & (entries & _FROM_FILE == 0)).any())
 
 
 @functools.cache
@@ -168,9 +142,9 @@ def shows_writes() -> bool:
         with open(sys.executable, "rb") as file:
             page = np.frombuffer(mmap.mmap(file.fileno(), PAGE, access=mmap.ACCESS_COPY), np.uint8)
         number = page.ctypes.data // PAGE
-        scanner = Scanner([Watched(range(number, number + 1), is_protected=False)])
-        was_clean, faults = page.any() and not scanner.written(), fault_count()
+        watched = Watched(range(number, number + 1), is_protected=False)
+        was_clean, faults = page.any() and not is_written(watched), fault_count()
         page[0] = 0
-        return bool(was_clean and fault_count() != faults and scanner.written())
+        return bool(was_clean and fault_count() != faults and is_written(watched))
     except (OSError, IndexError, ValueError):
         return False

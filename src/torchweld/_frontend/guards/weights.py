@@ -10,10 +10,10 @@ import torch
 
 from ..._capture import adapters
 from ..._runtime.forks import new_lock
-from ..._runtime.pages import Mappings, Scanner, fault_count
+from ..._runtime.pages import Mappings, fault_count, is_written, merged
 from ..._runtime.tripwire import Copies
 from . import tripwires
-from .storages import Contents, Method, address_of_storage, contents_of, file_state
+from .storages import Contents, Method, address_of_storage, contents_of
 
 _lock = functools.cache(new_lock)
 # It moves before any storage is watched anew, which wipes out the signs of a write for all who share the storage.
@@ -22,7 +22,7 @@ _epoch = 0
 
 def _renew(contents: Contents, tensor: torch.Tensor) -> None:
     global _epoch
-    if contents.method is not Method.CHECKSUM:
+    if contents.checksum is None or contents.method is not Method.CHECKSUM:
         _epoch += 1
     contents.renew(tensor)
 
@@ -56,21 +56,26 @@ class _QuickCheck:
 
     def __init__(self, tensors: Sequence[torch.Tensor], storages: Sequence[Contents]) -> None:
         self.epoch, self.wire = _epoch, tripwires.on_tensors(tensors)
-        self._copies = Copies([run for each in storages for run in each.copies])
-        self._files = list({(each.path, each.file_state) for each in storages if each.path})
-        watched = [each.watched for each in storages if each.watched]
-        self._scanner = Scanner(watched) if watched else None
+        self._files = list({(each.file, each.file_state) for each in storages if each.file})
+        watched, compared = [each.watched for each in storages if each.watched], []
+        for copy in (copy for each in storages for copy in each.copies):
+            if copy.watched and not is_written(copy.watched):
+                watched.append(copy.watched)
+            else:
+                compared.append((copy.address, copy.content))
+        self._copies = Copies(compared) if compared else None
+        self._watched = merged(watched)
         self._faults: Hashable = None
 
     def passes(self) -> bool:
-        if self.wire is None or not self.wire.is_intact() or not self._copies.is_intact():
+        if self.wire is None or not self.wire.is_intact() or (self._copies and not self._copies.is_intact()):
             return False
-        if self._scanner and (faults := fault_count()) != self._faults:
-            if self._scanner.written():
+        if self._watched and (faults := fault_count()) != self._faults:
+            if any(map(is_written, self._watched)):
                 return False
             self._faults = faults
-        for path, state in self._files:
-            if file_state(path) != state:
+        for file, state in self._files:
+            if file.state() != state:
                 return False
         return self.epoch == _epoch
 
@@ -127,10 +132,7 @@ class WeightGuard:
         # A version moves when a write ends, and the write may have been under way at the last reading.
         written = {contents for at, contents in storages.items() if versions[at] != self._versions[at]}
         written.update(each for each, at in self._holders.items() if not each.looks_unwritten(tensors[at]))
-        watched = {each: each.watched for each in self._holders if each.watched and each not in written}
-        if watched:
-            scanned = list(watched)
-            written.update(scanned[index] for index in Scanner(list(watched.values())).written())
+        written.update(each for each in self._holders if each.watched and is_written(each.watched))
         for each in written:
             _renew(each, tensors[self._holders[each]])
         self._versions = versions
