@@ -1,14 +1,14 @@
 """Makes PyTorch models fast on CPUs in one line."""
 
 from ._api import explain, optimize, recipe_of, refresh, warmup
-from ._artifact.errors import ModelFileError
-from ._artifact.loading import load
-from ._artifact.saving import save
-from ._frontend.gate import StrictError
+from ._frontend.strict import StrictError
+from ._profile.report import Report, Step
 from ._quant.error import AccuracyWarning
 from ._quant.files import RecipeError
 from ._quant.recipe import Recipe
-from ._report import Report, Step
+from ._serialize.format.errors import ModelFileError
+from ._serialize.loading import load
+from ._serialize.saving import save
 
 __all__ = [
     "AccuracyWarning",

@@ -11,17 +11,17 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ._frontend import accounts, backend, figures
+from ._frontend import backend, figures, timings
 from ._frontend.clone import independent_copy
 from ._frontend.drivers import drivers_of, install_drivers
 from ._frontend.forward import forwards_of, install
 from ._frontend.guards.weights import reread
 from ._frontend.python_runs import isa_or_warn
+from ._profile.report import Report
 from ._quant.accuracy import Accuracy, Figure
 from ._quant.error import warn_if_large
 from ._quant.observers import OBSERVERS
 from ._quant.recipe import Recipe
-from ._report import Report
 from ._settings import ENGINES, Settings
 from ._tuning.accuracy import Trials
 from ._tuning.calibration import calibrate, check_recipe, retarget
@@ -150,17 +150,17 @@ def explain(fast: nn.Module) -> Report:
     """The steps of the calls so far, with the engine that ran each and its share of the time."""
     _require_optimized(fast, "explain")
     forwards = forwards_of(fast)
-    steps = [step for path, forward in forwards.items() for step in accounts.forward_steps(forward, path)]
-    steps += [step for driver in drivers_of(fast) for step in accounts.driver_steps(driver)]
+    steps = [step for path, forward in forwards.items() for step in timings.forward_steps(forward, path)]
+    steps += [step for driver in drivers_of(fast) for step in timings.driver_steps(driver)]
     isas = [forward.settings.isa for forward in forwards.values()]
-    captures = sum(forward.gate.captures for forward in forwards.values())
+    captures = sum(forward.strict_mode.captures for forward in forwards.values())
     for graph, compiled in backend.graphs_of(fast):
-        captures += graph.gate.captures
-        steps += accounts.graph_steps(graph, compiled)
+        captures += graph.strict_mode.captures
+        steps += timings.graph_steps(graph, compiled)
         isas.append(graph.settings.isa)
     figure, accuracies = figures.figure_of(fast), figures.accuracies_of(fast)
     return Report(
-        steps=accounts.with_shares(steps),
+        steps=timings.with_shares(steps),
         isa=next((isa.name for isa in isas if isa), "none"),
         error=figure.error if figure else None,
         measured_on=figure.measured_on if figure else "",

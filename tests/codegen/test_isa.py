@@ -10,7 +10,7 @@ from torchweld._codegen import isa as table
 from torchweld._codegen import jit
 from torchweld._codegen.formula import apply
 from torchweld._codegen.isa import ISAS, select_isa
-from torchweld._fused import compute
+from torchweld._ir import compute
 
 
 @pytest.fixture

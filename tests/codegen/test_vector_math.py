@@ -6,8 +6,8 @@ import torch
 from tests.support.harness import check, run
 from tests.support.tensors import values
 from torchweld._codegen.formula import apply, operand
-from torchweld._fused import compute
-from torchweld._fused.graph import Spec
+from torchweld._ir import compute
+from torchweld._ir.graph import Spec
 
 RELATIVE_ERRORS = dict.fromkeys(("exp", "log", "log2", "log10", "log1p", "sigmoid", "sin", "cos"), 3e-7)
 RELATIVE_ERRORS |= dict.fromkeys(("expm1", "tanh", "erf"), 7e-7)
@@ -25,7 +25,7 @@ def _arguments():
 def test_against_float64(isa, name):
     x = _arguments()
     args = (apply(name, operand(0, torch.float32)), [x], x.shape, (), False)
-    actual = run(compute.rows, *args, spec=Spec(tuple(x.shape), x.dtype), isa=isa).result
+    actual = run(compute.map_reduce, *args, spec=Spec(tuple(x.shape), x.dtype), isa=isa).result
     expected = getattr(torch, name)(x.double()).float()
     if name == "sigmoid":  # torch's is zero where its exp overflows
         expected[x.sigmoid() == 0] = 0
@@ -37,7 +37,7 @@ def test_against_float64(isa, name):
 def test_the_normal_distribution_is_near_and_reaches_its_limits(isa):
     x = _arguments()
     args = (apply("normal_cdf", operand(0, torch.float32)), [x], x.shape, (), False)
-    actual = run(compute.rows, *args, spec=Spec(tuple(x.shape), x.dtype), isa=isa).result
+    actual = run(compute.map_reduce, *args, spec=Spec(tuple(x.shape), x.dtype), isa=isa).result
     torch.testing.assert_close(actual, torch.special.ndtr(x.double()).float(), rtol=0, atol=2e-7, equal_nan=True)
     assert torch.equal(actual[x.abs() > 12], (x[x.abs() > 12] > 0).float())
 
@@ -45,7 +45,7 @@ def test_the_normal_distribution_is_near_and_reaches_its_limits(isa):
 def test_tanh_is_rounded_to_nearest_where_it_saturates(isa):
     x = torch.linspace(7, 10, 301)
     args = (apply("tanh", operand(0, torch.float32)), [x], x.shape, (), False)
-    actual = run(compute.rows, *args, spec=Spec(tuple(x.shape), x.dtype), isa=isa).result
+    actual = run(compute.map_reduce, *args, spec=Spec(tuple(x.shape), x.dtype), isa=isa).result
     assert torch.equal(actual, x.double().tanh().float())
 
 
@@ -54,4 +54,4 @@ def test_tanh_is_rounded_to_nearest_where_it_saturates(isa):
 def test_a_norm_in_float64(isa, dtype, axis):
     x, wide = values(19, 21, dtype=dtype), operand(0, dtype).to(torch.float64)
     formula = apply("sqrt", apply("sum", wide * wide)).to(dtype)
-    check(compute.rows, formula, [x], x.shape, (axis,), True, isa=isa, threads=(1,))
+    check(compute.map_reduce, formula, [x], x.shape, (axis,), True, isa=isa, threads=(1,))

@@ -9,8 +9,8 @@ from torch import nn
 
 import torchweld
 from tests.frontend.parity import assert_kernels_ran, assert_same, assert_same_call, both_entry_points, net, reasons
-from torchweld._engines.plan import Plan
 from torchweld._frontend.comparison import difference
+from torchweld._plan.plan import Plan
 
 X = torch.linspace(-2, 2, 12).view(3, 4)
 

@@ -9,7 +9,7 @@ from torch import nn
 import torchweld.ipex as ipex
 from tests.ipex.helpers import DEVICE, assert_agrees
 from torchweld._device import convolution, lowered
-from torchweld._fused import compute, gradients
+from torchweld._ir import compute, gradients
 
 LAYERS = {
     "1-D": (lambda: nn.ConvTranspose1d(6, 4, 4, 2, 1), (2, 6, 9)),
@@ -53,7 +53,8 @@ def test_a_transposed_convolution_follows_its_changing_weights(name, computed):
 
 
 @pytest.mark.parametrize(
-    ("needed", "operator"), [("input", compute.conv), ("weight", gradients.filter_gradient), ("bias", compute.rows)]
+    ("needed", "operator"),
+    [("input", compute.conv), ("weight", gradients.filter_gradient), ("bias", compute.map_reduce)],
 )
 def test_a_gradient_that_nobody_needs_is_not_computed(needed, operator, computed):
     layer, x = LAYERS["1-D"][0](), torch.randn(LAYERS["1-D"][1])
@@ -71,7 +72,7 @@ def test_under_automatic_bf16_a_plain_convolution_does_too(computed):
         results = gradients_of(copy.deepcopy(layer).to(DEVICE), x.to(DEVICE))
     for pair in zip(results, gradients_of(layer, x), strict=True):
         assert_agrees(*pair, bound=0.04)
-    assert computed == [{compute.conv, gradients.filter_gradient, compute.rows}]
+    assert computed == [{compute.conv, gradients.filter_gradient, compute.map_reduce}]
 
 
 def test_second_derivatives_agree():

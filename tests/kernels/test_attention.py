@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.support.harness import check
 from tests.support.tensors import around, broadcasting_to, tensors, values
 from torchweld._codegen.isa import ISAS
-from torchweld._fused import compute
+from torchweld._ir import compute
 
 QUERIES, KEYS, FEATURES = around(1, 6, 10, 30, 60), around(1, 8, 16, 32, 64), around(1, 16, 32, 64)
 

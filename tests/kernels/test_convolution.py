@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from tests.support.harness import check, constant
 from tests.support.tensors import around, broadcasting_to, tensors, values, with_specials
 from torchweld._codegen.formula import apply, operand
-from torchweld._fused import compute
-from torchweld._fused.compute import SUM, ConvGeometry
+from torchweld._ir import compute
+from torchweld._ir.compute import SUM, ConvGeometry
 from torchweld._kernels.copy import Interleave
 
 GATED = apply("at_least", SUM, 0) * operand(1, torch.float32)

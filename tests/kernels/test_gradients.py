@@ -8,10 +8,10 @@ from tests.support.harness import check
 from tests.support.modules import compare
 from tests.support.tensors import around, tensors, values
 from torchweld._codegen.formula import apply, operand
-from torchweld._fused import compute, gradients
-from torchweld._fused.compute import SUM, ConvGeometry, PoolGeometry
-from torchweld._kernels.correlation import Correlation
+from torchweld._ir import compute, gradients
+from torchweld._ir.compute import SUM, ConvGeometry, PoolGeometry
 from torchweld._kernels.transpose import Transpose
+from torchweld._kernels.weight_grad import WeightGrad
 
 aten = torch.ops.aten
 
@@ -44,7 +44,7 @@ def test_many_pixels_are_summed_in_parts_that_ignore_the_threads(isa):
 def test_a_product_of_two_tall_matrices_needs_no_transposition(isa, kernels, rows, depth, columns):
     check(compute.linear, values(depth, rows).T, values(depth, columns).T, None, SUM, [], isa=isa)
     check(compute.matmul, values(2, depth, rows).mT, values(2, depth, columns), None, SUM, [], isa=isa)
-    assert kernels.count(Correlation) == 4
+    assert kernels.count(WeightGrad) == 4
     assert Transpose not in kernels
 
 
@@ -60,8 +60,8 @@ def test_long_column_sums(isa, rows):
     x, centre = values(rows, 3, 21) + 5, values(3, 21)
     difference = operand(0, torch.float32) - operand(1, torch.float32)
     formula = apply("sqrt", apply("mean", difference * difference)) + operand(1, torch.float32)
-    outcome = check(compute.rows, formula, [x, centre], x.shape, (0,), True, isa=isa)
-    (steps,) = (place.steps for place in outcome.plan.placements if place.node.target is compute.rows)
+    outcome = check(compute.map_reduce, formula, [x, centre], x.shape, (0,), True, isa=isa)
+    (steps,) = (place.steps for place in outcome.plan.placements if place.node.target is compute.map_reduce)
     assert steps.stop - steps.start > 1
 
 

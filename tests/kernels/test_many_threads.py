@@ -11,7 +11,7 @@ import torchweld
 from tests.support.harness import thread_count
 from tests.support.modules import Function
 from torchweld._kernels.copy import Interleave
-from torchweld._kernels.rows import Rows
+from torchweld._kernels.map_reduce import Rows
 from torchweld._kernels.transpose import Transpose
 from torchweld._runtime.program import Program
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.harness import check
 from tests.support.tensors import around, tensors, values
-from torchweld._fused import movement
+from torchweld._ir import movement
 
 SHAPES = st.lists(around(2, 16), min_size=1, max_size=3)
 

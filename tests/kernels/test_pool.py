@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from tests.support.harness import check
 from tests.support.tensors import around, tensors, values, with_specials
-from torchweld._fused import compute
-from torchweld._fused.compute import PoolGeometry
+from torchweld._ir import compute
+from torchweld._ir.compute import PoolGeometry
 
 KINDS = ("mean", "max", "argmax")
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from tests.support.harness import check, constant
 from tests.support.tensors import around, broadcasting_to, tensors, values, with_specials
 from torchweld._codegen.formula import apply, operand, select
-from torchweld._fused import compute
-from torchweld._fused.compute import SUM
+from torchweld._ir import compute
+from torchweld._ir.compute import SUM
 
 ROWS, COLUMNS, DEPTHS = around(1, 6, 10, 20, 61), around(1, 8, 16, 32, 48, 64, 128), around(1, 4, 16, 65)
 RESIDUAL = apply("at_least", SUM + operand(1, torch.float32), 0)

@@ -7,12 +7,12 @@ import torch
 
 from tests.support.harness import constant, run
 from tests.support.tensors import values
+from torchweld._backends.native import convolutions
 from torchweld._codegen.dots import BF16
 from torchweld._codegen.isa import ISAS
-from torchweld._engines import convolutions
-from torchweld._fused import compute
-from torchweld._fused.compute import SUM, ConvGeometry
-from torchweld._fused.graph import Spec
+from torchweld._ir import compute
+from torchweld._ir.compute import SUM, ConvGeometry
+from torchweld._ir.graph import Spec
 from torchweld._kernels.toom_cook import Scheme
 from torchweld._kernels.winograd import Method, Winograd
 

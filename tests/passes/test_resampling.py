@@ -8,11 +8,11 @@ from torch.fx import Graph
 
 from tests.support.harness import assert_same
 from tests.support.tensors import values, with_specials
-from torchweld import _pipeline
-from torchweld._engines.constants import Constants
-from torchweld._engines.plan import Plan
-from torchweld._fused.graph import Level, Spec, add_node
-from torchweld._fused.sizes import SizeValues
+from torchweld._backends.constants import Constants
+from torchweld._ir.graph import Level, Spec, add_node
+from torchweld._ir.sizes import SizeValues
+from torchweld._passes import pipeline
+from torchweld._plan.plan import Plan
 from torchweld._settings import Settings
 
 aten = torch.ops.aten
@@ -25,7 +25,7 @@ def _check(isa, operator, x, *settings):
     source.meta.update(spec=Spec(tuple(x.shape), x.dtype, x.stride()), position=0, level=Level.RUNTIME, operators=())
     spec = Spec(tuple(expected.shape), x.dtype, expected.stride())
     captured.output([(add_node(captured, operator, (source, *settings), spec, {}), spec.strides)])
-    plan = Plan(_pipeline.fuse(captured, Settings(isa)), {0: x}, Settings(isa), Constants({}), SizeValues({}))
+    plan = Plan(pipeline.fuse(captured, Settings(isa)), {0: x}, Settings(isa), Constants({}), SizeValues({}))
     assert {place.engine for place in plan.placements} == {"native"}
     assert_same(plan.run([x])[0], expected)
 

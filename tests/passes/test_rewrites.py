@@ -8,11 +8,11 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from tests.support.modules import Function, compare
 from tests.support.tensors import values
-from torchweld import _pipeline
-from torchweld._engines.planner import Planner
-from torchweld._fused import compute, movement
-from torchweld._fused.compute import SUM
-from torchweld._fused.graph import Level, level_of
+from torchweld._backends.planner import Planner
+from torchweld._ir import compute, movement
+from torchweld._ir.compute import SUM
+from torchweld._ir.graph import Level, level_of
+from torchweld._passes import pipeline
 
 IMAGE, TOKENS = values(2, 16, 6, 7), values(2, 5, 16)
 
@@ -20,8 +20,8 @@ IMAGE, TOKENS = values(2, 16, 6, 7), values(2, 5, 16)
 @pytest.fixture
 def fused(monkeypatch):
     """Compares with eager, and gives the fused graph's nodes that compute at each call."""
-    graphs, fuse = [], _pipeline.fuse
-    monkeypatch.setattr(_pipeline, "fuse", lambda *args: graphs.append(fuse(*args)) or graphs[-1])
+    graphs, fuse = [], pipeline.fuse
+    monkeypatch.setattr(pipeline, "fuse", lambda *args: graphs.append(fuse(*args)) or graphs[-1])
 
     def nodes(model, *inputs, **options):
         compare(model, *inputs, **options)
@@ -53,7 +53,7 @@ def test_work_on_weights_alone_is_folded(fused):
 
 def test_work_on_sizes_alone_is_done_once_for_each_shape(fused):
     function = lambda x: x + torch.arange(x.shape[1]).cumsum(0)[:, None]  # noqa: E731
-    assert names(fused(function, TOKENS, then=[(values(1, 9, 16),)])) == "rows"
+    assert names(fused(function, TOKENS, then=[(values(1, 9, 16),)])) == "map_reduce"
 
 
 def test_random_numbers_are_neither_folded_nor_shared(fused):
@@ -106,7 +106,7 @@ def test_other_padding_stays(fused, pad, layer):
 
 
 def test_a_chain_that_forks_and_meets_is_one_kernel(fused):
-    assert names(fused(lambda x: (y := x * 2 + 1).tanh() * y.sigmoid() - y, TOKENS)) == "rows"
+    assert names(fused(lambda x: (y := x * 2 + 1).tanh() * y.sigmoid() - y, TOKENS)) == "map_reduce"
 
 
 def test_a_smaller_operand_is_not_recomputed_for_each_element(fused):
@@ -123,7 +123,9 @@ def test_a_very_long_chain_is_split(fused):
 
 
 def test_rms_norm_from_its_parts_is_one_kernel(fused):
-    assert names(fused(lambda x: (x + 1) * ((x + 1).pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt(), TOKENS)) == "rows"
+    assert (
+        names(fused(lambda x: (x + 1) * ((x + 1).pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt(), TOKENS)) == "map_reduce"
+    )
 
 
 def test_reductions_over_different_axes_stay_apart(fused):

@@ -13,8 +13,8 @@ from tests.support.precision import error
 from tests.support.tensors import values, with_specials
 from torchweld._codegen import isa as table
 from torchweld._codegen.formula import Formula, apply, operand
-from torchweld._fused import compute
-from torchweld._fused.compute import SUM, ConvGeometry, PoolGeometry
+from torchweld._ir import compute
+from torchweld._ir.compute import SUM, ConvGeometry, PoolGeometry
 
 X = operand(0, torch.float32)
 
@@ -78,18 +78,18 @@ def test_depthwise(emulated):
 def test_softmax_rows(emulated):
     grown, x = apply("exp", X - apply("amax", X)), values(300, 37)
     x[1, 36] = math.nan
-    check(compute.rows, grown / apply("sum", grown), [x], x.shape, (1,), False, isa=emulated("neon"))
+    check(compute.map_reduce, grown / apply("sum", grown), [x], x.shape, (1,), False, isa=emulated("neon"))
 
 
 def test_rows_call_the_c_library(emulated):
-    check(compute.rows, apply("atan", X), [values(37)], (37,), (), False, isa=emulated("neon"))
+    check(compute.map_reduce, apply("atan", X), [values(37)], (37,), (), False, isa=emulated("neon"))
 
 
 def test_conversions_saturate(emulated):
     x, isa = torch.tensor([0.5, 1.5, -2.9, 254.5, 3e9, -3e9, math.inf]), emulated("neon")
-    check(compute.rows, Formula("byte", torch.uint8, (X,)), [x], x.shape, (), False, isa=isa)
+    check(compute.map_reduce, Formula("byte", torch.uint8, (X,)), [x], x.shape, (), False, isa=isa)
     as_on_arm = torch.tensor([0, 1, -2, 254, 2**31 - 1, -(2**31), 2**31 - 1], dtype=torch.int32)
-    check(compute.rows, X.to(torch.int32), [x], x.shape, (), False, isa=isa, expected=as_on_arm)
+    check(compute.map_reduce, X.to(torch.int32), [x], x.shape, (), False, isa=isa, expected=as_on_arm)
 
 
 def test_attention(emulated):

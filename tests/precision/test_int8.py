@@ -7,9 +7,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchweld
 from tests.support.precision import conv_net, error, images, layers_of, mlp, precisions_of, rows
-from torchweld import _pipeline
 from torchweld._codegen.primitives import cost_of
-from torchweld._fused import compute
+from torchweld._ir import compute
+from torchweld._passes import pipeline
 
 
 def int8(model, calibration=None, **options):
@@ -192,7 +192,7 @@ def test_the_results_scale_joins_the_epilogues_constants(between, monkeypatch):
     model, (x, *batches) = nn.Sequential(nn.Conv2d(3, 70, 3), between, nn.Conv2d(70, 8, 1)).eval(), images(5)
     model[0].weight *= 5
     folded, formula = first_layer(int8(model, batches, engine="native"))
-    monkeypatch.setattr(_pipeline, "fold_result_scales", lambda graph: None)
+    monkeypatch.setattr(pipeline, "fold_result_scales", lambda graph: None)
     plain, longer = first_layer(int8(model, batches, engine="native"))
     assert error(folded, plain) < 1e-3
     assert (cost_of(formula) < cost_of(longer)) == (type(between) not in (nn.Tanh, nn.LeakyReLU))

@@ -13,8 +13,8 @@ from torchweld._codegen.dots import BF16, has_bf16_dot, int8_dot
 from torchweld._codegen.formula import Formula, apply, operand
 from torchweld._codegen.isa import ISAS
 from torchweld._codegen.jit import assembly_of
-from torchweld._fused import compute
-from torchweld._fused.compute import SUM, ConvGeometry
+from torchweld._ir import compute
+from torchweld._ir.compute import SUM, ConvGeometry
 from torchweld._kernels.copy import Interleave
 from torchweld._kernels.tile import Tile, best_tile
 from torchweld._passes.lowering.elementwise import gelu

@@ -12,10 +12,10 @@ from torch import nn
 import torchweld
 from tests.frontend.parity import assert_only_kernels_ran, assert_same, assert_same_call, net
 from tests.serving import tiny
+from torchweld._backends.native import engine
 from torchweld._codegen import jit
-from torchweld._engines import native
-from torchweld._frontend import plan_store
 from torchweld._frontend.forward import forwards_of
+from torchweld._plan import store
 
 
 def _plans(fast):
@@ -64,7 +64,7 @@ def test_an_image_model_takes_every_batch_after_one_example(build, first, captur
 
 
 def test_plans_are_let_go_and_their_time_is_kept(monkeypatch):
-    monkeypatch.setattr(plan_store, "MAX_PLANS", 10)
+    monkeypatch.setattr(store, "MAX_PLANS", 10)
     fast = torchweld.optimize(nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)).eval())
     fast(torch.randn(4000, 1, 8))
     first, seconds = weakref.ref(next(iter(_plans(fast).values()))[2]), torchweld.explain(fast).steps[0].seconds
@@ -95,9 +95,9 @@ def test_only_nodes_with_new_sizes_are_planned_and_like_ones_once(monkeypatch):
         return x
 
     model = net(forward, layers=nn.ModuleList(nn.Linear(8, 8) for _ in range(6)))
-    fast, planned, plan = torchweld.optimize(model), [], native.plan
+    fast, planned, plan = torchweld.optimize(model), [], engine.plan
     fast(torch.randn(2, 8), [torch.randn(5, 8) for _ in range(6)])
-    monkeypatch.setattr(native, "plan", lambda planner, node: planned.append(node) or plan(planner, node))
+    monkeypatch.setattr(engine, "plan", lambda planner, node: planned.append(node) or plan(planner, node))
     assert_same_call(fast, model, torch.randn(2, 8), [torch.randn(7, 8) for _ in range(6)])
     assert len(planned) == 1
 

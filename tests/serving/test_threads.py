@@ -14,7 +14,7 @@ from torch import nn
 import torchweld
 from tests.frontend.parity import assert_only_kernels_ran, assert_same, assert_same_call
 from tests.serving import tiny
-from torchweld._engines import native
+from torchweld._backends.native import engine
 
 
 def _mlp(width=64):
@@ -121,14 +121,14 @@ def test_ctrl_c_during_a_capture(presses):
 @pytest.mark.usefixtures("ctrl_c_raises")
 def test_ctrl_c_while_planning(monkeypatch):
     model = _mlp()
-    fast, plan, steps = torchweld.optimize(model), native.plan, iter(range(100))
+    fast, plan, steps = torchweld.optimize(model), engine.plan, iter(range(100))
 
     def interrupted(planner, node):
         if next(steps) == 1:
             signal.raise_signal(signal.SIGINT)
         return plan(planner, node)
 
-    monkeypatch.setattr(native, "plan", interrupted)
+    monkeypatch.setattr(engine, "plan", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fast(torch.randn(2, 64))
     assert_same_call(fast, model, torch.randn(2, 64))

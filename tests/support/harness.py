@@ -13,10 +13,10 @@ from torch.fx import Graph
 from torch.fx.node import map_aggregate
 
 from tests.support.guards import Sentinels, guarded_copy
-from torchweld._engines.constants import Constants
-from torchweld._engines.plan import Plan
-from torchweld._fused.graph import Level, Spec, add_node
-from torchweld._fused.sizes import SizeValues
+from torchweld._backends.constants import Constants
+from torchweld._ir.graph import Level, Spec, add_node
+from torchweld._ir.sizes import SizeValues
+from torchweld._plan.plan import Plan
 from torchweld._settings import Settings
 
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}

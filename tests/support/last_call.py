@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from torchweld._artifact.loading import LoadedForward
 from torchweld._frontend.forward import Forward
 from torchweld._runtime.program import Program
+from torchweld._serialize.loading import LoadedForward
 
 _clock = itertools.count()
 _latest = weakref.WeakKeyDictionary()

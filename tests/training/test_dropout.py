@@ -6,14 +6,14 @@ from torch import nn
 import torchweld
 from tests.frontend.parity import assert_only_kernels_ran, assert_same
 from tests.support.modules import Function
+from torchweld._backends.native.dropout import _draw, matches_torch
 from torchweld._codegen.isa import ISAS
-from torchweld._engines.draws import _draw, draws_as_torch
 
 
 @pytest.mark.parametrize("row", ["avx512", "avx2"])
 @pytest.mark.parametrize("chance", [0.0, 0.9, 1.0])
 def test_the_kernel_carries_on_torchs_stream(row, chance):
-    assert draws_as_torch(ISAS[row])
+    assert matches_torch(ISAS[row])
     ours, theirs = (torch.Generator().manual_seed(7) for _ in range(2))
     for count in (312, 1, 17, 311, 312, 624, 5000):
         flips = torch.ones(count + 64, dtype=torch.bool)

@@ -11,8 +11,8 @@ from torch._dispatch.python import no_python_dispatcher
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .._fused.graph import leaves
-from .._fused.sizes import SizeValues
+from .._ir.graph import leaves
+from .._ir.sizes import SizeValues
 from .._runtime.views import extent
 from .symbols import SYMBOLIC, empty_in_order, memory_order
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from .._fused import compute
-from .._fused.graph import Spec, arguments
+from .._ir import compute
+from .._ir.graph import Spec, arguments
 from .operators import name_of
 
 _DIVISIONS = {"div", "floor_divide", "fmod", "remainder"}
@@ -24,7 +24,7 @@ _TAKE_ANY_VALUES = frozenset(
 
 
 def may_raise(node: Node) -> bool:
-    if node.target is compute.rows:
+    if node.target is compute.map_reduce:
         return any(term.op in ("take", "nonzero") for term in arguments(node)[0].terms)
     op = node.target
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or not node.all_input_nodes:

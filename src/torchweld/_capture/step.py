@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
+from .dependencies import autograd_nodes
 from .errors import Uncapturable
-from .lineage import autograd_nodes
 from .trace import Function, Output, Trace, flatten
 from .tracer import Tracer
 

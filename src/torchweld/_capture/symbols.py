@@ -1,4 +1,4 @@
-"""Stand-ins for a call's tensors and ints, and the conditions on sizes under which their trace holds."""
+"""Fake tensors for a call's tensors and ints, and the conditions on sizes under which their trace holds."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.fx.node import map_aggregate
 
-from .._fused.graph import Size, plain
-from .._fused.sizes import SizeValues
+from .._ir.graph import Size, plain
+from .._ir.sizes import SizeValues
 from .errors import TraceFailed
 from .upsampling import whole_upsampling
 

@@ -1,4 +1,4 @@
-"""One call of a function on stand-ins, and all that is needed to repeat it without the function."""
+"""One call of a function on fake tensors, and all that is needed to repeat it without the function."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
-from .._fused.graph import Level
+from .._ir.graph import Level
 from .adapters import is_in_host_memory
 from .ambient import tracing
 from .composites import EagerComposites
+from .dependencies import OutputDependencies, dependencies_of
 from .errors import NeedsPython, TraceFailed, Uncapturable
-from .lineage import Lineage, lineage_of
 from .symbols import SYMBOLIC, FakeTensor, Place, ShapeGuard, Symbols, as_expressions, memory_order
 from .tracer import Geometry, Tracer
 
@@ -49,7 +49,7 @@ class Trace:
     outputs: list[Any]  # Outputs, Shapes, sizes and plain values
     structure: pytree.TreeSpec
     is_random: bool
-    lineage: list[Lineage]
+    dependencies: list[OutputDependencies]
     devices: dict[int, str] = field(default_factory=dict)  # of the results that eager has elsewhere than on the CPU
 
     def release_constants(self, positions: Collection[int]) -> None:
@@ -69,8 +69,8 @@ class Shape(NamedTuple):
     sizes: tuple[Any, ...]
 
 
-class _Call:
-    """The tensors of the call that is being traced, each beside its stand-in."""
+class _TracedCall:
+    """The tensors of the call that is being traced, each beside its fake tensor."""
 
     def __init__(self, varying: Collection[Place], inputs: int) -> None:
         self._inputs = inputs
@@ -141,7 +141,7 @@ def trace(
 ) -> Trace:
     """`inputs` are tensors and ints. The `varying` sizes stay symbolic, unless the model fixes them."""
     orders = [memory_order(value) if isinstance(value, torch.Tensor) else None for value in inputs]
-    call = _Call(varying, len(inputs))
+    call = _TracedCall(varying, len(inputs))
     symbols, tracer = call.symbols, call.tracer
     with tracing(), symbols.active():
         for position, (value, order) in enumerate(zip(inputs, orders)):
@@ -157,7 +157,7 @@ def trace(
         )
         call.check_untraced_changes()
         values, structure = flatten(returned)
-        lineage = lineage_of(values, call.fake)
+        dependencies = dependencies_of(values, call.fake)
         written = [position for position in call.placeholders if tracer.storage_of(call.fake[position]).writes]
         results: dict[Any, Any] = {("written", at): (tracer.read(call.fake[at]), None) for at in written}
         outputs = [call.output(value, results) for value in values]
@@ -171,7 +171,9 @@ def trace(
         node.meta["spec"] = symbols.settled(node.meta.get("spec"))
     found, tracked = call.real[given:], any(call.fake[at].requires_grad for at in written)
     outputs = symbols.settled(outputs)
-    return Trace(tracer.graph, symbols.guard(), found, written, tracked, outputs, structure, tracer.is_random, lineage)
+    return Trace(
+        tracer.graph, symbols.guard(), found, written, tracked, outputs, structure, tracer.is_random, dependencies
+    )
 
 
 def _run(function: Callable[[], Any], tracer: Tracer) -> Any:
@@ -183,5 +185,5 @@ def _run(function: Callable[[], Any], tracer: Tracer) -> Any:
     except Exception as error:
         raise TraceFailed(f"tracing raised {type(error).__name__}: {str(error).partition(chr(10))[0]}") from error
     finally:
-        if tracer.obstacle:  # even if the function caught it, and went on along a path that eager never takes
-            raise tracer.obstacle
+        if tracer.reason:  # even if the function caught it, and went on along a path that eager never takes
+            raise tracer.reason

@@ -17,16 +17,16 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._codegen.formula import DTYPES
-from .._fused import gradients, movement
-from .._fused.graph import Level, Spec, add_node, leaves
+from .._ir import gradients, movement
+from .._ir.graph import Level, Spec, add_node, leaves
 from . import operators
 from .adapters import is_adapted
 from .ambient import unfollowed
 from .copies import LayoutCopies
 from .decompositions import batch_norm_in_training, decompositions
+from .dependencies import saved_tensors_have_hooks
 from .errors import NeedsPython, TraceFailed, Uncapturable
 from .layouts import as_on_cpu
-from .lineage import saved_tensors_have_hooks
 from .overlap import may_overlap, overlaps_itself
 from .slicing import fake_result
 from .symbols import NEEDS_VALUES, FakeTensor, as_expressions, expression_of
@@ -75,14 +75,14 @@ def _fills_storage(tensor: torch.Tensor) -> bool:
 
 class Tracer(TorchDispatchMode):
     def __init__(self, adopt: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """`adopt` gives the stand-in for a real tensor that the function reaches by itself."""
+        """`adopt` gives the fake tensor for a real tensor that the function reaches by itself."""
         super().__init__()
         self.graph = Graph()
         self.module_path = [""]
         self.paths_of_gradients: dict[int, str] = {}  # by the number of the autograd node
         self.is_random = False
         self.hooks_saved_tensors = False
-        self.obstacle: Uncapturable | None = None
+        self.reason: Uncapturable | None = None
         self.copies = LayoutCopies()
         self._adopt = adopt
         self._storages: dict[torch.UntypedStorage, Storage] = {}
@@ -127,17 +127,17 @@ class Tracer(TorchDispatchMode):
         return list(wholes).index(key), None if geometry.known() == whole.known() else geometry
 
     def pause(self, handed: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Gives stand-ins for the results' gradients."""
-        stand_ins = [torch.empty_like(result) for result in results]
+        """Gives fake tensors for the results' gradients."""
+        fakes = [torch.empty_like(result) for result in results]
         wholes: dict[Any, tuple[Node, Any]] = {}
         views = [self.hand_over(tensor, wholes) for tensor in handed]
         arguments = [node for node, _ in wholes.values()], [strides for _, strides in wholes.values()], views
-        node = self._add(gradients.pause, arguments, stand_ins)
+        node = self._add(gradients.pause, arguments, fakes)
         node.meta.update(has_effect=True, level=Level.RUNTIME)
-        for index, stand_in in enumerate(stand_ins):
-            del self._storages[stand_in.untyped_storage()]
-            self._bind(stand_in, self._add(operator.getitem, (node, index), stand_in))
-        return stand_ins
+        for index, fake in enumerate(fakes):
+            del self._storages[fake.untyped_storage()]
+            self._bind(fake, self._add(operator.getitem, (node, index), fake))
+        return fakes
 
     def _bind(self, tensor: torch.Tensor, node: Node) -> None:
         storage = self._storages.setdefault(tensor.untyped_storage(), Storage(node, Geometry.of(tensor)))
@@ -155,12 +155,12 @@ class Tracer(TorchDispatchMode):
             with unfollowed():
                 return self._dispatch(func, args, kwargs)
         except NEEDS_VALUES as error:
-            self.obstacle = Uncapturable(f"the model's path or shapes depend on its tensors' values ({error.func})")
+            self.reason = Uncapturable(f"the model's path or shapes depend on its tensors' values ({error.func})")
             raise
         except TraceFailed:
             raise
         except Uncapturable as error:
-            self.obstacle = type(error)(str(error))
+            self.reason = type(error)(str(error))
             raise
 
     def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -170,7 +170,7 @@ class Tracer(TorchDispatchMode):
             result = func(*args)
             self._bind(result, self._add(movement.literal, args, result))
             return result
-        args, kwargs = map_aggregate((args, kwargs or {}), self._stand_in)  # type: ignore[misc]
+        args, kwargs = map_aggregate((args, kwargs or {}), self._as_fake)  # type: ignore[misc]
         with self:
             composite = func.decompose(*args, **kwargs)
         if composite is not NotImplemented:
@@ -181,7 +181,7 @@ class Tracer(TorchDispatchMode):
         finally:
             self._names = outer
 
-    def _stand_in(self, value: Any) -> Any:
+    def _as_fake(self, value: Any) -> Any:
         if isinstance(value, torch.device) and is_adapted(value):
             return torch.device("cpu")
         return self._adopt(value) if isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor) else value

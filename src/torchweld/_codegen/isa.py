@@ -24,7 +24,7 @@ class Isa:
 
     @property
     def on_host(self) -> bool:
-        """Whether this CPU has the row's instructions. If not, kernels are built from portable definitions."""
+        """Whether this CPU has the target's instructions. If not, kernels are built from portable definitions."""
         return self.features <= _host_features()
 
     @property
@@ -78,7 +78,7 @@ def host_is_arm() -> bool:
 
 @functools.cache
 def _host_features() -> frozenset[str]:
-    # The runtime calls Linux's C library and GNU OpenMP, so no row fits another system.
+    # The runtime calls Linux's C library and GNU OpenMP, so no target fits another system.
     if sys.platform != "linux":
         return frozenset()
     if host_is_arm():
@@ -88,12 +88,12 @@ def _host_features() -> frozenset[str]:
 
 
 def has_amx(isa: Isa) -> bool:
-    """False under a lower row than the host's best, which asks for that row's kernels."""
+    """False under a lower target than the host's best, which asks for that target's kernels."""
     return isa.has("avx512bf16") and {"amx-bf16", "amx-int8"} <= _host_features()
 
 
 def select_isa() -> Isa | None:
-    """The row that `TORCHWELD_ISA` names, or else the host's best. None on a CPU that has no row."""
+    """The target that `TORCHWELD_ISA` names, or else the host's best. None on a CPU that has no target."""
     usable = [isa for isa in ISAS.values() if isa.on_host]
     wanted = os.environ.get("TORCHWELD_ISA", "").strip().lower()
     if not wanted:

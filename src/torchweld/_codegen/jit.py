@@ -114,7 +114,7 @@ def _load(name: str, text: str, isa: Isa) -> int:
 
 
 def assembly_of(routine: Routine, isa: Isa) -> str:
-    """The routine in the row's real instructions, whatever the host."""
+    """The routine in the target's real instructions, whatever the host."""
     with _lock:
         machine = _machine(*_target(isa, portable=False))
         return machine.emit_assembly(_optimized(_source(routine, isa, portable=False)[1], machine))

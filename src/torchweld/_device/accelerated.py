@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import convolution, shortcuts
 from .configure import Entry
-from .foresight import foresee
+from .inference import infer_output
 from .layers import host_isa, run_layer
 from .memory import Held, held_by, holding, in_any_layout, memory_of, on_device, on_host, settle_all
 from .operands import any_held, are_float32, tensors_in
@@ -65,7 +65,7 @@ def _operator(op: Any) -> Kernel:
         mixes = mixing.dtype is not None and not (optimizers_use and is_updating_weights(mixing))
         mixes = mixes and (is_product or not keeps_float32(mixing, tensors[:1] if is_norm else tensors))
         usable = mixes or (any_layout and switches.auto_dnnl)
-        reported = foresee(op, args, kwargs) if usable and are_float32(tensors) else None
+        reported = infer_output(op, args, kwargs) if usable and are_float32(tensors) else None
         if not reported or reported[0].dtype != _F32 or not reported[0].shape:
             return plain(*args, **kwargs)
         name = int8_name(op, args)
@@ -162,7 +162,7 @@ def _linear_or(general: Kernel, op: Any) -> Kernel:
         *bias, x, matrix = args
         is_linear = matrix.dim() == 2 and matrix.stride(0) == 1 and all(b.shape == matrix.shape[1:] for b in bias)
         usable = is_linear and not kwargs and mixing_now().dtype and host_isa() and are_float32(args)
-        reported = foresee(op, args, {}) if usable else None
+        reported = infer_output(op, args, {}) if usable else None
         if not reported:
             return general(*args, **kwargs)
         return run_layer("Linear", x, matrix.t(), bias[0] if bias else None, None, reported[0])
@@ -173,7 +173,7 @@ def _linear_or(general: Kernel, op: Any) -> Kernel:
 def linear_relu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """One kernel for both. It takes no gradient."""
     usable = switches.auto_dnnl and host_isa() and are_float32(tensors_in([x, weight, bias])) and x.dim() <= 5
-    reported = foresee(aten.linear.default, (x, weight, bias), {}) if usable else None
+    reported = infer_output(aten.linear.default, (x, weight, bias), {}) if usable else None
     if not reported:
         return torch.relu(torch.nn.functional.linear(x, weight, bias))
     return run_layer("LinearFuseEltwise", x, weight, bias, None, reported[0], relu=True)
@@ -181,7 +181,7 @@ def linear_relu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _clone(x: Tensor, **kwargs: Any) -> Tensor:
     held = held_by(x) if switches.auto_dnnl else None
-    reported = foresee(aten.clone.default, (x,), kwargs) if held else None
+    reported = infer_output(aten.clone.default, (x,), kwargs) if held else None
     if not held or not reported:
         return plain_kernel(aten.clone.default)(x, **kwargs)
     return holding(held._replace(tensor=held.tensor.clone()), reported[0].strides)

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from .._codegen.formula import operand
-from .._engines.plan import Plan
-from .._engines.single import Single
-from .._fused.compute import SUM, ConvGeometry
-from .._fused.graph import Spec
+from .._ir.compute import SUM, ConvGeometry
+from .._ir.graph import Spec
+from .._plan.plan import Plan
+from .._plan.single import Single
 from .deferred import defer
 from .epilogues import Step
-from .foresight import Geometry, foresee
+from .inference import Geometry, infer_output
 from .layers import host_isa, packed, run_layer, serves_one_call
 from .lowered import run_lowered
 from .memory import Held, held_by, holding, in_any_layout, memory_of, owned_memory
@@ -93,7 +93,7 @@ def _convolution(*args: Any) -> Tensor | None:
     is_worth_packing = mixing_now().dtype or not serves_one_call(weight)
     if usable and not is_worth_packing and options[3] and (results := run_lowered(aten.convolution.default, args[:9])):
         return results[0]
-    reported = foresee(op, args, {}) if usable and is_worth_packing else None
+    reported = infer_output(op, args, {}) if usable and is_worth_packing else None
     if not reported or 0 in reported[0].shape:
         return plain_kernel(op)(*args)
     geometry = _geometry(x.dim() - 2, options)

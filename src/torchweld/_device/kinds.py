@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch.fx import Node
 
-from .._engines.plan import Placement
-from .._fused import compute, movement
-from .._fused.graph import Level, arguments, level_of, shape_of
+from .._ir import compute, movement
+from .._ir.graph import Level, arguments, level_of, shape_of
+from .._plan.plan import Placement
 
 _PART_OF_A_LAYER = ("convolution", "addmm", "mm", "bmm", "batch_norm", "constant_pad_nd", "to int8", "to bf16")
 _SPELLINGS = {"add": "sum", "hardtanh": "clamp", "silu": "swish"}
@@ -63,7 +63,7 @@ def entry_name(node: Node) -> str | None:
     if node.target is compute.pool:
         _, kind, _, geometry = arguments(node)
         return {"max": "MaxPooling", "mean": "AvgPool2d" if geometry else "AdaptiveAvgPool2d"}.get(kind)
-    if node.target is not compute.rows:
+    if node.target is not compute.map_reduce:
         return None
     last, (_, _, shape, axes, _) = _short(node.meta["operators"][-1]), arguments(node)
     if last == "mean" and len(shape) == 4 and tuple(axes) == (2, 3):

@@ -12,12 +12,12 @@ from torch import Tensor
 from .._codegen.dots import int8_dot
 from .._codegen.formula import Formula, apply, operand
 from .._codegen.isa import Isa
-from .._engines.plan import Plan
-from .._engines.single import Single
 from .._frontend.python_runs import isa_or_warn
-from .._fused import compute
-from .._fused.compute import SUM, ConvGeometry
-from .._fused.graph import Spec
+from .._ir import compute
+from .._ir.compute import SUM, ConvGeometry
+from .._ir.graph import Spec
+from .._plan.plan import Plan
+from .._plan.single import Single
 from .._quant import scales
 from .._settings import Settings
 from .configure import Entry

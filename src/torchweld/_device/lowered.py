@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .. import _pipeline
-from .._engines.constants import Constants
-from .._engines.plan import Plan
-from .._fused.graph import Level, Spec, add_node
-from .._fused.sizes import SizeValues
+from .._backends.constants import Constants
+from .._ir.graph import Level, Spec, add_node
+from .._ir.sizes import SizeValues
+from .._passes import pipeline
+from .._plan.plan import Plan
 from .._settings import Settings
-from .foresight import Geometry, described, foresee
+from .inference import Geometry, described, infer_output
 from .layers import host_isa
 from .memory import adopted, in_any_layout
 from .operands import are_float32, tensors_in
@@ -51,14 +51,14 @@ def _plan(op: Any, args: tuple[Any, ...], results: tuple[Geometry | None, ...], 
     )
     settings = Settings(host_isa())
     with torch.inference_mode(False), torch.no_grad():
-        plan = Plan(_pipeline.fuse(graph, settings), examples, settings, Constants({}), SizeValues({}))
+        plan = Plan(pipeline.fuse(graph, settings), examples, settings, Constants({}), SizeValues({}))
     return None if plan.fallback else plan
 
 
 def run_lowered(op: Any, args: Sequence[Any], wanted: Sequence[bool] = (True,)) -> list[Tensor | None] | None:
     """The wanted results, with the CPU's strides. None unless generated kernels take the call."""
     usable = switches.auto_dnnl and host_isa() and any(wanted) and are_float32(tensors_in(args))
-    reported = foresee(op, args, {}) if usable else None
+    reported = infer_output(op, args, {}) if usable else None
     if not reported:
         return None
     results = tuple(result if is_wanted else None for result, is_wanted in zip(reported, wanted))

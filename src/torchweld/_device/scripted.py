@@ -97,13 +97,13 @@ class _FollowsMode(Forward):
             return NOT_RUN
         chooser = self._chooser_for(cursor)
         with unmixed():
-            result, obstacle, compiled = self._attempt(args, kwargs)
-            if isinstance(obstacle, Uncapturable) or compiled is None or compiled.latest is None:
+            result, reason, compiled = self._attempt(args, kwargs)
+            if isinstance(reason, Uncapturable) or compiled is None or compiled.latest is None:
                 return result
             if result is NOT_RUN:  # such as for NaN, which goes on in fp32
-                result = self._eager(str(obstacle), args, kwargs)
+                result = self._eager(str(reason), args, kwargs)
         entry = chooser.step_past(compiled.latest.graph, cursor)
-        if entry and not obstacle:
+        if entry and not reason:
             self._store_narrow(result, entry, (args, kwargs))
         return result
 

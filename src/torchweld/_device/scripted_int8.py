@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._fused import compute, movement
-from .._fused.graph import Level, add_node, arguments, level_of, shape_of
+from .._ir import compute, movement
+from .._ir.graph import Level, add_node, arguments, level_of, shape_of
 from .._passes.choices import Choice, groups_of, has_constant_weights
 from .._quant.recipe import Layer
 from .._settings import Settings

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engines.plan import Plan
-from .._engines.single import plan_alone
 from .._frontend.python_runs import is_transformed
-from .._fused import compute
-from .._fused.compute import PoolGeometry
-from .._fused.graph import Spec
+from .._ir import compute
+from .._ir.compute import PoolGeometry
+from .._ir.graph import Spec
+from .._plan.plan import Plan
+from .._plan.single import plan_alone
 from .._settings import Settings
 from . import epilogues
 from .deferred import as_operand, extended
-from .foresight import Geometry, foresee, foresee_described
+from .inference import Geometry, infer_described, infer_output
 from .layers import host_isa
 from .memory import Held, Memory, borrowed, holding, owned_memory, settle_all, whole_float32
 from .operands import any_held
@@ -37,7 +37,7 @@ def _values(memory: Memory) -> Tensor:
 
 @functools.lru_cache(maxsize=4096)
 def _reported_strides(op: Any, shape: torch.Size, *strides: tuple[int, ...]) -> tuple[int, ...]:
-    reported = foresee_described(op, tuple(Geometry(_F32, shape, each) for each in strides))
+    reported = infer_described(op, tuple(Geometry(_F32, shape, each) for each in strides))
     assert reported
     return reported[0].strides
 
@@ -127,9 +127,7 @@ def _batch_norm(x: Tensor, *rest: Any) -> Tensor:
 @functools.lru_cache(maxsize=4096)
 def _normalized_strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:
     vectors = [Geometry(_F32, shape[1:2], (1,))] * 4
-    reported = foresee_described(
-        aten.native_batch_norm.default, (Geometry(_F32, shape, strides), *vectors, False, 1, 1)
-    )
+    reported = infer_described(aten.native_batch_norm.default, (Geometry(_F32, shape, strides), *vectors, False, 1, 1))
     assert reported
     return reported[0].strides
 
@@ -150,7 +148,7 @@ def _max_pool(op: Any, axes: int) -> Kernel:
 
     def kernel(x: Tensor, *settings: Any) -> Tensor:
         memory = _whole_in_inference(x) if x.dim() == axes + 2 and host_isa() else None
-        reported = foresee(op, (x, *settings), {}) if memory else None
+        reported = infer_output(op, (x, *settings), {}) if memory else None
         if not memory or not reported or reported[0].dtype != _F32:
             return op.decompose(x, *settings)
         source = _values(memory)

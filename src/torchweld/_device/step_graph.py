@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._engines.plan import Plan
 from .._frontend.forward import forwards_of
+from .._plan.plan import Plan
 from .kinds import kind_of
 from .switches import mixing_now
 

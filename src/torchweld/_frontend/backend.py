@@ -10,15 +10,15 @@ import torch
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Interpreter, Node
 
+from .._backends.constants import RunInEager
 from .._capture.errors import Uncapturable
-from .._engines.constants import Refusal
 from .._integrations import transformers
 from .._settings import Settings
-from .arguments import check_tensor
 from .compiled import Compiled
 from .first_call import EagerCall, NeedsEagerRun
-from .gate import Gate
-from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, booked, is_transformed, isa_or_warn
+from .io.arguments import check_tensor
+from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, is_transformed, isa_or_warn, timed
+from .strict import StrictMode
 
 _MAX_FLOAT_SETTINGS = 8
 # The graphs of `torch.compile`, each with the code that it was traced from. Dynamo keeps them alive.
@@ -64,11 +64,11 @@ class DynamoGraph:
         examples: Sequence[Any],
         settings: Settings,
         root: torch.nn.Module | None = None,
-        gate: Gate | None = None,
+        strict_mode: StrictMode | None = None,
     ) -> None:
         self._root = None if root is None else weakref.ref(root)
-        self.gate = gate or Gate()
-        self.settings, self.python = settings, PythonRuns(self.gate)
+        self.strict_mode = strict_mode or StrictMode()
+        self.settings, self.python = settings, PythonRuns(self.strict_mode)
         self.compiled: dict[tuple[Any, ...], Compiled] = {}
         self._graph, self._floats = graph, _unwrap_floats(graph)
         self._state = [at for at, value in enumerate(examples) if _is_weight(value) and at not in self._floats]
@@ -86,11 +86,11 @@ class DynamoGraph:
         if not reason:
             try:
                 compiled, inputs, state = self._compiled_for(values)
-                return booked(compiled, inputs, state)
+                return timed(compiled, inputs, state)
             except NeedsEagerRun as need:
                 cause = str(need)
-            except (Refusal, Uncapturable) as obstacle:
-                reason = self._note(obstacle)
+            except (RunInEager, Uncapturable) as error:
+                reason = self._note(error)
         # Outside the handlers, so that an error of eager's comes alone.
         if reason:
             return self.python.run(reason, self._graph.forward, values, {})
@@ -98,19 +98,19 @@ class DynamoGraph:
 
     def _first_call(self, compiled: Compiled, cause: str, eager: EagerCall, values: Sequence[Any]) -> Any:
         if cause:
-            self.gate.permit_capture(compiled.name, cause)
-        booked(eager.run, self._graph.forward, values, {})
+            self.strict_mode.permit_capture(compiled.name, cause)
+        timed(eager.run, self._graph.forward, values, {})
         try:
-            return booked(compiled.capture, eager, cause)
-        except (Refusal, Uncapturable) as obstacle:
-            reason = self._note(obstacle)
-        self.python.book(reason, eager.seconds)
+            return timed(compiled.capture, eager, cause)
+        except (RunInEager, Uncapturable) as error:
+            reason = self._note(error)
+        self.python.add_time(reason, eager.seconds)
         return eager.result
 
-    def _note(self, obstacle: Refusal | Uncapturable) -> str:
-        if isinstance(obstacle, Uncapturable):
-            self._uncapturable = str(obstacle)
-        return str(obstacle)
+    def _note(self, reason: RunInEager | Uncapturable) -> str:
+        if isinstance(reason, Uncapturable):
+            self._uncapturable = str(reason)
+        return str(reason)
 
     def _compiled_for(self, values: Sequence[Any]) -> tuple[Compiled, list[Any], list[torch.Tensor]]:
         # A buffer that is replaced from call to call is no constant.
@@ -138,7 +138,7 @@ class DynamoGraph:
 
     def _compile(self, key: Any, places: list[int], baked: dict[int, Any], state: Sequence[torch.Tensor]) -> Compiled:
         if key[0] not in self._float_settings and len(self._float_settings) >= _MAX_FLOAT_SETTINGS:
-            raise Refusal("a float argument keeps changing")
+            raise RunInEager("a float argument keeps changing")
         self._float_settings.add(key[0])
         graph, weights = self._graph, dict(zip(places[len(places) - len(state) :], state))
         owners = _owners_of(self._root() if self._root else None, weights)
@@ -150,7 +150,7 @@ class DynamoGraph:
                 return graph.forward(*values)
             return _WithModulePaths(graph, module_path, owners).run(*values)
 
-        self.compiled[key] = compiled = Compiled(function, "a graph of Dynamo's", self.settings, self.gate)
+        self.compiled[key] = compiled = Compiled(function, "a graph of Dynamo's", self.settings, self.strict_mode)
         for tensor in state:
             weakref.finalize(tensor, _forget, weakref.ref(self), key)
         return compiled

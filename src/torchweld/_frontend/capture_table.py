@@ -23,7 +23,7 @@ _KEPT_STATES = 4  # for each kind of arguments
 
 
 @dataclass(eq=False)
-class Entry:
+class Capture:
     guard: StateGuard
     state: Sequence[torch.Tensor]
     call: Compiled | Uncapturable
@@ -49,21 +49,21 @@ class CaptureTable:
 
     def __init__(self, module: nn.Module, replaced: Any) -> None:
         self._module, self._replaced = module, replaced
-        self._entries: dict[Hashable, list[Entry]] = {}
+        self._entries: dict[Hashable, list[Capture]] = {}
         self._structure: tuple[StateGuard, str] | None = None
         self._parameters: list[int] = []
         self._captures = 0
 
-    def find(self, key: Hashable) -> Entry | None:
+    def find(self, key: Hashable) -> Capture | None:
         for entry in self._entries.get(key, ()):
             if entry.guard.holds():
                 return entry
         return None
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[Capture]:
         return [entry for entries in list(self._entries.values()) for entry in entries]
 
-    def current(self) -> list[Entry]:
+    def current(self) -> list[Capture]:
         """For each kind of arguments, the entry that a call would take now."""
         return [entry for key in list(self._entries) if (entry := self.find(key))]
 
@@ -87,7 +87,7 @@ class CaptureTable:
     def is_full(self) -> bool:
         return self._captures >= _MAX_CAPTURES
 
-    def add(self, key: Hashable, entry: Entry) -> Entry:
+    def add(self, key: Hashable, entry: Capture) -> Capture:
         present = set(map(id, entry.state))
         # One that holds a replaced tensor would only keep it alive.
         kept = {
@@ -99,6 +99,6 @@ class CaptureTable:
         self._captures += 1
         return entry
 
-    def give_up(self, entry: Entry, obstacle: Uncapturable) -> None:
-        entry.call = obstacle
+    def give_up(self, entry: Capture, reason: Uncapturable) -> None:
+        entry.call = reason
         self._captures += _FAILED_TRACE - 1

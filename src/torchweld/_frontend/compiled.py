@@ -12,25 +12,25 @@ from typing import Any
 
 import torch
 
-from .. import _pipeline
+from .._backends.constants import RunInEager
 from .._capture.errors import TraceFailed, Uncapturable
 from .._capture.symbols import Place, memory_order, sizes_of
 from .._capture.trace import Function, Output, Trace, flatten, trace
-from .._engines.constants import Refusal
-from .._engines.plan import Plan
-from .._fused.sizes import SizeValues
+from .._ir.sizes import SizeValues
+from .._passes import pipeline
+from .._plan.plan import Plan
+from .._plan.running import check_writes, plain_torch, run_plan
+from .._plan.store import PlanStore
 from .._runtime.forks import new_lock
 from .._settings import Settings
-from .caches import Outcome
+from .._training.trainer import Trainer
 from .comparison import difference
 from .edge_sizes import edge_inputs
 from .error_meter import ErrorMeter
 from .first_call import EagerCall, NeedsEagerRun
-from .gate import Gate
-from .plan_store import PlanStore
-from .result_layouts import follow_eager_layouts
-from .running import check_writes, plain_torch, run_plan
-from .training import Trainer
+from .io.caches import Outcome
+from .io.result_layouts import follow_eager_layouts
+from .strict import StrictMode
 from .variant import Variant, Weights, description_of
 
 MAX_TRACES = 32
@@ -66,12 +66,17 @@ def _kind_of(modes: tuple[Any, ...], inputs: Sequence[Any]) -> tuple[Any, ...]:
 
 
 class Compiled:
-    """Raises Uncapturable if the function has no graph, and Refusal if this call must run in eager."""
+    """Raises Uncapturable if the function has no graph, and RunInEager if this call must run in eager."""
 
     def __init__(
-        self, function: Function, name: str, settings: Settings, gate: Gate | None = None, trains: bool = False
+        self,
+        function: Function,
+        name: str,
+        settings: Settings,
+        strict_mode: StrictMode | None = None,
+        trains: bool = False,
     ) -> None:
-        self.name, self.settings, self.gate = name, settings, gate or Gate()
+        self.name, self.settings, self.strict_mode = name, settings, strict_mode or StrictMode()
         self.function = function
         self.reads_strides = False  # so it can tell an input with gaps from the dense one that a trace sees
         self.meter = ErrorMeter(settings.accuracy, name) if settings.accuracy else None
@@ -104,10 +109,10 @@ class Compiled:
     def _run(self, variant: Variant, plan: Plan, values: Sequence[Any], inputs: int) -> list[Any]:
         self.latest = variant
         if plan.fallback:
-            self.gate.permit_fallback(plan.fallback)
+            self.strict_mode.permit_fallback(plan.fallback)
         if variant.trace.written:
             check_writes(variant.trace.written, values)
-        if variant.trace.lineage or (variant.differentiable and torch.is_grad_enabled()):
+        if variant.trace.dependencies or (variant.differentiable and torch.is_grad_enabled()):
             return self._trainer.run(self, variant, plan, values, inputs)
         return run_plan(variant.trace, plan, values)
 
@@ -163,7 +168,7 @@ class Compiled:
             RuntimeWarning,
             stacklevel=2,
         )
-        raise Refusal(variant.mismatch)
+        raise RunInEager(variant.mismatch)
 
     def retarget(self, settings: Settings) -> None:
         """Fuses the traces again under other settings."""
@@ -172,7 +177,7 @@ class Compiled:
             self.meter = ErrorMeter(settings.accuracy, self.name) if settings.accuracy else None
             for variant in self.variants:
                 variant.steps = {}
-                variant.graph, variant.is_retargeted = _pipeline.fuse(variant.trace.graph, settings), True
+                variant.graph, variant.is_retargeted = pipeline.fuse(variant.trace.graph, settings), True
 
     def found_tensors(self) -> list[torch.Tensor]:
         return [tensor for variant in self.variants for tensor in variant.trace.found]
@@ -183,7 +188,7 @@ class Compiled:
         for edge in edge_inputs(inputs, self.latest.trace.guard) if self.latest else ():
             key = _key_of(edge, state, self._trainer)
             try:
-                with self.lock, suppress(Refusal):  # the model need not take such sizes
+                with self.lock, suppress(RunInEager):  # the model need not take such sizes
                     if key not in self.plans:
                         self._prepare(key, edge, state)
             except NeedsEagerRun:
@@ -197,7 +202,7 @@ class Compiled:
         if admitting is None:
             raise NeedsEagerRun(self._cause(_kind_of(key[0], inputs), inputs))
         found = self._plan(*admitting, inputs, state)
-        # Stand-ins accept strides that real tensors refuse.
+        # Fake tensors accept strides that real tensors refuse.
         if not found[0].gaps.knows(inputs):
             raise NeedsEagerRun()
         self.plans.add(key, found)
@@ -207,7 +212,7 @@ class Compiled:
         self, variant: Variant, sizes: SizeValues, inputs: Sequence[Any], state: Sequence[torch.Tensor]
     ) -> tuple[Variant, Weights, Plan]:
         if variant.mismatch:
-            raise Refusal(variant.mismatch)
+            raise RunInEager(variant.mismatch)
         variant.gaps.check(inputs, self.reads_strides)
         tensors, outdated = variant.constants_among(inputs, state), variant.weights
         with plain_torch():
@@ -236,7 +241,7 @@ class Compiled:
 
     def _trace(self, modes: tuple[Any, ...], eager: EagerCall, cause: str) -> tuple[Variant, SizeValues]:
         inputs, state, kind = eager.inputs, eager.state, _kind_of(modes, eager.inputs)
-        self.gate.count_capture(self.name, cause)
+        self.strict_mode.count_capture(self.name, cause)
         varying = _varying(inputs, self._similar(kind), getattr(self.function, "cached", ()))
 
         def checked_trace(varying: Collection[Place]) -> Trace:
@@ -273,7 +278,7 @@ class Compiled:
 
 
 def _take_from_eager(traced: Trace, result: Any) -> None:
-    """Stand-ins are all on the CPU, so only eager knows each result's device."""
+    """Fake tensors are all on the CPU, so only eager knows each result's device."""
     leaves, structure = flatten(result)
     if structure.type is Outcome and structure != traced.structure:
         raise Uncapturable("a cache is left otherwise than tracing foresaw")

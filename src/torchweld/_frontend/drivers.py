@@ -11,8 +11,8 @@ from torch import nn
 
 from .._capture.patches import is_tracing
 from .clone import StandsForMethod
-from .gate import Gate
 from .python_runs import PythonRuns
+from .strict import StrictMode
 
 _NAMES = ("generate", "encode")
 _REASON = "its own code runs outside the compiler, between calls of the model"
@@ -21,7 +21,7 @@ _REASON = "its own code runs outside the compiler, between calls of the model"
 class Driver(StandsForMethod):
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module, self.name = module, name
-        self.python = PythonRuns(Gate())  # no fallback, since it is not the model
+        self.python = PythonRuns(StrictMode())  # no fallback, since it is not the model
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

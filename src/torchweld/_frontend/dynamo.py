@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from .._engines.generators import may_rewind_generator
+from .._backends.generators import may_rewind_generator
 from .._integrations import transformers
 
 _SETTINGS = {
-    "suppress_errors": True,  # Dynamo meets bad input on stand-ins, and must then run that frame in Python
+    "suppress_errors": True,  # Dynamo meets bad input on fake tensors, and must then run that frame in Python
     "use_numpy_random_stream": True,  # and not torch's generator
     "rewrite_assert_with_torch_assert": False,  # which raises another type
 }

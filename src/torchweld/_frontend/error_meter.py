@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import nn
 
-from .._engines.plan import Plan
+from .._plan.plan import Plan
+from .._plan.running import plain_torch
 from .._quant.accuracy import Accuracy, Alarm, Figure, call_of
 from .._quant.error import relative_error
 from .guards.weights import WeightGuard
-from .running import plain_torch
 from .variant import Variant, Weights
 
 # By each tensor's id, so as to keep none alive. Each changes when the tensor's values do.

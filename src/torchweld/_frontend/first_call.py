@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._backends.generators import may_rewind_generator
 from .._capture.adapters import to_host
 from .._capture.errors import NeedsPython
-from .._engines.generators import may_rewind_generator
-from .versions import version_of
+from .._training.versions import version_of
 
 
 class NeedsEagerRun(Exception):

@@ -15,26 +15,26 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
+from .._backends.constants import RunInEager
 from .._capture.errors import NeedsPython, Uncapturable
 from .._capture.patches import is_tracing
-from .._engines.constants import Refusal
 from .._integrations import transformers
 from .._runtime.forks import new_lock
 from .._settings import Settings
-from . import arguments
 from .backend import DynamoGraph
-from .caches import Outcome
-from .capture_table import CaptureTable, Entry
+from .capture_table import Capture, CaptureTable
 from .clone import STAND_IN, StandsForForward, StandsForMethod, own_attributes
 from .compiled import Compiled
 from .dynamo import under_dynamo
 from .first_call import NeedsEagerRun
-from .gate import Gate
 from .guards.observer import structure_of
 from .guards.watches import are_same
+from .io import arguments
+from .io.caches import Outcome
 from .module_function import ModuleFunction
 from .observed_call import ObservedCall
-from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, booked, is_transformed, isa_or_warn, thread
+from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, is_transformed, isa_or_warn, thread, timed
+from .strict import StrictMode
 
 NOT_RUN = object()
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # set while Dynamo watches for frames
@@ -44,11 +44,11 @@ class Attempt(NamedTuple):
     """Of a call on a capture."""
 
     result: Any  # or NOT_RUN
-    obstacle: Uncapturable | Refusal | None
+    reason: Uncapturable | RunInEager | None
     compiled: Compiled | None = None
 
 
-def _bare(error: Uncapturable | Refusal) -> Uncapturable | Refusal:
+def _bare(error: Uncapturable | RunInEager) -> Uncapturable | RunInEager:
     """Without the frames, which hold the call's tensors."""
     return type(error)(str(error))
 
@@ -56,8 +56,8 @@ def _bare(error: Uncapturable | Refusal) -> Uncapturable | Refusal:
 class Forward(StandsForForward):
     def __init__(self, module: nn.Module, replaced: Any, settings: Settings) -> None:
         self.module, self.replaced, self.settings = module, replaced, settings
-        self.gate = Gate()
-        self.python = PythonRuns(self.gate)
+        self.strict_mode = StrictMode()
+        self.python = PythonRuns(self.strict_mode)
         self.dynamo_graphs: list[DynamoGraph] = []
         self.captures = CaptureTable(module, replaced)
         self._set_up = ""  # why the last observed call stayed in eager, if it changed Python state
@@ -93,14 +93,14 @@ class Forward(StandsForForward):
             return self.python.run(
                 TRANSFORMED if self.settings.isa else NO_ISA, self.__wrapped__, args, kwargs, all_eager=True
             )
-        result, obstacle, _ = self._attempt(args, kwargs)
+        result, reason, _ = self._attempt(args, kwargs)
         if result is not NOT_RUN:
             return result
-        if isinstance(obstacle, Refusal):
-            return self.python.run(str(obstacle), self.__wrapped__, args, kwargs, all_eager=True, may_be_bad=True)
-        if isinstance(obstacle, NeedsPython):
-            return self.python.run(str(obstacle), self.__wrapped__, args, kwargs)
-        return self.python.run(_reason_of(obstacle), self._dynamo(), args, kwargs)
+        if isinstance(reason, RunInEager):
+            return self.python.run(str(reason), self.__wrapped__, args, kwargs, all_eager=True, may_be_bad=True)
+        if isinstance(reason, NeedsPython):
+            return self.python.run(str(reason), self.__wrapped__, args, kwargs)
+        return self.python.run(_reason_of(reason), self._dynamo(), args, kwargs)
 
     def _attempt(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Attempt:
         if transformers.collects_from(self.module):
@@ -110,7 +110,7 @@ class Forward(StandsForForward):
             tensors, key = arguments.split_simple(args, kwargs)
             if key is None:
                 tensors, _, key = arguments.split(args, kwargs, containers)
-        except (Refusal, NeedsPython) as error:
+        except (RunInEager, NeedsPython) as error:
             in_python = self.captures.why_in_python()
             return Attempt(NOT_RUN, NeedsPython(in_python) if in_python else _bare(error))
         except Uncapturable as error:
@@ -130,15 +130,15 @@ class Forward(StandsForForward):
         else:
             cause = None
             try:
-                result = booked(compiled, tensors, entry.state)
+                result = timed(compiled, tensors, entry.state)
                 attempt = Attempt(result.apply(containers) if type(result) is Outcome else result, None, compiled)
-            except Refusal as refusal:
-                return Attempt(NOT_RUN, _bare(refusal), compiled)
+            except RunInEager as error:
+                return Attempt(NOT_RUN, _bare(error), compiled)
             except NeedsEagerRun as need:
                 cause = str(need)
             if cause is not None:  # outside the handler, so that an error of eager's comes alone
                 attempt = self._first_call(key, cause, args, kwargs, containers)
-        if self.gate.is_warming_up and attempt.compiled and not attempt.obstacle:
+        if self.strict_mode.is_warming_up and attempt.compiled and not attempt.reason:
             self._capture_edges(key, attempt.compiled, tensors)
         return attempt
 
@@ -147,53 +147,53 @@ class Forward(StandsForForward):
     ) -> Attempt:
         """Runs the call in eager, and then captures it if that is safe."""
         if cause:
-            self.gate.permit_capture(type(self.module).__name__, cause)
-        call = booked(ObservedCall, self.module, self.__wrapped__, args, kwargs)
+            self.strict_mode.permit_capture(type(self.module).__name__, cause)
+        call = timed(ObservedCall, self.module, self.__wrapped__, args, kwargs)
         with self._lock:
             entry = self._entry_for(key, call)
-        obstacle: Uncapturable | Refusal
+        reason: Uncapturable | RunInEager
         compiled = entry.call if entry and isinstance(entry.call, Compiled) else None
         if entry is None:
-            obstacle = NeedsPython(str(call.obstacle))
+            reason = NeedsPython(str(call.reason))
         elif compiled is None:
-            obstacle = entry.call  # type: ignore[assignment]
+            reason = entry.call  # type: ignore[assignment]
         else:
             try:
-                result = booked(compiled.capture, call.eager, cause)
+                result = timed(compiled.capture, call.eager, cause)
                 if result is call.eager.result:
                     return Attempt(call.result, None, compiled)
                 return Attempt(result.apply(containers) if type(result) is Outcome else result, None, compiled)
-            except Refusal as refusal:
-                obstacle = _bare(refusal)
+            except RunInEager as error:
+                reason = _bare(error)
             except Uncapturable as error:
-                self.captures.give_up(entry, obstacle := call.verdict(error))
-        if not isinstance(obstacle, Refusal):
+                self.captures.give_up(entry, reason := call.verdict(error))
+        if not isinstance(reason, RunInEager):
             if call.undo():
-                return Attempt(NOT_RUN, obstacle)
-            self.gate.put_off += 1
-        self.python.book(_reason_of(obstacle), call.eager.seconds)
-        return Attempt(call.result, obstacle, compiled)
+                return Attempt(NOT_RUN, reason)
+            self.strict_mode.put_off += 1
+        self.python.add_time(_reason_of(reason), call.eager.seconds)
+        return Attempt(call.result, reason, compiled)
 
-    def _entry_for(self, key: Hashable, call: ObservedCall) -> Entry | None:
+    def _entry_for(self, key: Hashable, call: ObservedCall) -> Capture | None:
         """None after one call that changed Python state, which may only have filled a cache."""
-        earlier, self._set_up = self._set_up, str(call.obstacle) if call.changed else ""
+        earlier, self._set_up = self._set_up, str(call.reason) if call.changed else ""
         state = call.tree.tensors
         if call.changed and not earlier and not call.has_objects:
             return None
-        if call.obstacle:
+        if call.reason:
             guard = structure_of(self.module).finish()[0] if call.changed or call.has_objects else call.guard
-            return self.captures.add(key, Entry(guard, state, call.obstacle))
+            return self.captures.add(key, Capture(guard, state, call.reason))
         self.python.seconds.pop(earlier, None)  # the earlier call was part of this capture, and no fallback
         entry = self.captures.find(key)
         if entry is None or not isinstance(entry.call, Compiled) or not are_same(entry.state, state):
             function = ModuleFunction(call.tree, call.template, call.guard)
-            compiled = Compiled(function, type(self.module).__name__, self.settings, self.gate, self._trains())
-            entry = self.captures.add(key, Entry(call.guard, state, compiled))
+            compiled = Compiled(function, type(self.module).__name__, self.settings, self.strict_mode, self._trains())
+            entry = self.captures.add(key, Capture(call.guard, state, compiled))
         self._extend(entry, call)
         return entry
 
     @staticmethod
-    def _extend(entry: Entry, call: ObservedCall) -> None:
+    def _extend(entry: Capture, call: ObservedCall) -> None:
         """Other sizes or modes may take another branch, which reads more."""
         compiled: Any = entry.call
         if entry.guard is not call.guard:
@@ -211,7 +211,7 @@ class Forward(StandsForForward):
         for edge in compiled.prepare_edges(inputs, entry.state):
             with suppress(Exception):  # the model need not take such sizes
                 call = ObservedCall(self.module, self.__wrapped__, *function.template.fill(edge))
-                if not call.obstacle and are_same(entry.state, call.tree.tensors):
+                if not call.reason and are_same(entry.state, call.tree.tensors):
                     with self._lock:
                         self._extend(entry, call)
                     compiled.capture(call.eager, "a size of one, or of more than one, in warmup")
@@ -221,7 +221,7 @@ class Forward(StandsForForward):
 
     def _dynamo(self) -> Callable[..., Any]:
         def backend(graph: GraphModule, examples: Sequence[Any]) -> DynamoGraph:
-            self.dynamo_graphs.append(DynamoGraph(graph, examples, self.settings, self.module, self.gate))
+            self.dynamo_graphs.append(DynamoGraph(graph, examples, self.settings, self.module, self.strict_mode))
             return self.dynamo_graphs[-1]
 
         with self._lock:
@@ -239,9 +239,12 @@ class Forward(StandsForForward):
 
     def retarget(self, settings: Settings) -> None:
         """Keeps the traces, and compiles them again under other settings."""
-        self.settings, self.python = replace(settings, module_path=self.settings.module_path), PythonRuns(self.gate)
+        self.settings, self.python = (
+            replace(settings, module_path=self.settings.module_path),
+            PythonRuns(self.strict_mode),
+        )
         for graph in self.dynamo_graphs:
-            graph.settings, graph.python = self.settings, PythonRuns(self.gate)
+            graph.settings, graph.python = self.settings, PythonRuns(self.strict_mode)
         for compiled in self.all_compiled():
             compiled.retarget(self.settings)
 
@@ -252,9 +255,9 @@ class Forward(StandsForForward):
         self.captures = CaptureTable(self.module, self.replaced)
 
 
-def _reason_of(obstacle: Uncapturable | Refusal | None) -> str:
-    is_for_dynamo = not isinstance(obstacle, (NeedsPython, Refusal))
-    return f"between Dynamo's graphs, since {obstacle}" if is_for_dynamo else str(obstacle)
+def _reason_of(reason: Uncapturable | RunInEager | None) -> str:
+    is_for_dynamo = not isinstance(reason, (NeedsPython, RunInEager))
+    return f"between Dynamo's graphs, since {reason}" if is_for_dynamo else str(reason)
 
 
 def _on_this_cpu(module: nn.Module, replaced: Any, settings: Settings) -> Forward:

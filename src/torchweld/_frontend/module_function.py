@@ -13,11 +13,12 @@ from torch.utils import _pytree as pytree
 
 from .._capture.errors import Uncapturable
 from .._capture.patches import sizes_are_ints
-from . import caches, hooks
-from .arguments import Template
+from . import hooks
 from .clone import ModuleTree, is_wrapped, with_tensors
 from .guards.state import StateGuard
 from .guards.watches import are_same
+from .io import caches
+from .io.arguments import Template
 from .torch_layers import keep_eager_behaviour
 
 

@@ -12,12 +12,13 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from .._capture.errors import NeedsPython, Uncapturable
-from . import arguments, caches, hooks
+from . import hooks
 from .clone import ModuleTree
 from .first_call import EagerCall
 from .guards.observer import Observer
 from .guards.state import StateGuard
 from .guards.watches import are_same, change_of, is_plain
+from .io import arguments, caches
 from .python_runs import thread
 
 _READS_VALUES = frozenset({"tolist", "numpy", "asarray", "array"})  # which no operator shows
@@ -39,35 +40,32 @@ class ObservedCall:
         self.has_objects = bool(objects)
         self.tree = ModuleTree(module)
         self.eager = EagerCall(inputs, self.tree.tensors)
-        self._observer = Observer(module, on_obstacle=_compile_submodules)
+        self._observer = Observer(module, on_reason=_compile_submodules)
         self._tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
         attributes = [dict(vars(tensor)) for tensor in self._tensors]
         self._run(forward, args, kwargs, objects)
         self.result = self.eager.result
         left, left_structure = pytree.tree_flatten((args, kwargs), caches.is_leaf)
         self._kept_arguments = left_structure == structure and are_same(left, given)
-        self.obstacle = (
-            self._observer.obstacle
-            or in_arguments
-            or self._obstacle_in_tensors(attributes)
-            or self._other_obstacle(module)
+        self.reason = (
+            self._observer.reason or in_arguments or self._reason_in_tensors(attributes) or self._other_reason(module)
         )
-        self._is_watched_whole = self._observer.obstacle is None
+        self._is_watched_whole = self._observer.reason is None
         self.guard, changes = self._observer.reads.finish()
         self.changed = change_of(changes[0]) if changes else ""
-        if changes and not self.obstacle:
-            self.obstacle = Uncapturable(f"forward changes Python state ({self.changed})")
+        if changes and not self.reason:
+            self.reason = Uncapturable(f"forward changes Python state ({self.changed})")
         # Dynamo mishandles a deque with a limit, raises past a `try`, and misses a new environment variable.
         is_missed = self._observer.catches_errors or self._observer.reads.has_reached(os.environ)
         self._suits_dynamo = all(map(is_plain, changes)) and not is_missed
-        self.obstacle = self.obstacle and self.verdict(self.obstacle)
+        self.reason = self.reason and self.verdict(self.reason)
         self.known_tensors = frozenset(
             id(tensor) for tensor in (*self.tree.tensors, *(each for each, _ in self._observer.reads.tensors))
         )
 
-    def verdict(self, obstacle: Uncapturable) -> Uncapturable:
+    def verdict(self, reason: Uncapturable) -> Uncapturable:
         """Without the error's frames, which hold the call's tensors."""
-        return (type(obstacle) if self._suits_dynamo else NeedsPython)(str(obstacle))
+        return (type(reason) if self._suits_dynamo else NeedsPython)(str(reason))
 
     @contextmanager
     def checking(self, guard: StateGuard) -> Iterator[None]:
@@ -96,7 +94,7 @@ class ObservedCall:
         finally:
             thread.all_eager = False
 
-    def _obstacle_in_tensors(self, attributes: list[dict[str, Any]]) -> Uncapturable | None:
+    def _reason_in_tensors(self, attributes: list[dict[str, Any]]) -> Uncapturable | None:
         """A graph's inputs and results are values alone, with no Python attributes."""
         reads = self._observer.reads
         for tensor, before in zip(self._tensors, attributes):
@@ -110,7 +108,7 @@ class ObservedCall:
                 return NeedsPython("forward sets an attribute on a tensor that it returns")
         return None
 
-    def _other_obstacle(self, module: nn.Module) -> Uncapturable | None:
+    def _other_reason(self, module: nn.Module) -> Uncapturable | None:
         reads, names = self._observer.reads, self._observer.user_reads
         if any(hooks.has_effects(each) for each in reads.modules if each is not module):
             return NeedsPython("a submodule has hooks, which run in Python")
@@ -125,8 +123,8 @@ class ObservedCall:
                 if names & _READS_VALUES:
                     reads.watch_values(tensor)
             self.eager.result = caches.outcome_of(self.result, self._containers)
-        except Uncapturable as obstacle:
-            return type(obstacle)(str(obstacle))
+        except Uncapturable as reason:
+            return type(reason)(str(reason))
         return None
 
     def undo(self) -> bool:

@@ -13,11 +13,11 @@ import torch
 from torch.utils._device import DeviceContext
 
 from .._codegen.isa import Isa, select_isa
-from .gate import Gate
+from .strict import StrictMode
 
 
 class _Thread(threading.local):
-    inner_seconds = 0.0  # spent in other accounts since the innermost Python run began
+    inner_seconds = 0.0  # spent in other timings since the innermost Python run began
     all_eager = False  # submodules must not compile either
 
 
@@ -25,13 +25,13 @@ thread = _Thread()
 
 
 class PythonRuns:
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, strict_mode: StrictMode) -> None:
+        self._strict_mode = strict_mode
         self.seconds: Counter[str] = Counter()
 
-    def book(self, reason: str, seconds: float) -> None:
+    def add_time(self, reason: str, seconds: float) -> None:
         """For a call that has run already."""
-        self._gate.permit_fallback(reason)
+        self._strict_mode.permit_fallback(reason)
         self.seconds[reason] += seconds  # type: ignore[assignment]
 
     def run(
@@ -43,27 +43,27 @@ class PythonRuns:
         all_eager: bool = False,
         may_be_bad: bool = False,
     ) -> Any:
-        """Books the call's time under the reason, less what compiled graphs and other runs inside it book.
+        """Records the call's time under the reason, less what compiled graphs and other runs inside it record.
 
         If the input `may_be_bad`, a strict model runs it too, so that eager's error comes before its own.
         """
         if not may_be_bad:
-            self._gate.permit_fallback(reason)
+            self._strict_mode.permit_fallback(reason)
         outer, was_eager = thread.inner_seconds, thread.all_eager
         thread.inner_seconds, thread.all_eager = 0.0, all_eager or was_eager
         started = time.perf_counter()
         try:
             result = function(*args, **kwargs)
             if may_be_bad:
-                self._gate.permit_fallback(reason)
+                self._strict_mode.permit_fallback(reason)
             self.seconds[reason] += time.perf_counter() - started - thread.inner_seconds  # type: ignore[assignment]
             return result
         finally:
             thread.inner_seconds, thread.all_eager = outer + time.perf_counter() - started, was_eager
 
 
-def booked(function: Callable[..., Any], *args: Any) -> Any:
-    """Runs a compiled call, whose time its plan books."""
+def timed(function: Callable[..., Any], *args: Any) -> Any:
+    """Runs a compiled call, whose time its plan records."""
     started = time.perf_counter()
     result = function(*args)
     thread.inner_seconds += time.perf_counter() - started

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from .. import _pipeline
+from .._backends.constants import Constants
 from .._capture.adapters import to_host
 from .._capture.trace import Output, Trace
-from .._engines.constants import Constants
-from .._engines.stencils import Stencils
-from .._fused import compute
-from .._fused.graph import Level, Spec, is_constant, level_of
+from .._ir import compute
+from .._ir.graph import Level, Spec, is_constant, level_of
+from .._passes import pipeline
+from .._plan.stencils import Stencils
 from .._settings import Settings
+from .._training.steps import Graded, StepTrace
 from .guards.weights import WeightGuard
-from .result_layouts import GapCheck
-from .results import builder_of
-from .steps import Graded, StepTrace
+from .io.result_layouts import GapCheck
+from .io.results import builder_of
 
 
 def description_of(tensor: torch.Tensor) -> Hashable:
@@ -29,7 +29,7 @@ def description_of(tensor: torch.Tensor) -> Hashable:
 def _is_read_in_place(placeholder: Node) -> bool:
     """Whether every step that uses the weight reads its own memory, as a look-up in an embedding table does."""
     return all(
-        (user.target is compute.rows or "reason" in user.meta) and level_of(user) is Level.RUNTIME
+        (user.target is compute.map_reduce or "reason" in user.meta) and level_of(user) is Level.RUNTIME
         for user in placeholder.users
     )
 
@@ -49,7 +49,7 @@ class Variant:
     def __init__(
         self, traced: Trace, kind: Hashable, inputs: int, state: Sequence[torch.Tensor], settings: Settings
     ) -> None:
-        self.trace, self.kind, self.graph = traced, kind, _pipeline.fuse(traced.graph, settings)
+        self.trace, self.kind, self.graph = traced, kind, pipeline.fuse(traced.graph, settings)
         self.descriptions = [description_of(tensor) for tensor in (*state, *traced.found)]
         placeholders = traced.graph.find_nodes(op="placeholder")
         self.constant_positions = [node.meta["position"] for node in placeholders if is_constant(node)]

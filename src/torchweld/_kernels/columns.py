@@ -15,7 +15,7 @@ from .._codegen.formula import REDUCTIONS, Formula, apply, operand
 from .._runtime.launch import Launch
 from .._runtime.views import View, merge_axes
 from .machine import Machine, ceil_div
-from .rows import launch_rows
+from .map_reduce import launch_map_reduce
 
 _BLOCK = 32
 _LEAST_ROWS = 8 * _BLOCK
@@ -29,7 +29,7 @@ def launch_column_sums(
     shape: Sequence[int],
     axes: Sequence[int],
 ) -> list[Launch] | None:
-    """As `launch_rows`. None if the formula is not one such sum, or a function of it."""
+    """As `launch_map_reduce`. None if the formula is not one such sum, or a function of it."""
     reductions, count = [term for term in formula.terms if term.op in REDUCTIONS], math.prod(shape[a] for a in axes)
     if len(reductions) != 1 or count < _LEAST_ROWS or result.numel * count != math.prod(shape):
         return None
@@ -51,11 +51,11 @@ def launch_column_sums(
         ]
         if rows:
             summed = apply("sum", total.args[0])
-            launches += launch_rows(machine, summed, cut, partial.narrow(0, first, blocks), part, (1,))
+            launches += launch_map_reduce(machine, summed, cut, partial.narrow(0, first, blocks), part, (1,))
     rest = apply("sum", operand(0, torch.float32))
     divisor = View.of_constant(torch.tensor(float(count), dtype=torch.float32, device="cpu"))
     whole = rest / operand(1, torch.float32) if total.op == "mean" else rest
     last = formula.substitute({at: operand(at + 2, view.dtype) for at, view in enumerate(views)}, {total: whole})
     *others, target = (view.restride(columns, [view.strides[a] for a in kept]) for view in (*views, result))
     second = [partial, divisor, *others]
-    return launches + launch_rows(machine, last, second, target.expand((1, 1, *columns)), partial.shape, (0,))
+    return launches + launch_map_reduce(machine, last, second, target.expand((1, 1, *columns)), partial.shape, (0,))

@@ -15,7 +15,7 @@ from .._runtime.launch import Int, Launch, Memory
 from .._runtime.views import View
 from .access import offset_of, share, unravel
 from .machine import Machine
-from .rows import launch_rows
+from .map_reduce import launch_map_reduce
 from .transpose import launch_transpose
 
 
@@ -76,4 +76,4 @@ def launch_copy(machine: Machine, source: View, target: View) -> list[Launch]:
         return [interleaving]
     if transposition := launch_transpose(machine, source.expand(target.shape), target):
         return [transposition]
-    return launch_rows(machine, operand(0, source.dtype).to(target.dtype), [source], target)
+    return launch_map_reduce(machine, operand(0, source.dtype).to(target.dtype), [source], target)

@@ -10,7 +10,7 @@ from .._runtime.launch import Launch
 from .._runtime.views import View
 from .copy import launch_copy, launch_interleave
 from .machine import Machine
-from .rows import launch_rows
+from .map_reduce import launch_map_reduce
 
 
 def launch_pad(machine: Machine, source: View, result: View, before: Sequence[int], value: float) -> list[Launch]:
@@ -25,6 +25,6 @@ def launch_pad(machine: Machine, source: View, result: View, before: Sequence[in
         stop = max(min(amount + source.shape[axis], result.shape[axis]), start)
         for border in (result.narrow(axis, 0, start), result.narrow(axis, stop, result.shape[axis] - stop)):
             if border.numel:
-                launches += launch_rows(machine, number(value, result.dtype), [], border)
+                launches += launch_map_reduce(machine, number(value, result.dtype), [], border)
         source, result = source.narrow(axis, start - amount, stop - start), result.narrow(axis, start, stop - start)
     return launches + launch_copy(machine, source, result)

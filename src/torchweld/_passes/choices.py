@@ -9,8 +9,8 @@ import torch
 from torch.fx import Graph, Node
 
 from .._codegen.dots import has_bf16_dot
-from .._fused import compute
-from .._fused.graph import Level, add_node, arguments, is_constant, level_of, nodes_of, shape_of
+from .._ir import compute
+from .._ir.graph import Level, add_node, arguments, is_constant, level_of, nodes_of, shape_of
 from .._quant.recipe import Layer
 from .._settings import Settings
 

@@ -6,18 +6,9 @@ import torch
 from torch.fx import Graph, Node
 
 from .._codegen.formula import operand
-from .._fused import compute, movement
-from .._fused.compute import SUM
-from .._fused.graph import (
-    arguments,
-    erase_unused,
-    is_constant,
-    joined_operators,
-    nodes_of,
-    replace,
-    shape_of,
-    sole_user,
-)
+from .._ir import compute, movement
+from .._ir.compute import SUM
+from .._ir.graph import arguments, erase_unused, is_constant, joined_operators, nodes_of, replace, shape_of, sole_user
 from .lowering.builder import Builder
 
 _SCALE_AND_SHIFT = SUM * operand(1, torch.float32) + operand(2, torch.float32)
@@ -34,7 +25,7 @@ def fold_batch_norm(graph: Graph) -> None:
     for layer in nodes_of(graph, compute.conv, compute.linear):
         x, weight, bias, epilogue, *rest = arguments(layer)
         norm = sole_user(layer)
-        if not (norm and norm.target is compute.rows and norm.args[0] is _SCALE_AND_SHIFT and epilogue is SUM):
+        if not (norm and norm.target is compute.map_reduce and norm.args[0] is _SCALE_AND_SHIFT and epilogue is SUM):
             continue
         source, scale, shift = arguments(norm)[1]
         if not (source is layer and is_constant(weight) and is_constant(bias)):

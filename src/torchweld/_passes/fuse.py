@@ -10,8 +10,8 @@ from torch.fx import Graph, Node
 
 from .._codegen.formula import REDUCTIONS, Formula, operand
 from .._codegen.primitives import cost_of
-from .._fused import compute
-from .._fused.graph import (
+from .._ir import compute
+from .._ir.graph import (
     Level,
     Sizes,
     add_node,
@@ -34,7 +34,7 @@ _MOST_OPERANDS = 16
 _CHEAP = 8  # instructions that may as well be repeated in each pass over a row
 
 
-class _Rows(NamedTuple):
+class _MapReduce(NamedTuple):
     formula: Formula
     operands: Sequence[Node]
     shape: Sizes
@@ -50,11 +50,11 @@ class _Rows(NamedTuple):
         return any(self.operands[position] is node for position in self.tables)
 
 
-def _inline(outer: _Rows, inner_node: Node, inner: _Rows, reserved: int = 0) -> tuple[Formula, list[Node]]:
+def _inline(outer: _MapReduce, inner_node: Node, inner: _MapReduce, reserved: int = 0) -> tuple[Formula, list[Node]]:
     """Puts `inner` where `outer` reads `inner_node`. The first `reserved` operands of `inner` keep their places."""
     places: dict[tuple[Node, bool], int] = {}
 
-    def moved(rows: _Rows, position: int) -> Formula:
+    def moved(rows: _MapReduce, position: int) -> Formula:
         node = rows.operands[position]
         return operand(places.setdefault((node, position in rows.tables), reserved + len(places)), dtype_of(node))
 
@@ -67,11 +67,11 @@ def _fits(formula: Formula, operands: Sequence[Node]) -> bool:
     return len(formula.terms) <= _MOST_TERMS and len(operands) <= _MOST_OPERANDS
 
 
-def _join_elementwise(outer: _Rows, inner: _Rows) -> _Rows | None:
+def _join_elementwise(outer: _MapReduce, inner: _MapReduce) -> _MapReduce | None:
     return outer if not outer.axes and not inner.axes and inner.shape == outer.shape else None
 
 
-def _join_around_reduction(outer: _Rows, inner: _Rows) -> _Rows | None:
+def _join_around_reduction(outer: _MapReduce, inner: _MapReduce) -> _MapReduce | None:
     """The shape and axes over which both can run as one, if there are any."""
     if inner.axes and outer.axes:
         same = (inner.shape, inner.axes) == (outer.shape, outer.axes)
@@ -89,13 +89,17 @@ def _join_around_reduction(outer: _Rows, inner: _Rows) -> _Rows | None:
     return outer if inner.shape == collapsed or (inner.shape == outer.shape and affordable) else None
 
 
-def _fuse_rows(graph: Graph, join: Callable[[_Rows, _Rows], _Rows | None]) -> None:
+def _fuse_map_reduce(graph: Graph, join: Callable[[_MapReduce, _MapReduce], _MapReduce | None]) -> None:
     """Each formula takes in those that only it reads. From the end backwards, so that forks which meet again fuse."""
 
     def absorb(node: Node, source: Node) -> bool:
-        if source.target is not compute.rows or level_of(source) is not Level.RUNTIME or sole_user(source) is not node:
+        if (
+            source.target is not compute.map_reduce
+            or level_of(source) is not Level.RUNTIME
+            or sole_user(source) is not node
+        ):
             return False
-        outer, inner = _Rows(*arguments(node)), _Rows(*arguments(source))
+        outer, inner = _MapReduce(*arguments(node)), _MapReduce(*arguments(source))
         joined = None if outer.reads_as_table(source) else join(outer, inner)
         if joined is None:
             return False
@@ -110,41 +114,43 @@ def _fuse_rows(graph: Graph, join: Callable[[_Rows, _Rows], _Rows | None]) -> No
     changed = True
     while changed:
         changed = False
-        for node in reversed(nodes_of(graph, compute.rows)):
+        for node in reversed(nodes_of(graph, compute.map_reduce)):
             while any(absorb(node, source) for source in node.all_input_nodes):
                 changed = True
 
 
 def repeat_widenings(graph: Graph) -> None:
     """Each reader of a cheap function of one mask computes it anew, so that only the mask is ever stored."""
-    for node in reversed(nodes_of(graph, compute.rows)):
-        rows = _Rows(*arguments(node))
+    for node in reversed(nodes_of(graph, compute.map_reduce)):
+        rows = _MapReduce(*arguments(node))
         is_of_a_mask = [dtype_of(source) for source in rows.operands] == [torch.bool] and not rows.axes
         if is_of_a_mask and level_of(node) is Level.RUNTIME and cost_of(rows.formula) <= _CHEAP:
-            for user in [user for user in node.users if user.target is compute.rows][1:]:
+            for user in [user for user in node.users if user.target is compute.map_reduce][1:]:
                 with graph.inserting_before(user):
                     user.replace_input_with(node, graph.node_copy(node))
 
 
 def fuse_elementwise(graph: Graph) -> None:
-    _fuse_rows(graph, _join_elementwise)
+    _fuse_map_reduce(graph, _join_elementwise)
 
 
 def fuse_reductions(graph: Graph) -> None:
-    _fuse_rows(graph, lambda outer, inner: _join_elementwise(outer, inner) or _join_around_reduction(outer, inner))
+    _fuse_map_reduce(
+        graph, lambda outer, inner: _join_elementwise(outer, inner) or _join_around_reduction(outer, inner)
+    )
 
 
 def fuse_epilogues(graph: Graph) -> None:
     """An elementwise chain runs on a contraction's sums while they are still in the cache."""
     for layer in reversed(nodes_of(graph, *compute.CONTRACTIONS)):
         chain = sole_user(layer)
-        if not chain or chain.target is not compute.rows:
+        if not chain or chain.target is not compute.map_reduce:
             continue
-        outer = _Rows(*arguments(chain))
+        outer = _MapReduce(*arguments(chain))
         if outer.axes or outer.tables or outer.shape != shape_of(layer):
             continue
         x, weight, bias, epilogue, operands, *rest = arguments(layer)
-        formula, operands = _inline(outer, layer, _Rows(epilogue, [layer, *operands], outer.shape, (), False), 1)
+        formula, operands = _inline(outer, layer, _MapReduce(epilogue, [layer, *operands], outer.shape, (), False), 1)
         with graph.inserting_before(chain):
             fused = add_node(
                 graph,

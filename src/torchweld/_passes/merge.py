@@ -7,8 +7,8 @@ from collections.abc import Hashable
 
 from torch.fx import Graph, Node
 
-from .._fused import compute, movement
-from .._fused.graph import arguments, dtype_of, is_constant, joined_operators, nodes_of, replace, shape_of
+from .._ir import compute, movement
+from .._ir.graph import arguments, dtype_of, is_constant, joined_operators, nodes_of, replace, shape_of
 from .choices import choice_of
 from .lowering.builder import Builder
 

@@ -11,8 +11,8 @@ import operator
 from torch.fx import Graph, Node
 
 from .._codegen.formula import Formula
-from .._fused import compute, gradients, movement
-from .._fused.graph import arguments, dtype_of
+from .._ir import compute, gradients, movement
+from .._ir.graph import arguments, dtype_of
 
 # These hand the noise on, no larger than a factor makes it. A comparison hands it on to whoever reads its verdict.
 _PASSING_TERMS = frozenset(
@@ -59,7 +59,7 @@ def mark_sensitive_convolutions(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if node.op == "output" or node.target is gradients.pause:
             sensitive.update(each for each in node.all_input_nodes if not dtype_of(each).is_floating_point)
-        elif node.target is compute.rows:
+        elif node.target is compute.map_reduce:
             formula, operands, *_ = arguments(node)
             sensitive.update(operands[at] for at in _sensitive_operands(formula, node in sensitive))
         elif node.target in compute.CONTRACTIONS:

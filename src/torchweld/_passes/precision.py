@@ -12,9 +12,9 @@ from torch.fx import Graph, Node
 
 from .._codegen.dots import has_bf16_dot, int8_dot
 from .._codegen.formula import Formula, apply, operand
-from .._fused import compute, movement
-from .._fused.compute import SUM
-from .._fused.graph import add_node, arguments, dtype_of, erase_unused, is_constant, nodes_of, shape_of, sole_user
+from .._ir import compute, movement
+from .._ir.compute import SUM
+from .._ir.graph import add_node, arguments, dtype_of, erase_unused, is_constant, nodes_of, shape_of, sole_user
 from .._quant import scales
 from .._settings import Settings
 from .choices import choice_of, groups_of

@@ -6,8 +6,8 @@ import torch
 from torch.fx import Graph, Node
 
 from .._codegen.formula import Formula, apply, number, operand
-from .._fused import compute
-from .._fused.graph import arguments, dtype_of, erase_unused, is_constant, nodes_of
+from .._ir import compute
+from .._ir.graph import arguments, dtype_of, erase_unused, is_constant, nodes_of
 from .lowering.builder import Builder
 
 _F32 = torch.float32

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.fx import Graph
 
-from .._fused.graph import arguments
+from .._ir.graph import arguments
 
 
 def mark_results(graph: Graph) -> None:

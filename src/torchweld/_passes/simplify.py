@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from torch.fx import Graph, Node
 
 from .._capture.raising import may_raise
-from .._fused.graph import frozen, is_constant, is_kept
+from .._ir.graph import frozen, is_constant, is_kept
 
 
 def drop_unused(graph: Graph) -> None:

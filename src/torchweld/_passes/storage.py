@@ -9,13 +9,13 @@ from torch.fx import Graph, Node
 
 from .._codegen.dots import has_bf16_dot
 from .._codegen.formula import operand
-from .._fused import compute, movement
-from .._fused.graph import Level, arguments, dtype_of, leaves, level_of, nodes_of, shape_of, sole_user, spec_of
+from .._ir import compute, movement
+from .._ir.graph import Level, arguments, dtype_of, leaves, level_of, nodes_of, shape_of, sole_user, spec_of
 from .._settings import Settings
 from .choices import choice_of
 
 _BF16, _F32 = torch.bfloat16, torch.float32
-_FORMULA_AT = {compute.rows: 0, compute.linear: 3, compute.conv: 3}
+_FORMULA_AT = {compute.map_reduce: 0, compute.linear: 3, compute.conv: 3}
 
 
 def _pays(settings: Settings) -> bool:
@@ -35,7 +35,7 @@ def _with_views(node: Node) -> list[Node]:
 
 
 def _can_round(node: Node) -> bool:
-    is_allowed = node.target is compute.rows or _is_lowered(node)
+    is_allowed = node.target is compute.map_reduce or _is_lowered(node)
     return is_allowed and node.target in _FORMULA_AT and dtype_of(node) == _F32 and level_of(node) is Level.RUNTIME
 
 

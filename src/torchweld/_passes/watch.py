@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from .._fused import compute
-from .._fused.graph import arguments, dtype_of
+from .._ir import compute
+from .._ir.graph import arguments, dtype_of
 from .._settings import Settings
 from .choices import choice_of
 

@@ -17,7 +17,7 @@ class MinMax:
         self._count = 0
 
     def observe(self, rows: Tensor) -> None:
-        """`rows` has one column for each channel."""
+        """`map_reduce` has one column for each channel."""
         low, high = rows.amin(0), rows.amax(0)
         self.extremes = self._combine(*self.extremes, low, high) if self.extremes else (low, high)
         self._sum, self._count = self._sum + rows.sum(0).double(), self._count + len(rows)

@@ -60,7 +60,7 @@ def flattened(launch: Launch, isa: Isa) -> Launch:
         return launch
     words: list[Any] = []
     pointers: list[int] = []
-    entry = address_of(Entry(launch.kernel, _flatten(launch.args, words, pointers)), isa)
+    entry = address_of(LaunchRoutine(launch.kernel, _flatten(launch.args, words, pointers)), isa)
     buffers = [words[at].buffer for at in pointers]
     for at in pointers:
         words[at] = words[at].offset * words[at].dtype.itemsize
@@ -103,7 +103,7 @@ def _unflatten(layout: Any, words: Iterator[Value], pointer: Callable[[Value, to
 
 
 @dataclass(frozen=True)
-class Entry:
+class LaunchRoutine:
     """The routine that reads a launch's words and runs one task of its kernel."""
 
     kernel: Kernel

@@ -23,6 +23,11 @@ def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
+def address_of_storage(tensor: torch.Tensor) -> int:
+    """Unlike `data_ptr`, it leaves a copy-on-write mark in place."""
+    return tensor.const_data_ptr() - tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
+
+
 def map_pages(nbytes: int) -> torch.Tensor:
     """Zeroed bytes, in huge pages if the system grants them."""
     pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

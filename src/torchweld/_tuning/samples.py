@@ -47,7 +47,7 @@ class Sample(NamedTuple):
 
 
 def _calls_put_off(model: nn.Module) -> int:
-    return sum(forward.gate.put_off for forward in forwards_of(model).values())
+    return sum(forward.strict_mode.put_off for forward in forwards_of(model).values())
 
 
 def copied(tree: Any) -> Any:

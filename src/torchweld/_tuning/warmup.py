@@ -11,18 +11,18 @@ from .._frontend.forward import forwards_of
 from .samples import samples_of
 
 
-def _set_gates(fast: nn.Module, is_strict: bool, is_warming_up: bool = False) -> None:
+def _set_strict_modes(fast: nn.Module, is_strict: bool, is_warming_up: bool = False) -> None:
     for forward in forwards_of(fast).values():
-        forward.gate.is_strict, forward.gate.is_warming_up = is_strict, is_warming_up
+        forward.strict_mode.is_strict, forward.strict_mode.is_warming_up = is_strict, is_warming_up
 
 
 def warm_up(fast: nn.Module, examples: Iterable[Any], strict: bool) -> None:
     samples = list(samples_of(examples, "warmup", "Reading examples"))
-    was_strict = any(forward.gate.is_strict for forward in forwards_of(fast).values())
+    was_strict = any(forward.strict_mode.is_strict for forward in forwards_of(fast).values())
     try:
         # The second round finds the fallbacks now, and not at the first request.
         for is_strict in (False, True) if strict else (False,):
-            _set_gates(fast, is_strict, is_warming_up=not is_strict)
+            _set_strict_modes(fast, is_strict, is_warming_up=not is_strict)
             for index, sample in enumerate(samples):
                 try:
                     sample.run(fast)
@@ -30,6 +30,6 @@ def warm_up(fast: nn.Module, examples: Iterable[Any], strict: bool) -> None:
                     error.add_note(f"This was warmup batch {index}. A tuple or a list is passed as arguments.")
                     raise
     except BaseException:
-        _set_gates(fast, was_strict)
+        _set_strict_modes(fast, was_strict)
         raise
-    _set_gates(fast, strict)
+    _set_strict_modes(fast, strict)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 import torchweld
-from torchweld._artifact.calls import with_slots
-from torchweld._artifact.decoding import SavedTrace
+from torchweld._serialize.format.calls import with_slots
+from torchweld._serialize.format.decoding import SavedTrace
 from torchweld.cli._errors import InputError
 from torchweld.cli._workload import Workload
 

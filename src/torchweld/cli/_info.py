@@ -14,9 +14,10 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from torchweld._artifact import container, packed
 from torchweld._codegen import cache
 from torchweld._codegen.isa import ISAS, select_isa
+from torchweld._serialize import packed
+from torchweld._serialize.format import container
 from torchweld.cli._errors import InputError
 
 _PACKAGES = ("torchweld", "torch", "llvmlite", "safetensors")

@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from importlib import metadata
 
 from torchweld import ModelFileError
-from torchweld._artifact.document import PRECISIONS
+from torchweld._serialize.format.document import PRECISIONS
 from torchweld.cli import _commands, _info, _terminal
 from torchweld.cli._errors import InputError, WrongAnswerError
 

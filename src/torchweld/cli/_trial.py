@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import torchweld
-from torchweld._artifact.document import PRECISIONS
+from torchweld._serialize.format.document import PRECISIONS
 from torchweld.cli import _measure, _sources, _terminal
 from torchweld.cli._errors import InputError, blame_file, blame_input
 from torchweld.cli._workload import Workload

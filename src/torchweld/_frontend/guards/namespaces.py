@@ -129,7 +129,7 @@ class Namespaces:
         if not namespace.has_attributes or namespace.route.in_library:
             return False
         module = str((owner if isinstance(owner, type) else type(owner)).__module__)
-        if module == "logging":  # whose use is an obstacle anyway
+        if module == "logging":  # whose use is a reason anyway
             return False
         # The methods of these read attributes unwatched.
         return self.is_reflective or type(owner) is types.SimpleNamespace or module.partition(".")[0] == "numpy"

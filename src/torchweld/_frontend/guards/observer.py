@@ -39,7 +39,7 @@ def structure_of(module: nn.Module) -> Reads:
     return reads
 
 
-def _obstacle_in_call(frame: types.FrameType) -> Uncapturable | None:
+def _reason_in_call(frame: types.FrameType) -> Uncapturable | None:
     module, name, caller = module_of(frame), frame.f_code.co_name, frame.f_back
     if (module, name) == ("torch._dynamo.eval_frame", "compile_wrapper") or module.startswith(
         "torch._higher_order_ops"
@@ -62,15 +62,15 @@ def _may_be_tensor(frame: types.FrameType, chain: Sequence[str]) -> bool:
 
 
 class Observer:
-    def __init__(self, module: nn.Module, on_obstacle: Callable[[], None]) -> None:
+    def __init__(self, module: nn.Module, on_reason: Callable[[], None]) -> None:
         self.reads = structure_of(module)
-        self.obstacle: Uncapturable | None = None  # at which the watching stopped
+        self.reason: Uncapturable | None = None  # at which the watching stopped
         # These four are of the user's own code.
         self.path = Path()
         self.user_reads: set[str] = set()  # the names of attributes
         self.user_globals: dict[int, dict[str, Any]] = {}  # where it calls isinstance
         self.catches_errors = False
-        self._on_obstacle = on_obstacle
+        self._on_reason = on_reason
         self._steppers: dict[tuple[int, bool], Callable[..., Any]] = {}
         self._taken: set[tuple[Block, bool]] = set()
         self._codes: list[types.CodeType] = []  # kept, since their ids are keys
@@ -84,10 +84,10 @@ class Observer:
         self._attempt(None, self.reads.add_root, nn.Parameter, "Parameter", False)  # for patches to tensors' methods
         for argument in arguments:
             self._attempt(None, self.reads.add_root, argument, "an argument", False)
-        with self._ignoring_collections(), traced_by(None if self.obstacle else self._on_call):
+        with self._ignoring_collections(), traced_by(None if self.reason else self._on_call):
             yield
-            if self.obstacle is None and sys.gettrace() != self._on_call:
-                self.obstacle = NeedsPython("a debugger or another tracer took over during forward")
+            if self.reason is None and sys.gettrace() != self._on_call:
+                self.reason = NeedsPython("a debugger or another tracer took over during forward")
         for name, by_user in self._imports:
             if by_user and name not in sys.modules:  # an optional import, which failed
                 self.reads.watch_key(sys.modules, name, "sys.modules")
@@ -114,22 +114,22 @@ class Observer:
         """An error here must not reach the model's code."""
         try:
             step(*args)
-        except Uncapturable as obstacle:
-            self._stop(frame, obstacle)
+        except Uncapturable as reason:
+            self._stop(frame, reason)
         except Exception as error:
             self._stop(frame, NeedsPython(f"forward's state cannot be read ({error!r})"))
 
-    def _stop(self, frame: types.FrameType | None, obstacle: Uncapturable) -> None:
-        self.obstacle = type(obstacle)(f"{obstacle}, in {place_of(frame)}" if frame else str(obstacle))
+    def _stop(self, frame: types.FrameType | None, reason: Uncapturable) -> None:
+        self.reason = type(reason)(f"{reason}, in {place_of(frame)}" if frame else str(reason))
         if sys.gettrace() == self._on_call:
             sys.settrace(None)
-        self._on_obstacle()
+        self._on_reason()
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         if self._is_apart or self._is_collecting:
             return None
-        if obstacle := _obstacle_in_call(frame):
-            return self._stop(frame.f_back, obstacle)
+        if reason := _reason_in_call(frame):
+            return self._stop(frame.f_back, reason)
         code = code_of(frame)
         if code is Code.APART or (module_of(frame), frame.f_code.co_name) in known.IGNORED_FUNCTIONS:
             self._is_apart, frame.f_trace_lines = True, False
@@ -154,7 +154,7 @@ class Observer:
             raise NeedsPython("forward calls a closure that it reaches in a way that no guard can follow")
 
     def _on_block(self, frame: types.FrameType, block: Block, by_user: bool) -> None:
-        if self.obstacle is None and (self._imports or (block, by_user) not in self._taken):
+        if self.reason is None and (self._imports or (block, by_user) not in self._taken):
             self._attempt(frame, self._take, frame, block, by_user)
 
     def _take(self, frame: types.FrameType, block: Block, by_user: bool) -> None:

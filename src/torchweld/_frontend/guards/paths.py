@@ -1,6 +1,6 @@
 """Checks that a trace takes the branches of the user's code that eager took.
 
-Stand-ins can be told from real tensors and sizes, as by `type(x)`, and no guard on sizes records that.
+Fake tensors can be told from real tensors and sizes, as by `type(x)`, and no guard on sizes records that.
 """
 
 from __future__ import annotations

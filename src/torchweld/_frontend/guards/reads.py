@@ -22,8 +22,8 @@ from torch import nn
 
 from ..._capture.errors import NeedsPython
 from ..._capture.patches import ABSENT
+from ..._training.versions import version_of
 from .. import hooks
-from ..versions import version_of
 from . import known
 from .namespaces import Namespaces, Route
 from .state import StateGuard
@@ -101,7 +101,7 @@ class Reads:
             self._watches[id(tensor), name] = attribute(f"a tensor's {name}", tensor, name)
 
     def watch_form(self, tensor: torch.Tensor) -> None:
-        """For one that has no stand-in until an operator takes it."""
+        """For one that has no fake tensor until an operator takes it."""
 
         def form() -> Hashable:
             return tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_nested or tensor.shape

@@ -23,6 +23,7 @@ import torch
 import xxhash
 
 from ..._runtime import pages
+from ..._runtime.memory import address_of_storage
 from ..._runtime.pages import PAGE, Mapping, Mappings, Watched
 
 _SMALL = 4 * PAGE
@@ -33,11 +34,6 @@ class Method(enum.Enum):
     PAGES = enum.auto()
     MARK = enum.auto()
     CHECKSUM = enum.auto()
-
-
-def address_of_storage(tensor: torch.Tensor) -> int:
-    """Unlike `data_ptr`, it leaves a mark in place."""
-    return tensor.const_data_ptr() - tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
 
 
 class MappedFile:

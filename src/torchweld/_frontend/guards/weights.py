@@ -10,10 +10,11 @@ import torch
 
 from ..._capture import adapters
 from ..._runtime.forks import new_lock
+from ..._runtime.memory import address_of_storage
 from ..._runtime.pages import Mappings, fault_count, is_written, merged
 from ..._runtime.tripwire import Copies
 from . import tripwires
-from .storages import Contents, Method, address_of_storage, contents_of
+from .storages import Contents, Method, contents_of
 
 _lock = functools.cache(new_lock)
 # It moves before any storage is watched anew, which wipes out the signs of a write for all who share the storage.

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from ..._codegen.formula import DTYPES
-from ..._fused.graph import Level, Spec, add_node, dtype_of, leaves, level_of, shape_of, spec_of
+from ..._ir.graph import Level, Spec, add_node, dtype_of, leaves, level_of, shape_of, spec_of
 
 # These register the rules.
 from . import elementwise, gradients, indexing, layers, norms, reductions, resampling, views  # noqa: F401

@@ -10,8 +10,8 @@ import torch
 from torch.fx import Graph, Node
 
 from ..._codegen.formula import DTYPES, HALF_DTYPES, Formula, operand
-from ..._fused import compute, movement
-from ..._fused.graph import Level, Size, Spec, add_node, arguments, dtype_of, level_of, plain, shape_of, spec_of
+from ..._ir import compute, movement
+from ..._ir.graph import Level, Size, Spec, add_node, arguments, dtype_of, level_of, plain, shape_of, spec_of
 
 Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)
@@ -125,7 +125,7 @@ class Builder:
         numbers = self.add(torch.ops.aten.arange.default, size, shape=(size,), dtype=torch.int64)
         return self.reshape(numbers, (size, *[1] * trailing))
 
-    def rows(
+    def map_reduce(
         self,
         formula: Formula,
         operands: Sequence[Node],
@@ -135,7 +135,7 @@ class Builder:
     ) -> Node:
         result = [1 if collapse and axis in axes else size for axis, size in enumerate(shape)]
         args = (formula, list(operands), tuple(map(plain, shape)), tuple(axes), collapse)
-        return self.add(compute.rows, *args, shape=result, dtype=formula.dtype)
+        return self.add(compute.map_reduce, *args, shape=result, dtype=formula.dtype)
 
     def map(
         self,
@@ -162,7 +162,9 @@ class Builder:
             return operand(operands.index(value), dtype_of(value)).to(working)
 
         formula = function(*map(term, inputs)).to(dtype)
-        return self.rows(formula, operands, broadcast_shape([shape_of(node) for node in operands]), axes, collapse)
+        return self.map_reduce(
+            formula, operands, broadcast_shape([shape_of(node) for node in operands]), axes, collapse
+        )
 
     def cast(self, x: Node, dtype: torch.dtype) -> Node:
         return x if dtype_of(x) == dtype else self.map(lambda value: value, x, dtype=dtype, working=dtype)

@@ -13,10 +13,10 @@ import torch
 from torch.fx import Node
 
 from ..._codegen.formula import HALF_DTYPES, Formula, Term, apply, select
-from ..._fused.graph import dtype_of
+from ..._ir.graph import dtype_of
 from .builder import Builder, Declined, lowers, working_dtype
 from .division import as_formulas, divide, fmod, remainder
-from .rehearsal import rehearse, stand_in
+from .dry_run import dry_run, miniature
 
 aten = torch.ops.aten
 _ROUND_THEIR_NUMBERS = (aten.add, aten.sub, aten.rsub)  # to half, beside a half tensor
@@ -156,7 +156,7 @@ def _arithmetic(function: Callable[..., Formula], b: Builder, *args: Any, **kwar
     def with_keywords(*terms: Any) -> Formula:
         return function(*terms[: len(args)], **dict(zip(kwargs, terms[len(args) :])))
 
-    rehearse(b, *args, **kwargs)
+    dry_run(b, *args, **kwargs)
     if b.result.dtype in HALF_DTYPES:
         packet = b.operator.overloadpacket
         if packet in (aten.remainder, aten.fmod, aten.floor_divide) or kwargs.get("rounding_mode"):
@@ -167,8 +167,8 @@ def _arithmetic(function: Callable[..., Formula], b: Builder, *args: Any, **kwar
 
 
 def _predicate(function: Callable[..., Formula], b: Builder, x: Node, *other: Any) -> Node:
-    rehearse(b, x, *other)
-    common = torch.result_type(stand_in(x), stand_in(other[0])) if other else dtype_of(x)
+    dry_run(b, x, *other)
+    common = torch.result_type(miniature(x), miniature(other[0])) if other else dtype_of(x)
     if common == torch.float64:
         raise Declined(f"no kernel for {common}")
     working = working_dtype(common)
@@ -194,7 +194,7 @@ def where(b: Builder, condition: Node, if_true: Any, if_false: Any) -> Node:
 
 @lowers(aten.masked_fill)
 def masked_fill(b: Builder, x: Node, mask: Node, value: Any) -> Node:
-    rehearse(b, x, mask, value)
+    dry_run(b, x, mask, value)
     return where(b, mask, value if isinstance(value, Node) else b.scalar(value, b.result.dtype), x)
 
 

@@ -11,9 +11,9 @@ import torch
 from torch.fx import Node
 
 from ..._codegen.formula import Formula, apply
-from ..._fused import compute, gradients
-from ..._fused.compute import SUM, ConvGeometry, PoolGeometry
-from ..._fused.graph import Level, Size, Spec, dtype_of, plain, shape_of
+from ..._ir import compute, gradients
+from ..._ir.compute import SUM, ConvGeometry, PoolGeometry
+from ..._ir.graph import Level, Size, Spec, dtype_of, plain, shape_of
 from .builder import Builder, Declined, lowers
 from .layers import per_axis, require_float, swap_channels
 from .norms import per_channel
@@ -163,17 +163,17 @@ def pause(b: Builder, handed: Sequence[Node], layouts: Any, views: Any) -> Node:
     return node
 
 
-def _coin_flips(b: Builder, spec: Spec, chance: Any) -> Node:
+def _bernoulli(b: Builder, spec: Spec, chance: Any) -> Node:
     if not isinstance(chance, (int, float)) or not 0 <= chance <= 1:
         raise Declined("the chance is not a number from 0 to 1")
-    flips = b.add(gradients.coin_flips, spec.shape, spec.strides, chance, shape=spec.shape, dtype=torch.bool)
+    flips = b.add(gradients.bernoulli, spec.shape, spec.strides, chance, shape=spec.shape, dtype=torch.bool)
     flips.meta.update(spec=spec._replace(dtype=torch.bool), level=Level.RUNTIME, has_effect=True)
     return flips
 
 
 @lowers(aten.bernoulli.p, effects=True)
 def bernoulli(b: Builder, _: Node, chance: float, generator: None = None) -> Node:
-    return b.cast(_coin_flips(b, b.result, chance), b.result.dtype)
+    return b.cast(_bernoulli(b, b.result, chance), b.result.dtype)
 
 
 @lowers(aten.native_dropout.default, effects=True)
@@ -183,7 +183,7 @@ def dropout(b: Builder, x: Node, chance: float, training: bool | None) -> list[N
         raise Declined("drops nothing")
     if chance == 1:  # eager draws nothing then
         return [b.map(lambda x: x * 0, x), b.expand(b.scalar(False, torch.bool), b.result.shape)]
-    kept = _coin_flips(b, b.results[1], 1 - chance)
+    kept = _bernoulli(b, b.results[1], 1 - chance)
     return [scale_kept(b, x, kept, 1 / (1 - chance)), kept]
 
 

@@ -9,10 +9,10 @@ import torch
 from torch.fx import Node
 
 from ..._codegen.formula import Formula, operand
-from ..._fused import movement
-from ..._fused.graph import Size, dtype_of, shape_of
+from ..._ir import movement
+from ..._ir.graph import Size, dtype_of, shape_of
 from .builder import Builder, Declined, broadcast_shape, lowers, positive_axes
-from .rehearsal import rehearse
+from .dry_run import dry_run
 
 aten = torch.ops.aten
 
@@ -27,7 +27,7 @@ def _take(
     table = b.reshape(b.permute(source, order), [*(shape_of(source)[axis] for axis in axes), *rest])
     terms = tuple(operand(position, dtype_of(index)) for position, index in enumerate(indices, 1))
     shape = broadcast_shape([rest, *map(shape_of, indices)])
-    return b.rows(Formula("take", dtype_of(source), terms, (0, wraps)), [table, *indices], shape)
+    return b.map_reduce(Formula("take", dtype_of(source), terms, (0, wraps)), [table, *indices], shape)
 
 
 def _index(b: Builder, x: Node, indices: Sequence[Node | None], wraps: bool) -> Node:
@@ -92,6 +92,6 @@ def pad(b: Builder, x: Node, amounts: Sequence[Size], value: float = 0) -> Node:
     amounts = [*amounts, *[0] * (2 * len(shape_of(x)) - len(amounts))]
     if all(amount == 0 for amount in amounts):
         return x
-    rehearse(b, x, (1, 0), value)
+    dry_run(b, x, (1, 0), value)
     value = bool(value) if b.result.dtype == torch.bool and isinstance(value, float) else value
     return b.add_result(movement.pad, x, tuple(amounts[-2::-2]), tuple(amounts[::-2]), value)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..._fused import compute, movement
-from ..._fused.compute import SUM, ConvGeometry, PoolGeometry
-from ..._fused.graph import Size, dtype_of, shape_of
+from ..._ir import compute, movement
+from ..._ir.compute import SUM, ConvGeometry, PoolGeometry
+from ..._ir.graph import Size, dtype_of, shape_of
 from .builder import Builder, Declined, lowers
 
 aten = torch.ops.aten

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from ..._codegen.formula import Formula, apply
-from ..._fused.graph import Size, dtype_of, shape_of
+from ..._ir.graph import Size, dtype_of, shape_of
 from .builder import Builder, Declined, lowers
 
 aten = torch.ops.aten

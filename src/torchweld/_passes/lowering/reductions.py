@@ -11,9 +11,9 @@ import torch
 from torch.fx import Node
 
 from ..._codegen.formula import Formula, apply, operand, select
-from ..._fused.graph import Size, dtype_of, shape_of
+from ..._ir.graph import Size, dtype_of, shape_of
 from .builder import Builder, Declined, lowers, positive_axes, working_dtype
-from .rehearsal import rehearse
+from .dry_run import dry_run
 
 aten = torch.ops.aten
 _WIDE = torch.float64
@@ -41,14 +41,14 @@ def _logical(kind: str, b: Builder, x: Node, axes: Any = None, keepdim: bool = F
 
 def _place_of(kind: str, b: Builder, x: Node, axis: int | None = None, keepdim: bool = False) -> Node:
     """The first place of the extreme, or of a NaN."""
-    rehearse(b, x, axis)
+    dry_run(b, x, axis)
     if axis is None:
         x, axis = b.reshape(x, (math.prod(shape_of(x)),)), 0
     (axis,), shape = _axes(axis, x), shape_of(x)
     value, place = operand(0, dtype_of(x)).to(working_dtype(dtype_of(x))), operand(1, torch.int64)
     formula = apply("amin", select(value.eq(apply(kind, value)) | value.ne(value), place, 1 << 62))
     places = b.counting(shape[axis], trailing=len(shape) - 1 - axis)
-    return b.reshape(b.rows(formula, [x, places], shape, (axis,), collapse=True), b.result.shape)
+    return b.reshape(b.map_reduce(formula, [x, places], shape, (axis,), collapse=True), b.result.shape)
 
 
 def _extreme_and_place(kind: str, b: Builder, x: Node, axis: int, keepdim: bool = False) -> list[Node]:
@@ -125,13 +125,13 @@ def _softmax(x: Formula) -> Formula:
 
 @lowers(aten._softmax)
 def softmax(b: Builder, x: Node, axis: int, half_to_float: bool) -> Node:
-    rehearse(b, x, axis, half_to_float)
+    dry_run(b, x, axis, half_to_float)
     return b.map(_softmax, x, axes=_axes(axis, x))
 
 
 @lowers(aten._safe_softmax)
 def safe_softmax(b: Builder, x: Node, axis: int, dtype: Any = None) -> Node:
-    rehearse(b, x, axis, dtype)
+    dry_run(b, x, axis, dtype)
     return b.map(lambda v: select(apply("amax", v).eq(-math.inf), 0, _softmax(v)), x, axes=_axes(axis, x))
 
 
@@ -141,5 +141,5 @@ def log_softmax(b: Builder, x: Node, axis: int, half_to_float: bool) -> Node:
         shifted = value - apply("amax", value)
         return shifted - apply("log", apply("sum", apply("exp", shifted)))
 
-    rehearse(b, x, axis, half_to_float)
+    dry_run(b, x, axis, half_to_float)
     return b.map(formula, x, axes=_axes(axis, x))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..._codegen.formula import Formula
-from ..._fused.graph import Size, dtype_of, shape_of
+from ..._ir.graph import Size, dtype_of, shape_of
 from .builder import Builder, Declined, lowers
 from .indexing import index
 

@@ -10,8 +10,8 @@ import torch
 from torch.fx import Node
 
 from ..._codegen.formula import DTYPES
-from ..._fused import compute, movement
-from ..._fused.graph import Level, Size, arguments, dtype_of, level_of, shape_of
+from ..._ir import compute, movement
+from ..._ir.graph import Level, Size, arguments, dtype_of, level_of, shape_of
 from .builder import Builder, Declined, lowers
 
 aten = torch.ops.aten

@@ -1,0 +1,104 @@
+"""Linear layers and matrix products on generated kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Node
+
+from ..._codegen.dots import Dot
+from ..._codegen.formula import Formula, operand
+from ..._ir.compute import SUM
+from ..._ir.graph import is_constant
+from ..._kernels.contraction import Filters, launch_contraction
+from ..._kernels.weight_grad import launch_weight_grad
+from ..._runtime.views import ShapeMismatch, View, dense_strides
+from ..planner import Planner, axis_last
+from . import filters
+from .filters import Layer
+
+
+def bound_epilogue(
+    planner: Planner, formula: Formula, operands: Sequence[Node], bias: Node | None, trailing_axes: int = 0
+) -> tuple[Formula, list[View]]:
+    """A bias that is known only at run time is added here."""
+    views = [planner.view(source) for source in operands]
+    if bias is not None and not is_constant(bias):
+        vector = planner.view(bias)
+        views.append(vector.restride((*vector.shape, *[1] * trailing_axes), (*vector.strides, *[0] * trailing_axes)))
+        formula = formula.substitute({0: SUM + operand(len(views), vector.dtype).to(torch.float32)})
+    return formula, views
+
+
+def readable(planner: Planner, source: View, axis: int, dot: Dot) -> View:
+    """The source as the tile reads it: channels contiguous, in whole lanes."""
+    source = planner.innermost(source, axis, dot.source)
+    if dot.source == torch.uint8:
+        # The last lane may reach past the end. Its weights are zero there, but the memory must be ours.
+        if not source.buffer.in_arena:
+            source = planner.copy(source, dense_strides(source.shape, axis_last(len(source.shape), axis)))
+        source.buffer.nbytes += dot.group
+    return source
+
+
+def multiply(
+    planner: Planner, source: View, weights: Filters, formula: Formula, operands: Sequence[View], result: View
+) -> None:
+    groups, _, _, lanes, _ = weights.panels.shape
+    if source.shape[:-1] != result.shape[:-1] or (source.shape[0], -(-source.shape[-1] // weights.dot.group)) != (
+        groups,
+        lanes,
+    ):
+        raise ShapeMismatch(f"{source.shape} times the weights does not give {result.shape}")
+    source = readable(planner, source, -1, weights.dot)
+    planner.steps.append(launch_contraction(planner.machine, source, (), source, weights, formula, operands, result))
+
+
+def _sums_down_columns(source: View, factor: View, formula: Formula) -> bool:
+    """Whether a product is like a weight's gradient: both sides are stored with the summed axis outside."""
+    is_transposed = not source.is_contiguous_along(-1) and source.strides[-2:-1] == (1,)
+    return formula is SUM and source.dtype == torch.float32 and is_transposed and factor.is_contiguous_along(-1)
+
+
+def _weight_grad(planner: Planner, source: View, factor: View, result: View) -> None:
+    groups, rows, depth = source.shape
+    if factor.shape[:2] != (groups, depth) or result.shape != (groups, rows, factor.shape[2]):
+        raise ShapeMismatch(f"{source.shape} times {factor.shape} does not give {result.shape}")
+    target = result.restride((groups, rows, 1, result.shape[2]), (*result.strides[:2], 0, 1))
+    planner.steps += launch_weight_grad(planner.machine, source.permute((0, 2, 1)), (), source, factor, target)
+
+
+def plan_linear(
+    planner: Planner,
+    node: Node,
+    x: Node,
+    weight: Node,
+    bias: Node | None,
+    epilogue: Formula,
+    operands: Sequence[Node],
+    zero_point: int = 0,
+) -> View:
+    source, result = planner.view(x), planner.new(node)
+    grouped_source, grouped_result = (view.expand((1, *view.shape)) for view in (source, result))
+    if not is_constant(weight) and bias is None and len(source.shape) == 2:
+        factor = planner.view(weight).permute((1, 0))
+        if _sums_down_columns(source, factor, epilogue):
+            _weight_grad(planner, grouped_source, factor.expand((1, *factor.shape)), grouped_result)
+            return result
+    layer = Layer(weight, bias if is_constant(bias) else None, 1, zero_point)
+    weights = filters.packed(planner, layer, filters.choose_dot(planner, layer, source.dtype, source.shape[-1]))
+    multiply(planner, grouped_source, weights, *bound_epilogue(planner, epilogue, operands, bias), grouped_result)
+    return result
+
+
+def plan_matmul(
+    planner: Planner, node: Node, a: Node, b: Node, bias: None, epilogue: Formula, operands: Sequence[Node]
+) -> View:
+    source, factor, result, planner.precision = planner.view(a), planner.view(b), planner.new(node), "fp32"
+    if _sums_down_columns(source, factor, epilogue):
+        _weight_grad(planner, source, factor, result)
+    else:
+        weights = filters.packed_now(planner, factor)
+        multiply(planner, source, weights, *bound_epilogue(planner, epilogue, operands, None), result)
+    return result

@@ -1,0 +1,177 @@
+"""Linear and convolution layers on the oneDNN that torch bundles. It is the way to AMX."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from .._codegen.formula import Formula, apply, operand
+from .._ir import compute
+from .._ir.compute import SUM, ConvGeometry
+from .._ir.graph import arguments, dtype_of, is_constant
+from .._kernels.map_reduce import launch_map_reduce
+from .._passes.lowering.elementwise import gelu
+from .._runtime.views import View, dense_strides
+from .aten import conform
+from .planner import Planner, axis_last, precision_name
+
+mkldnn, quantized = torch.ops.mkldnn, torch.ops.onednn
+_DTYPES = torch.float32, torch.bfloat16, torch.int8
+
+
+class _PostOp(NamedTuple):
+    name: str = "none"
+    algorithm: str = ""
+
+
+# oneDNN's ReLU and clamps turn NaN into a number, so they are left to the generated epilogue.
+_POST_OPS: dict[_PostOp, Callable[[Formula], Formula]] = {
+    _PostOp("gelu", "none"): gelu,
+    _PostOp("gelu", "tanh"): lambda x: gelu(x, "tanh"),
+    _PostOp("swish"): lambda x: x * apply("sigmoid", x),
+    _PostOp("tanh"): lambda x: apply("tanh", x),
+}
+
+
+def _without(formula: Formula, part: Formula) -> Formula | None:
+    """The formula with the sum in the place of `part`, if it reads the sum in no other way."""
+    hole = operand(-1, part.dtype)
+    rest = formula.fold(lambda term, args: Formula(term.op, term.dtype, tuple(args), term.detail), {part: hole})
+    return None if SUM in rest.terms or hole not in rest.terms else rest.substitute({-1: SUM})
+
+
+class OneDnn:
+    NAME = "onednn"
+
+    def __init__(self, takes_fp32: bool) -> None:
+        self._takes_fp32 = takes_fp32
+
+    def decline(self, planner: Planner, node: Node) -> str | None:
+        if node.target not in (compute.linear, compute.conv) or not torch.backends.mkldnn.is_available():
+            return "not a layer that oneDNN has"
+        x, weight, bias, *_ = arguments(node)
+        if not (is_constant(weight) and is_constant(bias)):
+            return "the weight is not constant"
+        if 0 in planner.shape(node) or 0 in planner.shape(x):
+            return "a tensor is empty"
+        dtype = dtype_of(weight)
+        if dtype not in _DTYPES or (dtype == torch.float32 and not self._takes_fp32):
+            return f"not used for {dtype}"
+        if dtype == torch.bfloat16 and not mkldnn._is_mkldnn_bf16_supported():
+            return "oneDNN has no bf16 on this CPU"
+        if node.target is compute.conv:
+            geometry = planner.sizes.within(arguments(node)[5])
+            if geometry.transposed or geometry.before != geometry.after:
+                return "the convolution is transposed or unevenly padded"
+        return None
+
+    def plan(self, planner: Planner, node: Node) -> View:
+        x, weight, bias, epilogue, operands, *rest = planner.sizes.within(node.args)
+        dtype, shape = dtype_of(weight), planner.shape(node)
+        planner.precision = precision_name(dtype)
+        order = axis_last(len(shape), 1) if rest else None
+        source = planner.view(x)
+        source = planner.laid_out(source, dense_strides(source.shape, order), None if dtype == torch.int8 else dtype)
+        if dtype == torch.int8:
+            layer, epilogue = _int8_layer(planner, node, epilogue, operands, *rest)
+        else:
+            layer, epilogue = _float_layer(planner, weight, bias, epilogue, *rest)
+        sums = planner.external(torch.float32 if dtype == torch.int8 else dtype, shape, dense_strides(shape, order))
+        planner.call(lambda tensor: [conform(layer(tensor), sums)], [source], [sums.buffer])
+        if epilogue is SUM.to(sums.dtype):
+            return sums
+        formula = epilogue.substitute({0: operand(0, sums.dtype).to(torch.float32)})
+        result = planner.new(node, order)
+        planner.steps += launch_map_reduce(planner.machine, formula, [sums, *map(planner.view, operands)], result)
+        return result
+
+
+def _split_post_op(epilogue: Formula, allowed: Sequence[str]) -> tuple[_PostOp, Formula]:
+    for post_op, function in _POST_OPS.items():
+        if post_op.name in allowed and (rest := _without(epilogue, function(SUM))):
+            return post_op, rest
+    return _PostOp(), epilogue
+
+
+def _planar(geometry: ConvGeometry) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor], list[Any]]:
+    """How tensors go in and out, and (stride, padding, dilation). oneDNN's 1-D convolution is a 2-D one of one row."""
+    settings = geometry.stride, geometry.before, geometry.dilation
+    if len(geometry.stride) > 1:
+        return lambda x: x, lambda y: y, [list(each) for each in settings]
+    return lambda x: x.unsqueeze(2), lambda y: y.squeeze(2), [[one, *each] for one, each in zip((1, 0, 1), settings)]
+
+
+def _float_layer(
+    planner: Planner, weight: Node, bias: Node | None, epilogue: Formula, geometry: ConvGeometry | None = None
+) -> tuple[Callable[[Tensor], Tensor], Formula]:
+    (name, algorithm), epilogue = _split_post_op(epilogue, ("gelu", "swish", "tanh"))
+    dtype = dtype_of(weight)
+    shift = bias and planner.constants.get(bias, ("dense", dtype), lambda value: value.to(dtype).contiguous())
+    if geometry is None:
+        packed = planner.constants.get(
+            weight, "onednn", lambda value: mkldnn._reorder_linear_weight(value.contiguous())
+        )
+
+        def linear(x: Tensor) -> Tensor:
+            y = mkldnn._linear_pointwise(x.reshape(-1, x.shape[-1]), packed, shift, name, [], algorithm)
+            return y.view(*x.shape[:-1], -1)
+
+        return linear, epilogue
+    into, out_of, (stride, padding, dilation) = _planar(geometry)
+    settings = padding, stride, dilation, geometry.groups
+    filters = planner.constants.get(
+        weight,
+        ("onednn", geometry),
+        lambda value: mkldnn._reorder_convolution_weight(into(value).contiguous(), *settings),
+    )
+    return lambda x: out_of(
+        mkldnn._convolution_pointwise(into(x), filters, shift, *settings, name, [], algorithm)
+    ), epilogue
+
+
+def _int8_layer(
+    planner: Planner, node: Node, epilogue: Formula, operands: Sequence[Node], geometry: ConvGeometry | None = None
+) -> tuple[Callable[[Tensor], Tensor], Formula]:
+    weight, zero_point, columns = (
+        arguments(node)[1],
+        cast(int, node.kwargs["zero_point"]),
+        planner.shape(arguments(node)[1])[0],
+    )
+    units, shift, post_op = torch.ones(columns), None, _PostOp()
+    # With static scales, oneDNN can turn the sums into real numbers itself, and go on from there.
+    real = next((term for term in epilogue.terms if term.op == "fma" and term.args[0] is SUM), None)
+    if real is not None and (rest := _without(epilogue, real)):
+        units, shift = (planner.known(operands[term.detail - 1]).flatten().contiguous() for term in real.args[1:])
+        post_op, epilogue = _split_post_op(rest, ("swish",) if geometry else ("gelu",))
+    zeros = torch.zeros(columns, dtype=torch.int64)
+    result: tuple[Any, ...] = 1.0, 0, torch.float32, post_op.name, [], post_op.algorithm
+    if geometry is None:
+        packed = planner.constants.get(
+            weight, "onednn", lambda value: quantized.qlinear_prepack(value.contiguous(), None)
+        )
+
+        def linear(x: Tensor) -> Tensor:
+            y = quantized.qlinear_pointwise(
+                x.reshape(-1, x.shape[-1]), 1.0, zero_point, packed, units, zeros, shift, *result
+            )
+            return y.view(*x.shape[:-1], -1)
+
+        return linear, epilogue
+    into, out_of, (stride, padding, dilation) = _planar(geometry)
+    settings = stride, padding, dilation, geometry.groups
+
+    def pack(value: Tensor) -> Tensor:
+        return quantized.qconv_prepack(into(value).contiguous(), units, 1.0, zero_point, *settings, None)
+
+    filters = planner.constants.get(weight, ("onednn", geometry, zero_point), pack)
+
+    def conv(x: Tensor) -> Tensor:
+        return out_of(
+            quantized.qconv_pointwise(into(x), 1.0, zero_point, filters, units, zeros, shift, *settings, *result)
+        )
+
+    return conv, epilogue

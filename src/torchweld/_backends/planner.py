@@ -1,0 +1,179 @@
+"""The state of one plan in the making: each node's view, and the steps so far."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from .._codegen.formula import DTYPES
+from .._ir.graph import Level, dtype_of, level_of, shape_of
+from .._ir.sizes import SizeValues
+from .._kernels.copy import launch_copy
+from .._kernels.machine import Machine
+from .._runtime.launch import Launch
+from .._runtime.program import TorchCall
+from .._runtime.views import Buffer, View, dense_strides, extent
+from .constants import Constants, evaluate
+
+
+class Export(NamedTuple):
+    """How to get a view as a torch tensor from the tensor of its external buffer."""
+
+    buffer: Buffer
+    view: View | None
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.view is None:
+            return tensor
+        return tensor.as_strided(self.view.shape, self.view.strides, tensor.storage_offset() + self.view.offset)
+
+
+@functools.cache
+def precision_name(dtype: torch.dtype) -> str:
+    """As `explain` shows it."""
+    return str(dtype).removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp")
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return _is_dense(tuple(shape), tuple(strides))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense_strides(shape, order)))
+
+
+@functools.cache
+def _filled(value: int, dtype: torch.dtype, count: int) -> View:
+    return View.of_constant(torch.full((count,), value, dtype=dtype, device="cpu"))
+
+
+class Planner:
+    def __init__(self, machine: Machine, constants: Constants, sizes: SizeValues) -> None:
+        self.machine, self.constants, self.sizes = machine, constants, sizes
+        self.values: dict[Node, Any] = {}
+        self.steps: list[Launch | TorchCall] = []
+        self.allocated: dict[Buffer, View] = {}  # external tensors that launches write
+        self.precision = ""  # of the node in hand, where an engine has more to say than its dtype
+        self.is_repeatable = True  # whether that node's steps follow from its inputs' views and its sizes alone
+        self.origins: dict[Buffer, tuple[Node, Hashable, View]] = {}  # of the buffers that were made from a node
+        self._tensors: dict[Buffer, View] = {}  # the geometry of each external buffer's tensor
+        self._sized: dict[Node, Any] = {}
+        self._copies: dict[tuple[View, tuple[int, ...], torch.dtype], View] = {}
+
+    def shape(self, node: Node) -> tuple[int, ...]:
+        return self.sizes.shape(shape_of(node))
+
+    def known(self, node: Node) -> Any:
+        """The value of a node that does not depend on the inputs' values."""
+        if level_of(node) is Level.CONSTANT:
+            return self.constants.get(node)
+        self.is_repeatable = False
+        if node not in self._sized:
+            self._sized[node] = evaluate(node, self.known, self.sizes.within)
+        return self._sized[node]
+
+    def view(self, node: Node) -> View:
+        if node not in self.values:
+            self.values[node] = view = View.of_constant(self.known(node).resolve_neg())
+            self.origins[view.buffer] = node, None, view
+        return self.values[node]
+
+    def packed(self, node: Node, form: Hashable, pack: Callable[[torch.Tensor], View]) -> View:
+        """A constant as a kernel reads it. `form` names what `pack` does."""
+        view = self.constants.get(node, form, pack)
+        self.origins[view.buffer] = node, form, view
+        return view
+
+    def sized_bytes(self) -> int:
+        """The memory of the values that were computed for these sizes, and that steps read."""
+        tensors = (self._sized[node] for node in self._sized if node in self.values)
+        return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+    def new(self, node: Node, order: Sequence[int] | None = None) -> View:
+        """Room in the arena for the node's result."""
+        shape = self.shape(node)
+        return View.new(dtype_of(node), shape, dense_strides(shape, order))
+
+    @staticmethod
+    def filled(value: int, dtype: torch.dtype, count: int) -> View:
+        """A constant row of at least `count` equal numbers."""
+        return _filled(value, dtype, 1 << count.bit_length())
+
+    def external(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> View:
+        """A tensor that the caller or a torch call supplies."""
+        view = View.new(dtype, shape, strides)
+        view.buffer.external, self.is_repeatable = True, False
+        self._tensors[view.buffer] = view
+        return view
+
+    def copy(self, source: View, strides: Sequence[int], dtype: torch.dtype | None = None) -> View:
+        dtype = dtype or source.dtype
+        if source.dtype in DTYPES and source.numel:
+            target = View.new(dtype, source.shape, strides)
+            self.steps += launch_copy(self.machine, source, target)
+            return target
+        target = self.external(dtype, source.shape, strides)
+
+        def move(tensor: torch.Tensor) -> list[torch.Tensor]:
+            return [torch.empty_strided(target.shape, target.strides, dtype=dtype, device="cpu").copy_(tensor)]
+
+        self.call(move, [source], [target.buffer])
+        return target
+
+    def laid_out(self, source: View, strides: Sequence[int], dtype: torch.dtype | None = None) -> View:
+        """The source with these strides. A copy is made once, and only if needed."""
+        dtype = dtype or source.dtype
+        if dtype == source.dtype and source.has_strides(strides):
+            return source.restride(source.shape, strides)
+        key, self.is_repeatable = (source, tuple(strides), dtype), False
+        if key not in self._copies:
+            self._copies[key] = self.copy(source, strides, dtype)
+        return self._copies[key]
+
+    def innermost(self, source: View, axis: int, dtype: torch.dtype | None = None) -> View:
+        """The source with one axis contiguous."""
+        if source.is_contiguous_along(axis) and dtype in (None, source.dtype):
+            return source
+        return self.laid_out(source, dense_strides(source.shape, axis_last(len(source.shape), axis)), dtype)
+
+    def export(self, view: View) -> Export:
+        """Moves the view's buffer out of the arena, so that torch may keep what it is given."""
+        buffer, self.is_repeatable = view.buffer, False
+        if buffer.in_arena:
+            elements = buffer.nbytes // view.dtype.itemsize
+            whole = view if self.fills_buffer(view) else View(buffer, view.dtype, (elements,), (1,))
+            buffer.external, self._tensors[buffer], self.allocated[buffer] = True, whole, whole
+        return Export(buffer, None if view == self._tensors[buffer] else view)
+
+    @staticmethod
+    def fills_buffer(view: View) -> bool:
+        size = extent(view.shape, view.strides) * view.dtype.itemsize
+        return view.offset == 0 and size == view.buffer.nbytes and is_dense(view.shape, view.strides)
+
+    def call(self, function: Callable[..., Sequence[Any]], reads: Sequence[View], writes: Sequence[Buffer]) -> None:
+        """Adds a torch call. The function gets a tensor for each of `reads`."""
+        self.is_repeatable = False
+        constants = {
+            position: Export(view.buffer, view)(view.buffer.constant)
+            for position, view in enumerate(reads)
+            if view.buffer.constant is not None
+        }
+        exports = [self.export(view) for position, view in enumerate(reads) if position not in constants]
+
+        def step(*tensors: torch.Tensor) -> Sequence[Any]:
+            arguments = [export(tensor) for export, tensor in zip(exports, tensors)]
+            for position, constant in constants.items():
+                arguments.insert(position, constant)
+            return function(*arguments)
+
+        self.steps.append(TorchCall(step, [export.buffer for export in exports], writes))
+
+
+def axis_last(rank: int, axis: int) -> list[int]:
+    return sorted(range(rank), key=lambda other: other == axis % rank)

@@ -1,0 +1,1 @@
+"""Arguments and results: between the structures of a model and the flat tensors of a graph."""

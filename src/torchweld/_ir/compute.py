@@ -1,0 +1,140 @@
+"""Operators that compute. In an epilogue, operand 0 is the float32 sum and the others are `operands`.
+
+An int8 layer has int8 weights and a uint8 input, in which `zero_point` stands for zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._codegen.formula import REDUCTIONS, Formula, operand
+from .._codegen.primitives import PRIMITIVES
+
+SUM = operand(0, torch.float32)
+
+
+def _take(source: Tensor, indices: list[Tensor], wraps: bool) -> Tensor:
+    if not wraps and any((index < 0).any() for index in indices):
+        raise IndexError("index out of range")
+    rest = source.shape[len(indices) :]
+    grids = [torch.arange(size).view(-1, *[1] * (len(rest) - axis - 1)) for axis, size in enumerate(rest)]
+    return source[tuple(index.long() for index in (*indices, *grids))]
+
+
+def map_reduce(
+    formula: Formula, operands: Sequence[Tensor], shape: Sequence[int], axes: Sequence[int], collapse: bool
+) -> Tensor:
+    """The formula over operands that broadcast to `shape`, with its reductions over `axes`.
+
+    With `collapse`, those axes have size one in the result. The source of a `take` has its indexed axes first.
+    """
+
+    def visit(term: Formula, inputs: list[Tensor]) -> Tensor:
+        if term.op == "operand":
+            return operands[term.detail]
+        if term.op == "constant":
+            return torch.tensor(term.detail, dtype=torch.float64 if term.dtype.is_floating_point else None).to(
+                term.dtype
+            )
+        if term.op == "cast":
+            return inputs[0].to(term.dtype)
+        if term.op == "take":
+            return _take(operands[term.detail[0]], inputs, term.detail[1])
+        if term.op in REDUCTIONS:
+            value = inputs[0].expand(shape)
+            for axis in axes:
+                value = getattr(value, term.op)(axis, keepdim=True)
+            return value.to(term.dtype)
+        return PRIMITIVES[term.op].definition(*inputs)
+
+    return formula.fold(visit).expand([1 if collapse and axis in axes else size for axis, size in enumerate(shape)])
+
+
+def _finish(total: Tensor, epilogue: Formula, operands: Sequence[Tensor]) -> Tensor:
+    return map_reduce(epilogue, [total, *operands], total.shape, (), False)
+
+
+def _wide(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.float()
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Formula, operands: Sequence[Tensor], zero_point: int = 0
+) -> Tensor:
+    return _finish(F.linear(x.float() - zero_point, weight.float(), _wide(bias)), epilogue, operands)
+
+
+def matmul(a: Tensor, b: Tensor, bias: None, epilogue: Formula, operands: Sequence[Tensor]) -> Tensor:
+    """Batched: both sides have three axes."""
+    return _finish(torch.bmm(a.float(), b.float()), epilogue, operands)
+
+
+class ConvGeometry(NamedTuple):
+    """A transposed convolution's padding crops its result, and is negative where there is output padding."""
+
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    groups: int
+    transposed: bool
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    epilogue: Formula,
+    operands: Sequence[Tensor],
+    geometry: ConvGeometry,
+    zero_point: int = 0,
+) -> Tensor:
+    """The weight's axes are (out channel, in channel of the group, *taps), transposed or not."""
+    stride, dilation, before, after, groups, transposed = geometry
+    padding, none = [amount for pair in reversed(list(zip(before, after))) for amount in pair], [0] * len(stride)
+    if transposed:
+        weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    x = x.float() - zero_point
+    x = x if transposed else F.pad(x, padding)
+    total = torch.convolution(x, weight.float(), None, stride, none, dilation, transposed, none, groups)
+    total = F.pad(total, [-amount for amount in padding]) if transposed else total
+    return _finish(total if bias is None else total + bias.view(-1, *[1] * len(stride)), epilogue, operands)
+
+
+CONTRACTIONS = (linear, matmul, conv)
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, causal: bool
+) -> Tensor:
+    """The axes are (batch, head, position, feature). The mask is added to the scores."""
+    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True)
+
+
+class PoolGeometry(NamedTuple):
+    taps: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    ceil_mode: bool
+    counts_padding: bool = True
+    divisor: int | None = None
+
+
+def pool(x: Tensor, kind: str, size: Sequence[int], geometry: PoolGeometry | None) -> Tensor:
+    """`kind` is "mean", "max" or "argmax". With no geometry, pooling is adaptive."""
+    name = f"{'adaptive_' * (geometry is None)}{'avg' if kind == 'mean' else 'max'}_pool{len(size)}d"
+    if not x.is_floating_point():
+        return pool(x.float(), kind, size, geometry).to(x.dtype)
+    if geometry is None:
+        settings: tuple[Any, ...] = (size,)
+    else:
+        settings = (*geometry[:3], *geometry[4:]) if kind == "mean" else geometry[:5]
+    if kind == "mean":
+        return getattr(F, name)(x, *settings)
+    return getattr(F, name)(x, *settings, return_indices=True)[kind == "argmax"]

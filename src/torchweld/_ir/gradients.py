@@ -1,0 +1,44 @@
+"""Operators that only a training step needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .compute import ConvGeometry, PoolGeometry, pool
+
+
+def filter_gradient(x: Tensor, gradient: Tensor, taps: Sequence[int], geometry: ConvGeometry) -> Tensor:
+    """Of the weight of a convolution that is not transposed, from its input and the gradient of its result."""
+    stride, dilation, before, after, groups, _ = geometry
+    padded = F.pad(x.float(), [amount for pair in reversed(list(zip(before, after))) for amount in pair])
+    weight, none = padded.new_empty(gradient.shape[1], x.shape[1] // groups, *taps), [0] * len(taps)
+    settings = stride, none, dilation, False, none, groups, (False, True, False)
+    return torch.ops.aten.convolution_backward(gradient.float(), padded, weight, None, *settings)[1].to(x.dtype)
+
+
+def unpool(gradient: Tensor, places: Tensor | None, size: Sequence[int], geometry: PoolGeometry | None) -> Tensor:
+    """The gradient of a pool's input, which has this size. Without `places` of maxima, the pool took averages."""
+    result = gradient.new_zeros(*gradient.shape[:2], *size, dtype=torch.float32)
+    if places is not None:
+        result.flatten(2).scatter_add_(2, places.flatten(2), gradient.flatten(2).float())
+        return result.to(gradient.dtype)
+    with torch.enable_grad():
+        pooled = pool(result.requires_grad_(), "mean", gradient.shape[2:], geometry)
+        return torch.autograd.grad(pooled, result, gradient.float())[0].to(gradient.dtype)
+
+
+def bernoulli(shape: Sequence[int], strides: Sequence[int], chance: float) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=torch.bool, device="cpu").bernoulli_(chance)
+
+
+def pause(wholes: Sequence[Tensor], layouts: Sequence[Sequence[int]], views: Sequence[Any]) -> Any:
+    """Between forward and backward: hands the results to the caller, and gives the gradients that come back.
+
+    Each result is an index into `wholes`, with None or the shape, strides and offset of a view of that tensor.
+    """
+    raise RuntimeError("only a program can pause")

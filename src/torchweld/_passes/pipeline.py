@@ -1,0 +1,56 @@
+"""The stages between a captured graph and a fused one, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from torch.fx import Graph
+
+from .._settings import Settings
+from .choices import choose_precisions
+from .fold import fold_batch_norm, fold_padding
+from .fuse import fuse_elementwise, fuse_epilogues, fuse_reductions, repeat_widenings
+from .lowering import lower
+from .merge import merge_linears
+from .noise import mark_sensitive_convolutions
+from .precision import lower_precisions
+from .rescale import fold_result_scales
+from .results import mark_results
+from .simplify import drop_unused, hoist_constants, share_repeats
+from .storage import narrow_attention, narrow_shortcuts
+from .watch import mark_watched
+
+Pass = Callable[[Graph], None]
+
+
+def passes(settings: Settings) -> list[Pass]:
+    def if_fusing(*rewrites: Pass) -> tuple[Pass, ...]:
+        return rewrites if settings.fuses else ()
+
+    fusions = if_fusing(fuse_elementwise, fuse_epilogues, fuse_reductions)
+    return [
+        drop_unused,
+        share_repeats,
+        *if_fusing(fold_padding, fold_batch_norm),
+        *if_fusing(fuse_elementwise, repeat_widenings),
+        *fusions,
+        hoist_constants,
+        partial(settings.chooser or choose_precisions, settings=settings),  # type: ignore[call-arg]
+        *if_fusing(merge_linears),
+        *if_fusing(partial(narrow_attention, settings=settings), partial(narrow_shortcuts, settings=settings)),
+        partial(lower_precisions, settings=settings),
+        *fusions,
+        *if_fusing(fold_result_scales),
+        mark_sensitive_convolutions,
+        mark_results,
+        partial(mark_watched, settings=settings),
+    ]
+
+
+def fuse(captured: Graph, settings: Settings) -> Graph:
+    drop_unused(captured)  # so that a rule can tell which of an operator's results are needed
+    graph = lower(captured)
+    for rewrite in passes(settings):
+        rewrite(graph)
+    return graph

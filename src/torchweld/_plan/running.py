@@ -1,0 +1,78 @@
+"""Running a plan for a caller: outside the caller's modes, and from results to what the function returns and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from .._backends.constants import RunInEager
+from .._backends.generators import with_repeatable_draws
+from .._capture.adapters import from_host
+from .._capture.trace import Output, Shape, Trace
+from .._ir.sizes import SizeValues
+from .._runtime.memory import address_of_storage
+from .plan import Plan
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Constants outlive the call that computes them, so they take on none of its modes."""
+    # A device's context slows every tensor method, so it is entered only to override another.
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    uncast = torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
+    with torch.inference_mode(False), torch.no_grad(), uncast, on_cpu:
+        yield
+
+
+def run_plan(traced: Trace, plan: Plan, values: Sequence[Any]) -> list[Any]:
+    if torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=False):  # the graph has its casts already
+            return run_plan(traced, plan, values)
+    if torch.is_grad_enabled():
+        with torch.no_grad():
+            return run_plan(traced, plan, values)
+    results = with_repeatable_draws(lambda: plan.run(values)) if traced.is_random else plan.run(values)
+    return leaves_of(traced, plan.sizes, results, values)
+
+
+def leaves_of(traced: Trace, sizes: SizeValues, results: list[Any], values: Sequence[Any]) -> list[Any]:
+    for position, device in traced.devices.items():
+        results[position] = from_host(results[position], device)
+    for position, result in zip(traced.written, results):
+        values[position].copy_(result)
+    leaves = []
+    for leaf in traced.outputs:
+        if not isinstance(leaf, Output):
+            leaves.append(torch.Size(sizes.shape(leaf.sizes)) if type(leaf) is Shape else sizes(leaf))
+            continue
+        tensor = (results if leaf.is_result else values)[leaf.position]
+        if leaf.view:
+            shape, strides, offset = sizes.within(leaf.view)
+            tensor = tensor.detach().as_strided(shape, strides, tensor.storage_offset() + offset)
+        leaves.append(tensor)
+    return leaves
+
+
+def check_writes(written: Sequence[int], values: Sequence[Any]) -> None:
+    if not torch.is_inference_mode_enabled() and any(values[at].is_inference() for at in written):
+        raise RunInEager("an inference tensor is changed in place")
+    changed = set(written)
+    spans = [
+        (*_span(value), at in changed) for at, value in enumerate(values) if torch.is_tensor(value) and value.numel()
+    ]
+    end_of_any = end_of_written = 0
+    for start, end, is_written in sorted(spans):
+        if start < (end_of_any if is_written else end_of_written):
+            raise RunInEager("a tensor that is changed in place shares its memory with another")
+        end_of_any = max(end_of_any, end)
+        if is_written:
+            end_of_written = max(end_of_written, end)
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses of its storage. Storages can overlap, if they came from NumPy or from a buffer."""
+    start = address_of_storage(tensor)
+    return start, start + tensor.untyped_storage().nbytes()

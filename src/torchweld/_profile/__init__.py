@@ -1,0 +1,1 @@
+"""Where the time goes: the rates of kernels, and the report."""

@@ -1,0 +1,106 @@
+"""How much work a planned node does, and how fast this CPU could do it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from .._codegen.dots import BF16, FEW_CHANNELS, FP32, int8_dot
+from .._ir import compute, gradients, movement
+from .._ir.graph import Spec, arguments, is_constant, shape_of
+from .._ir.sizes import SizeValues
+from .._kernels.peaks import bytes_a_second, operations_a_second
+from .._plan.plan import Placement, Plan
+
+_RATED_PLANS = 16
+
+
+class Work(NamedTuple):
+    """Operations or bytes, whichever takes longer at the peak."""
+
+    unit: str
+    amount: float
+    least_seconds: float
+
+
+def _operations(node: Node, sizes: SizeValues) -> float:
+    """Of the plain definition, so Winograd's way can seem to beat the peak."""
+
+    def shape(position: int) -> tuple[int, ...]:
+        return sizes.shape(shape_of(arguments(node)[position]))
+
+    if node.target not in (*compute.CONTRACTIONS, compute.attention, gradients.filter_gradient):
+        return 0
+    result = sizes.shape(shape_of(node))
+    if node.target is compute.attention:
+        return 2 * math.prod(result[:3]) * shape(1)[2] * (shape(1)[3] + result[3])
+    if node.target is gradients.filter_gradient:
+        return 2 * math.prod(shape(1)) * math.prod(result[1:])
+    if node.target is not compute.conv:
+        return 2 * math.prod(result) * shape(0)[-1]
+    pixels = shape(0) if arguments(node)[5].transposed else result
+    return 2 * pixels[0] * math.prod(pixels[2:]) * math.prod(shape(1))
+
+
+def _nbytes(node: Node, sizes: SizeValues) -> int:
+    node = arguments(node)[0] if node.target is movement.expand else node
+    spec = node.meta["spec"]
+    return math.prod(sizes.shape(spec.shape)) * spec.dtype.itemsize if isinstance(spec, Spec) else 0
+
+
+def _read_whole(node: Node) -> list[Node]:
+    """A table gives only as much as is looked up, which the result's size stands for."""
+    if node.target is not compute.map_reduce:
+        return node.all_input_nodes
+    formula, operands, *_ = arguments(node)
+    tables = {term.detail[0] for term in formula.terms if term.op == "take"}
+    return [source for position, source in enumerate(operands) if position not in tables]
+
+
+def work_of(plan: Plan) -> Iterator[tuple[Placement, Work]]:
+    """For one run of each generated step. Weights come from as far away as all of them together need."""
+    machine, sizes = plan.machine, plan.sizes
+    native = [placed for placed in plan.placements if placed.engine == "native"]
+    inputs = [[] if placed.operators == ("copy",) else _read_whole(placed.node) for placed in native]
+    constants = [sum(_nbytes(each, sizes) for each in sources if is_constant(each)) for sources in inputs]
+    weight_rate = bytes_a_second(machine, sum(constants))
+    for placed, sources, weights in zip(native, inputs, constants):
+        is_copy = placed.operators == ("copy",)
+        tensors = [placed.node] * (1 + is_copy) + [each for each in sources if not is_constant(each)]
+        moved, operations = (
+            sum(_nbytes(each, sizes) for each in tensors),
+            0 if is_copy else _operations(placed.node, sizes),
+        )
+        seconds = weights / weight_rate + moved / bytes_a_second(machine, moved)
+        works = [Work("GB/s", weights + moved, seconds)]
+        if operations:
+            dot = {"int8": int8_dot(machine.isa, FEW_CHANNELS), "bf16": BF16}.get(placed.precision, FP32)
+            dot = FP32 if placed.node.target is gradients.filter_gradient else dot
+            works.append(Work("GOP/s", operations, operations / operations_a_second(machine, dot)))
+        yield placed, max(works, key=lambda work: work.least_seconds)
+
+
+class Rate(NamedTuple):
+    rate: float | None = None
+    peak: float | None = None
+    unit: str = ""
+
+
+def rates_of(plans: Sequence[Plan]) -> dict[Hashable, Rate]:
+    """Over the newest plans, in the unit that binds the very newest."""
+    totals: dict[Hashable, tuple[str, float, float, float]] = {}
+    for plan in reversed(plans[-_RATED_PLANS:]):
+        seconds, runs = plan.program.seconds(), plan.program.runs
+        for placed, work in work_of(plan) if runs else ():
+            unit, amount, least, taken = totals.setdefault(placed[:3], (work.unit, 0, 0, 0))
+            if unit == work.unit:
+                taken += sum(seconds[placed.steps])
+                totals[placed[:3]] = unit, amount + work.amount * runs, least + work.least_seconds * runs, taken
+    return {
+        key: Rate(amount / taken / 1e9, amount / least / 1e9, unit)
+        for key, (unit, amount, least, taken) in totals.items()
+        if taken and least
+    }

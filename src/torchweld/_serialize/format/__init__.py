@@ -1,0 +1,1 @@
+"""The file of a saved model. docs/saved-models.md describes it."""

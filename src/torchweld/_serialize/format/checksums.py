@@ -1,0 +1,63 @@
+"""Checksums that files carry. A large file is hashed once, and trusted while the system says it is untouched."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import time
+
+from ..._codegen import cache
+from .file_io import read_at, write_at
+
+DIGEST_BYTES = 32
+ALWAYS_HASHED_BYTES = 4 << 20
+_CHUNK = 1 << 20
+_MOST_STAMPS = 1024
+# Within one tick of the file system's clock, a second write leaves a file's times as they were.
+_FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
+
+
+def digest_of(descriptor: int, at: int) -> bytes:
+    """SHA-256 of all but the digest itself, which lies at this offset."""
+    total = hashlib.sha256()
+    for start, end in ((0, at), (at + DIGEST_BYTES, os.fstat(descriptor).st_size)):
+        for offset in range(start, end, _CHUNK):
+            total.update(read_at(descriptor, min(_CHUNK, end - offset), offset))
+    return total.digest()
+
+
+def write_checksum(descriptor: int, at: int) -> None:
+    write_at(descriptor, digest_of(descriptor, at), at)
+
+
+def identity_of(descriptor: int) -> tuple[int, ...]:
+    """Changes with every write. The last is the inode's change time, which no user can set."""
+    status = os.fstat(descriptor)
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def is_intact(descriptor: int, at: int) -> bool:
+    identity, claimed = identity_of(descriptor), read_at(descriptor, DIGEST_BYTES, at)
+    if identity[2] <= ALWAYS_HASHED_BYTES:
+        return digest_of(descriptor, at) == claimed
+    stamp = hashlib.sha256(repr((identity, at, claimed)).encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        if (cache.private(cache.root() / "checked") / stamp).exists():
+            return True
+    has_settled = _wait_for_tick(identity[-1])
+    if digest_of(descriptor, at) != claimed:
+        return False
+    if has_settled and identity_of(descriptor) == identity:
+        with contextlib.suppress(OSError):
+            cache.write_entry(cache.private(cache.root() / "checked"), stamp, "", b"", _MOST_STAMPS * DIGEST_BYTES)
+    return True
+
+
+def _wait_for_tick(changed_ns: int) -> bool:
+    """Whether any later write is sure to show in the change time."""
+    tick = _FINE_TICK_NS if changed_ns % 1_000_000_000 else _COARSE_TICK_NS
+    left = changed_ns + tick - time.time_ns()
+    if 0 < left <= _FINE_TICK_NS:
+        time.sleep(left / 1e9)
+    return left <= _FINE_TICK_NS

@@ -1,0 +1,63 @@
+"""Runs a saved graph in ATen, one operator after another. It is what eager is to a model that has its source."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from .._backends.planner import is_dense
+from .._ir import movement
+from .._ir.graph import Spec, arguments
+from .._ir.sizes import SizeValues
+from .format.errors import require
+
+
+class Interpreter:
+    """It has what the frontend needs of a plan: `sizes` and `run`."""
+
+    def __init__(self, graph: Graph, sizes: SizeValues, weight: Callable[[int], torch.Tensor], origin: str) -> None:
+        """`weight` gives the tensor at a position where `run` gets None. `origin` names the file in errors."""
+        self.sizes, self._graph, self._weight, self._origin = sizes, graph, weight, origin
+        steps = [node for node in graph.nodes if node.op == "call_function"]
+        self._steps = [(node, sizes.within((node.args, node.kwargs))) for node in steps]
+        self._last_reader = {source: node for node in graph.nodes for source in node.all_input_nodes}
+
+    def run(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
+        values: dict[Node, Any] = {}
+
+        def value_of(node: Node) -> Any:
+            if node not in values:
+                position = node.meta["position"]
+                given = self._weight(position) if tensors[position] is None else tensors[position]
+                values[node] = self._as_traced(node, given)
+            return values[node]
+
+        for node, template in self._steps:
+            args, kwargs = map_arg(template, value_of)  # type: ignore[misc]
+            values[node] = self._as_traced(node, node.target(*args, **kwargs))
+            for source in node.all_input_nodes:
+                if self._last_reader[source] is node:
+                    del values[source]
+        return [self._own(value_of(node), layout) for node, layout in arguments(self._graph.output_node())[0]]
+
+    def _as_traced(self, node: Node, value: Any) -> Any:
+        """Later views count on the traced strides. Results that nothing reads are workspaces, which may differ."""
+        spec = node.meta["spec"]
+        if not isinstance(spec, Spec) or not node.users:
+            return value
+        shape, strides = self.sizes.shape(spec.shape), self.sizes.shape(spec.strides or ())
+        fits = isinstance(value, torch.Tensor) and (value.shape, value.dtype) == (shape, spec.dtype)
+        require(fits, f"{self._origin}: {node.name} does not give the tensor that its graph describes")
+        if value.stride() == strides or not is_dense(shape, strides):
+            return value
+        return movement.with_strides(value, strides)
+
+    def _own(self, tensor: torch.Tensor, layout: Any) -> torch.Tensor:
+        strides = None if layout is None else self.sizes.shape(layout)
+        if strides is None or not is_dense(tensor.shape, strides):
+            return tensor.clone(memory_format=torch.contiguous_format)
+        return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

@@ -1,0 +1,1 @@
+"""Calls that record gradients: the joint graph, and its place in autograd."""
