@@ -85,7 +85,7 @@ def test_batch_norm_over_another_axis_is_not_folded(fused):
 
 def test_batch_norm_is_not_folded_into_a_layer_with_another_reader(fused):
     model = Function(lambda m, x: (y := m.conv(x), m.norm(y)), conv=conv(), norm=batch_norm())
-    assert names(fused(model, IMAGE)) == "conv rows"
+    assert names(fused(model, IMAGE)) == "conv map_reduce"
 
 
 def test_zero_padding_is_folded(fused):
@@ -110,7 +110,7 @@ def test_a_chain_that_forks_and_meets_is_one_kernel(fused):
 
 
 def test_a_smaller_operand_is_not_recomputed_for_each_element(fused):
-    assert names(fused(lambda x: x * x[:, :1].exp(), TOKENS)) == "rows rows"
+    assert names(fused(lambda x: x * x[:, :1].exp(), TOKENS)) == "map_reduce map_reduce"
 
 
 def test_a_very_long_chain_is_split(fused):
@@ -129,12 +129,12 @@ def test_rms_norm_from_its_parts_is_one_kernel(fused):
 
 
 def test_reductions_over_different_axes_stay_apart(fused):
-    assert names(fused(lambda x: x.softmax(0).softmax(1), TOKENS)) == "rows rows"
+    assert names(fused(lambda x: x.softmax(0).softmax(1), TOKENS)) == "map_reduce map_reduce"
 
 
 def test_a_look_up_joins_the_norm_after_it_but_not_its_table(fused):
     function = lambda x, ids: F.layer_norm(F.embedding(ids, x[0] * 2), (16,))  # noqa: E731
-    assert names(fused(function, TOKENS, torch.tensor([[4, 0, 2]]))) == "rows rows"
+    assert names(fused(function, TOKENS, torch.tensor([[4, 0, 2]]))) == "map_reduce map_reduce"
 
 
 def test_activation_and_residual_become_an_epilogue(fused):
@@ -145,7 +145,9 @@ def test_activation_and_residual_become_an_epilogue(fused):
     "after", [lambda y: (y, y.relu()), lambda y: y.softmax(-1), lambda y: y + torch.arange(3).view(3, 1, 1, 1)]
 )
 def test_no_epilogue_with_a_second_reader_a_reduction_or_a_larger_result(fused, after):
-    assert names(fused(Function(lambda m, x: after(m.layer(x)), layer=nn.Linear(16, 16)), TOKENS)) == "linear rows"
+    assert (
+        names(fused(Function(lambda m, x: after(m.layer(x)), layer=nn.Linear(16, 16)), TOKENS)) == "linear map_reduce"
+    )
 
 
 def test_query_key_and_value_are_merged(fused):

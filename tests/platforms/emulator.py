@@ -114,7 +114,7 @@ def emulating(toolchain):
         def call(*arguments):
             arrays = program._table, program._words, np.ctypeslib.as_array(slots)
             tables = [(array.ctypes.data, array.ctypes.data + array.nbytes) for array in arrays if array.size]
-            touched = [workspace._pages, *(tensors[slot] for slot in stage.binds), *program._constants]
+            touched = [workspace._pages, *(tensors[slot] for slot in stage.binds), *program._constants.values()]
             image = _Image(bytes(code), tables + [_region_of(tensor) for tensor in touched if tensor is not None])
             for table in tables:
                 image.relocate(*table)

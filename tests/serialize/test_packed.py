@@ -72,8 +72,8 @@ def test_the_first_process_also_runs_on_the_mapped_pages(path, expected, folder)
     (bundle,) = bundles(folder)
     (line,) = (line for line in Path("/proc/self/maps").read_text().splitlines() if str(bundle) in line)
     start, end = (int(address, 16) for address in line.split()[0].split("-"))
-    (runner,) = (each for each in loaded.forward.runners if each.plans)
-    keys = runner._fused[1]._keys.values()
+    (runner,) = (each for each in loaded.forward.runners if each.executable)
+    keys = runner.executable.constants._keys.values()
     values = [loaded.forward._packed.get(key) for key in keys]
     assert len(values) >= 4 and all(start < packed._tensor_in(value).data_ptr() < end for value in values)
 

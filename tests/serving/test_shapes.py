@@ -19,7 +19,7 @@ from torchweld._plan import store
 
 
 def _plans(fast):
-    return forwards_of(fast)[""].compiled()[0].plans
+    return forwards_of(fast)[""].compiled()[0].latest.executable.plans
 
 
 def test_no_batch_or_length_is_captured_or_compiled_again():
@@ -67,11 +67,11 @@ def test_plans_are_let_go_and_their_time_is_kept(monkeypatch):
     monkeypatch.setattr(store, "MAX_PLANS", 10)
     fast = torchweld.optimize(nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)).eval())
     fast(torch.randn(4000, 1, 8))
-    first, seconds = weakref.ref(next(iter(_plans(fast).values()))[2]), torchweld.explain(fast).steps[0].seconds
+    first, seconds = weakref.ref(next(iter(_plans(fast).values()))), torchweld.explain(fast).steps[0].seconds
     for shape in itertools.product(range(1, 11), repeat=2):
         fast(torch.randn(*shape, 8))
     gc.collect()
-    stencils = next(iter(_plans(fast).values()))[1].stencils
+    stencils = fast.forward.compiled()[0].latest.executable._stencils
     assert first() is None and len(_plans(fast)) == 10
     assert len(stencils.recent) + len(stencils.older) <= 10 * len(stencils.likenesses)
     assert torchweld.explain(fast).steps[0].seconds > seconds

@@ -52,7 +52,7 @@ def test_python_runs_while_kernels_do():
     go, seen = threading.Event(), []
     other = threading.Thread(target=lambda: go.wait() and seen.append(sys._current_frames()[caller].f_code.co_name))
     caller, interval = threading.get_ident(), sys.getswitchinterval()
-    program = next(iter(fast.forward.compiled()[0].plans.values()))[2].program
+    program = next(iter(fast.forward.compiled()[0].latest.executable.plans.values())).program
     run = program._run_native
 
     def in_kernels(*arguments):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.fx import Node
@@ -14,8 +14,10 @@ from torch.fx.node import map_arg
 from .._ir import movement
 from .._ir.graph import frozen, with_ancestors
 from .._runtime.memory import WeightPages
+from .._runtime.views import Buffer, View
 
 PAGES = WeightPages()
+_Name: TypeAlias = tuple[Node, Hashable]  # a node, and the form that its value is put in
 
 
 class RunInEager(Exception):
@@ -40,13 +42,37 @@ def evaluate(node: Node, value_of: Callable[[Node], Any], resolve: Callable[[Any
         raise RunInEager(f"{', '.join(node.meta['operators'])} raised: {error}") from error
 
 
-class Constants:
-    def __init__(self, weights: Mapping[int, tuple[torch.Tensor, Hashable]]) -> None:
-        """`weights` has each constant placeholder's tensor, with a stamp that changes when its values do."""
-        self._weights = {position: (tensor.detach(), stamp) for position, (tensor, stamp) in weights.items()}
-        self._entries: dict[tuple[Node, Hashable], _Constant] = {}
+class Weight(NamedTuple):
+    tensor: torch.Tensor
+    stamp: Hashable  # changes when the values do
 
-    def get(self, node: Node, form: Hashable = None, shape: Callable[[Any], Any] = lambda value: value) -> Any:
+    def identity(self) -> Hashable:
+        return self.tensor.const_data_ptr(), self.tensor.dtype, self.tensor.shape, self.tensor.stride(), self.stamp  # type: ignore[attr-defined]
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    """A verdict on a weight often outlasts a change to it."""
+    is_verdict = isinstance(new, torch.Tensor) and new.dtype == torch.bool
+    return new is old or (is_verdict and torch.equal(new, old))
+
+
+class Constants:
+    """Of one graph. Steps reach a constant through a slot, so a weight can change under a plan."""
+
+    def __init__(self, weights: Mapping[int, tuple[torch.Tensor, Hashable]]) -> None:
+        """`weights` has each constant placeholder's tensor and stamp."""
+        self._weights: dict[int, Weight] = {}
+        self._entries: dict[_Name, _Constant] = {}
+        self._positions: dict[Node, frozenset[int]] = {}
+        self._slots: dict[_Name, tuple[View, Callable[[Any], View]]] = {}
+        self._baked: dict[_Name, tuple[Any, Callable[[Any], Any]]] = {}
+        self.update(weights)
+
+    def value(self, node: Node, form: Hashable = None, shape: Callable[[Any], Any] = _unchanged) -> Any:
         """The node's value, put through `shape`. `form` names what `shape` does. Nothing on the way is kept."""
         entry = self._entries.get((node, form))
         if entry is None:
@@ -56,6 +82,54 @@ class Constants:
             self._entries[node, form] = entry
         return entry.value
 
+    def get(self, node: Node, form: Hashable = None, shape: Callable[[Any], Any] = _unchanged) -> Any:
+        """A value that a plan bakes in, so that no plan outlives it."""
+        self._baked[node, form] = (value := self.value(node, form, shape)), shape
+        return value
+
+    def slot(self, node: Node, form: Hashable, pack: Callable[[Any], View]) -> View:
+        """A view whose buffer follows the weights."""
+        if (node, form) not in self._slots:
+            view = self.value(node, form, pack)
+            self._slots[node, form] = view._replace(buffer=Buffer(0, view.buffer.constant)), pack
+        return self._slots[node, form][0]
+
+    def positions_of(self, node: Node) -> frozenset[int]:
+        """Of the weights that the node is computed from."""
+        if node not in self._positions:
+            weights = (step for step in with_ancestors(node) if step.op == "placeholder")
+            self._positions[node] = frozenset(step.meta["position"] for step in weights)
+        return self._positions[node]
+
+    def update(self, weights: Mapping[int, tuple[torch.Tensor, Hashable]]) -> set[int]:
+        """Gives the positions of those that have changed. `refresh` must follow."""
+        new, old = {at: Weight(tensor.detach(), stamp) for at, (tensor, stamp) in weights.items()}, self._weights
+        changed = {at for at in old if new[at].identity() != old[at].identity()}
+        self._weights = new
+        self._entries = {
+            name: entry for name, entry in self._entries.items() if changed.isdisjoint(self.positions_of(name[0]))
+        }
+        return changed
+
+    def refresh(self) -> bool:
+        """Fills the slots with the present values. False if a plan would now be made otherwise."""
+        try:
+            for name, (old, shape) in self._baked.items():
+                if not _is_same(self.value(*name, shape), old):
+                    return False
+            for name, (slot, pack) in self._slots.items():
+                view = self.value(*name, pack)
+                if view[1:] != slot[1:]:
+                    return False
+                slot.buffer.constant = view.buffer.constant
+        except RunInEager:
+            return False
+        return True
+
+    def forget_uses(self) -> None:
+        """When all plans are dropped."""
+        self._slots, self._baked = {}, {}
+
     def _value(self, node: Node) -> Any:
         values: dict[Node, Any] = {}
         for step in with_ancestors(node):
@@ -64,7 +138,7 @@ class Constants:
         return values[node]
 
     def _weight(self, position: int) -> torch.Tensor:
-        return self._weights[position][0]
+        return self._weights[position].tensor
 
     def _key(self, node: Node, sources: list[torch.Tensor]) -> Hashable:
         """The distinct steps that compute the node. Each names its inputs by number, so the key is flat."""
@@ -73,11 +147,10 @@ class Constants:
         for step in with_ancestors(node):
             description: Hashable
             if step.op == "placeholder" or step.target is movement.literal:
-                tensor: Any
                 is_weight = step.op == "placeholder"
-                tensor, stamp = self._weights[step.meta["position"]] if is_weight else (step.args[0], None)
-                sources.append(tensor)
-                description = tensor.const_data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), stamp
+                weight = self._weights[step.meta["position"]] if is_weight else Weight(step.args[0], None)  # type: ignore[arg-type]
+                sources.append(weight.tensor)
+                description = weight.identity()
             else:
                 description = step.target, frozen((step.args, step.kwargs), numbers.__getitem__)
             numbers[step] = steps.setdefault(description, len(steps))

@@ -53,6 +53,25 @@ def _filled(value: int, dtype: torch.dtype, count: int) -> View:
     return View.of_constant(torch.full((count,), value, dtype=dtype, device="cpu"))
 
 
+def _as_it_is(tensor: torch.Tensor) -> View:
+    return View.of_constant(tensor.resolve_neg())
+
+
+class Evaluator:
+    """Computes the nodes that do not depend on the inputs' values, for one set of sizes."""
+
+    def __init__(self, constants: Constants, sizes: SizeValues) -> None:
+        self._constants, self._sizes = constants, sizes
+        self._values: dict[Node, Any] = {}
+
+    def __call__(self, node: Node) -> Any:
+        if level_of(node) is Level.CONSTANT:
+            return self._constants.value(node)
+        if node not in self._values:
+            self._values[node] = evaluate(node, self, self._sizes.within)
+        return self._values[node]
+
+
 class Planner:
     def __init__(self, machine: Machine, constants: Constants, sizes: SizeValues) -> None:
         self.machine, self.constants, self.sizes = machine, constants, sizes
@@ -63,37 +82,31 @@ class Planner:
         self.is_repeatable = True  # whether that node's steps follow from its inputs' views and its sizes alone
         self.origins: dict[Buffer, tuple[Node, Hashable, View]] = {}  # of the buffers that were made from a node
         self._tensors: dict[Buffer, View] = {}  # the geometry of each external buffer's tensor
-        self._sized: dict[Node, Any] = {}
+        self.sized: dict[Node, View] = {}  # the values that follow from the sizes, and that steps read
+        self.evaluator = Evaluator(constants, sizes)
         self._copies: dict[tuple[View, tuple[int, ...], torch.dtype], View] = {}
 
     def shape(self, node: Node) -> tuple[int, ...]:
         return self.sizes.shape(shape_of(node))
 
     def known(self, node: Node) -> Any:
-        """The value of a node that does not depend on the inputs' values."""
-        if level_of(node) is Level.CONSTANT:
-            return self.constants.get(node)
-        self.is_repeatable = False
-        if node not in self._sized:
-            self._sized[node] = evaluate(node, self.known, self.sizes.within)
-        return self._sized[node]
+        """The value of a constant, for a step that bakes it in."""
+        return self.constants.get(node)
 
     def view(self, node: Node) -> View:
         if node not in self.values:
-            self.values[node] = view = View.of_constant(self.known(node).resolve_neg())
-            self.origins[view.buffer] = node, None, view
+            if level_of(node) is Level.CONSTANT:
+                self.values[node] = self.packed(node, "view", _as_it_is)
+            else:
+                self.values[node] = self.sized[node] = _as_it_is(self.evaluator(node))
+                self.is_repeatable = False
         return self.values[node]
 
     def packed(self, node: Node, form: Hashable, pack: Callable[[torch.Tensor], View]) -> View:
         """A constant as a kernel reads it. `form` names what `pack` does."""
-        view = self.constants.get(node, form, pack)
+        view = self.constants.slot(node, form, pack)
         self.origins[view.buffer] = node, form, view
         return view
-
-    def sized_bytes(self) -> int:
-        """The memory of the values that were computed for these sizes, and that steps read."""
-        tensors = (self._sized[node] for node in self._sized if node in self.values)
-        return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
     def new(self, node: Node, order: Sequence[int] | None = None) -> View:
         """Room in the arena for the node's result."""
@@ -145,6 +158,8 @@ class Planner:
     def export(self, view: View) -> Export:
         """Moves the view's buffer out of the arena, so that torch may keep what it is given."""
         buffer, self.is_repeatable = view.buffer, False
+        if buffer.constant is not None:
+            return Export(buffer, view)
         if buffer.in_arena:
             elements = buffer.nbytes // view.dtype.itemsize
             whole = view if self.fills_buffer(view) else View(buffer, view.dtype, (elements,), (1,))
@@ -159,18 +174,10 @@ class Planner:
     def call(self, function: Callable[..., Sequence[Any]], reads: Sequence[View], writes: Sequence[Buffer]) -> None:
         """Adds a torch call. The function gets a tensor for each of `reads`."""
         self.is_repeatable = False
-        constants = {
-            position: Export(view.buffer, view)(view.buffer.constant)
-            for position, view in enumerate(reads)
-            if view.buffer.constant is not None
-        }
-        exports = [self.export(view) for position, view in enumerate(reads) if position not in constants]
+        exports = list(map(self.export, reads))
 
         def step(*tensors: torch.Tensor) -> Sequence[Any]:
-            arguments = [export(tensor) for export, tensor in zip(exports, tensors)]
-            for position, constant in constants.items():
-                arguments.insert(position, constant)
-            return function(*arguments)
+            return function(*[export(tensor) for export, tensor in zip(exports, tensors)])
 
         self.steps.append(TorchCall(step, [export.buffer for export in exports], writes))
 

@@ -40,7 +40,7 @@ def graph_for(module: nn.Module, /, *args: Any, **kwargs: Any) -> StepGraph:
 
     def plans() -> list[Plan]:
         every = (compiled for forward in forwards.values() for compiled in forward.all_compiled())
-        return [plan for compiled in every for _, _, plan in compiled.plans.values()]
+        return [plan for compiled in every for each in compiled.executables() for plan in each.plans.values()]
 
     before = {plan: plan.program.seconds() for plan in plans()}
     in_python = {forward.python: forward.python.seconds.total() for forward in forwards.values()}

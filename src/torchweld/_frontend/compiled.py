@@ -17,10 +17,9 @@ from .._capture.errors import TraceFailed, Uncapturable
 from .._capture.symbols import Place, memory_order, sizes_of
 from .._capture.trace import Function, Output, Trace, flatten, trace
 from .._ir.sizes import SizeValues
-from .._passes import pipeline
+from .._plan.executable import Executable
 from .._plan.plan import Plan
 from .._plan.running import check_writes, plain_torch, run_plan
-from .._plan.store import PlanStore
 from .._runtime.forks import new_lock
 from .._settings import Settings
 from .._training.trainer import Trainer
@@ -80,11 +79,10 @@ class Compiled:
         self.function = function
         self.reads_strides = False  # so it can tell an input with gaps from the dense one that a trace sees
         self.meter = ErrorMeter(settings.accuracy, name) if settings.accuracy else None
-        self.plans = PlanStore()
         self.variants: list[Variant] = []
         self.latest: Variant | None = None  # of the last call
         self.lock = new_lock()
-        self._trainer = Trainer(function, trains)
+        self._trainer = Trainer(function, name, self.strict_mode, trains)
 
     def __call__(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Any:
         """`inputs` are tensors and ints. `state` is the same tensors at every call, though their values may change.
@@ -92,8 +90,8 @@ class Compiled:
         After NeedsEagerRun, the caller runs the function in eager and passes that run to `capture`.
         """
         key = _key_of(inputs, state, self._trainer)
-        found = self.plans.get(key)
-        if not found or not found[1].guard.holds(found[0].constants_among(inputs, state)):
+        found = self._find(key, inputs, state)
+        if not found:
             with self.lock:
                 found = self._prepare(key, inputs, state)
         variant, weights, plan = found
@@ -106,6 +104,23 @@ class Compiled:
             raise NeedsEagerRun()
         return variant.build(leaves)
 
+    def _find(
+        self, key: tuple[Any, ...], inputs: Sequence[Any], state: Sequence[torch.Tensor]
+    ) -> tuple[Variant, Weights, Plan] | None:
+        for variant in self.variants:
+            weights, plan = variant.weights, variant.executable.plans.get(key)
+            if (
+                plan
+                and weights
+                and not variant.mismatch
+                and weights.guard.holds(variant.constants_among(inputs, state))
+            ):
+                return variant, weights, plan
+        return None
+
+    def executables(self) -> list[Executable]:
+        return [executable for variant in self.variants for executable in variant.executables()]
+
     def _run(self, variant: Variant, plan: Plan, values: Sequence[Any], inputs: int) -> list[Any]:
         self.latest = variant
         if plan.fallback:
@@ -113,7 +128,7 @@ class Compiled:
         if variant.trace.written:
             check_writes(variant.trace.written, values)
         if variant.trace.dependencies or (variant.differentiable and torch.is_grad_enabled()):
-            return self._trainer.run(self, variant, plan, values, inputs)
+            return self._trainer.run(variant.trace, variant.joint_graphs, plan, values, inputs)
         return run_plan(variant.trace, plan, values)
 
     def capture(self, eager: EagerCall, cause: str) -> Any:
@@ -124,10 +139,10 @@ class Compiled:
         with self.lock:
             variant, sizes = self._admitting(key[0], inputs, state) or self._trace(key[0], eager, cause)
             variant.gaps.compare(inputs, sizes, flatten(eager.result)[0])
-            found = self._plan(variant, sizes, inputs, state)
+            found = self._plan(key, variant, sizes, inputs, state)
             result = self._check(*found, eager)
             variant.gaps.accept(inputs)
-            self.plans.add(key, found)
+            variant.executable.keep(key, found[2])
         if key[0][-1] is None and not self.settings.observations:
             self.prepare_edges(inputs, state)
         return result
@@ -160,7 +175,6 @@ class Compiled:
 
     def _set_aside(self, variant: Variant, found: str) -> None:
         variant.mismatch = f"its compiled result differs from eager's: {found}"
-        self.plans.keep_only(lambda owner, _: owner is not variant)
         warnings.warn(
             f"{self.name} runs in eager, since {variant.mismatch}. Unless rounding alone can move its result that far, "
             "this is a fault in torchweld: please report it, with the model's forward, the dtypes, shapes and strides "
@@ -173,11 +187,10 @@ class Compiled:
     def retarget(self, settings: Settings) -> None:
         """Fuses the traces again under other settings."""
         with self.lock:
-            self.settings, self.plans = settings, PlanStore()
+            self.settings = settings
             self.meter = ErrorMeter(settings.accuracy, self.name) if settings.accuracy else None
             for variant in self.variants:
-                variant.steps = {}
-                variant.graph, variant.is_retargeted = pipeline.fuse(variant.trace.graph, settings), True
+                variant.retarget(settings)
 
     def found_tensors(self) -> list[torch.Tensor]:
         return [tensor for variant in self.variants for tensor in variant.trace.found]
@@ -189,7 +202,7 @@ class Compiled:
             key = _key_of(edge, state, self._trainer)
             try:
                 with self.lock, suppress(RunInEager):  # the model need not take such sizes
-                    if key not in self.plans:
+                    if not self._find(key, edge, state):
                         self._prepare(key, edge, state)
             except NeedsEagerRun:
                 uncaptured.append(edge)
@@ -201,30 +214,22 @@ class Compiled:
         admitting = self._admitting(key[0], inputs, state)
         if admitting is None:
             raise NeedsEagerRun(self._cause(_kind_of(key[0], inputs), inputs))
-        found = self._plan(*admitting, inputs, state)
+        found = self._plan(key, *admitting, inputs, state)
         # Fake tensors accept strides that real tensors refuse.
         if not found[0].gaps.knows(inputs):
             raise NeedsEagerRun()
-        self.plans.add(key, found)
+        found[0].executable.keep(key, found[2])
         return found
 
     def _plan(
-        self, variant: Variant, sizes: SizeValues, inputs: Sequence[Any], state: Sequence[torch.Tensor]
+        self, key: Hashable, variant: Variant, sizes: SizeValues, inputs: Sequence[Any], state: Sequence[torch.Tensor]
     ) -> tuple[Variant, Weights, Plan]:
         if variant.mismatch:
             raise RunInEager(variant.mismatch)
         variant.gaps.check(inputs, self.reads_strides)
-        tensors, outdated = variant.constants_among(inputs, state), variant.weights
-        with plain_torch():
-            weights = variant.weights
-            if not weights or variant.is_retargeted or not weights.guard.holds(tensors):
-                weights = Weights(variant.constant_positions, tensors, variant.graph)
-                variant.weights, variant.is_retargeted = weights, False
-            given = dict(enumerate(variant.values_of(inputs, state)))
-            plan = Plan(variant.graph, given, self.settings, weights.constants, sizes, weights.stencils)
-        # The outdated constants have lived until now, so that those of unchanged weights were found again.
-        if outdated is not weights:
-            self.plans.keep_only(lambda owner, its: owner in self.variants and owner.weights is its)
+        weights, executable = variant.follow_weights(inputs, state), variant.executable
+        plan = executable.plans.get(key) or executable.reshape(variant.values_of(inputs, state), sizes)
+        variant.outdated = None
         return variant, weights, plan
 
     def _similar(self, kind: Hashable) -> list[Variant]:

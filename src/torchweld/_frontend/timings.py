@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator
 
+from .._plan.executable import Executable
 from .._profile.report import Step
 from .._profile.roofline import Rate, rates_of
 from .backend import DynamoGraph
@@ -17,12 +18,17 @@ _CHECKSUMS = "writes to some weights leave no sign, as in shared memory, so they
 
 
 def _compiled_steps(compiled: Compiled, prefix: str) -> Iterable[Step]:
-    """A node's plans for different shapes make one step, which shows the newest shape."""
     weights = [variant.weights for variant in getattr(compiled, "variants", ()) if variant.weights]
     if seconds := sum(each.guard.checksum_seconds for each in weights):
         yield dataclasses.replace(_python_step(prefix, _CHECKSUMS, seconds), operators=("checksum",), engine="python")
-    rates = rates_of(compiled.plans.plans())
-    for key, (placed, seconds) in compiled.plans.times().items():
+    for executable in compiled.executables():
+        yield from _executable_steps(executable, prefix)
+
+
+def _executable_steps(executable: Executable, prefix: str) -> Iterable[Step]:
+    """A node's plans for different shapes make one step, which shows the newest shape."""
+    rates = rates_of(list(executable.plans.values()))
+    for key, (placed, seconds) in executable.plans.times().items():
         yield Step(
             module=".".join(filter(None, (prefix, placed.node.meta["module"]))),
             operators=placed.operators,

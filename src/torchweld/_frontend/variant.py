@@ -6,17 +6,18 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from .._backends.constants import Constants
+from .._backends.constants import Weight
 from .._capture.adapters import to_host
 from .._capture.trace import Output, Trace
 from .._ir import compute
 from .._ir.graph import Level, Spec, is_constant, level_of
 from .._passes import pipeline
-from .._plan.stencils import Stencils
+from .._plan.executable import Executable
+from .._plan.running import plain_torch
 from .._settings import Settings
-from .._training.steps import Graded, StepTrace
+from .._training.steps import JointGraphs
 from .guards.weights import WeightGuard
 from .io.result_layouts import GapCheck
 from .io.results import builder_of
@@ -35,31 +36,54 @@ def _is_read_in_place(placeholder: Node) -> bool:
 
 
 class Weights:
-    """A trace's constants, for as long as the weights keep their values."""
+    """The weights that a trace's constants were made from, for as long as they keep their values."""
 
-    def __init__(self, positions: Sequence[int], tensors: Sequence[torch.Tensor], graph: Graph) -> None:
-        self.stencils = Stencils(graph)
-        copied = {node.meta["position"] for node in graph.find_nodes(op="placeholder") if not _is_read_in_place(node)}
+    def __init__(self, tensors: Sequence[torch.Tensor], copied: Sequence[bool]) -> None:
         self.ids = list(map(id, tensors))
-        self.guard = WeightGuard(tensors, [at in copied for at in positions])
-        self.constants = Constants(dict(zip(positions, zip(map(to_host, tensors), self.guard.stamps))))
+        self.guard = WeightGuard(tensors, copied)
 
 
 class Variant:
     def __init__(
-        self, traced: Trace, kind: Hashable, inputs: int, state: Sequence[torch.Tensor], settings: Settings
+        self, traced: Trace, kind: Any, inputs: int, state: Sequence[torch.Tensor], settings: Settings
     ) -> None:
-        self.trace, self.kind, self.graph = traced, kind, pipeline.fuse(traced.graph, settings)
+        self.trace, self.kind = traced, kind
         self.descriptions = [description_of(tensor) for tensor in (*state, *traced.found)]
         placeholders = traced.graph.find_nodes(op="placeholder")
         self.constant_positions = [node.meta["position"] for node in placeholders if is_constant(node)]
-        self.steps: dict[Graded, list[StepTrace]] = {}
-        self.weights: Weights | None = None
         self.build = builder_of(traced.structure)
         self.gaps = GapCheck(traced)
         self.mismatch = ""  # with eager at the first call, after which it is never used
-        self.is_retargeted = False  # so the weights' constants belong to an earlier graph
         self.differentiable = any(isinstance(leaf, Output) and leaf.requires_grad for leaf in traced.outputs)
+        self.outdated: Executable | None = None  # it lives until the next plan, which finds its packed weights again
+        self._fuse(settings)
+
+    def _fuse(self, settings: Settings) -> None:
+        self.graph = pipeline.fuse(self.trace.graph, settings)
+        self.executable, self.joint_graphs = Executable(self.graph, settings), JointGraphs(settings)
+        self.weights: Weights | None = None
+        placeholders = self.graph.find_nodes(op="placeholder")
+        copied = {node.meta["position"] for node in placeholders if not _is_read_in_place(node)}
+        self._copied = [at in copied for at in self.constant_positions]
+
+    def retarget(self, settings: Settings) -> None:
+        self.outdated = self.outdated or self.executable
+        self._fuse(settings)
+
+    def follow_weights(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Weights:
+        """Brings the constants up to date. The caller holds a lock."""
+        tensors = self.constants_among(inputs, state)
+        if self.weights is None or not self.weights.guard.holds(tensors):
+            self.weights = None
+            with plain_torch():
+                weights = Weights(tensors, self._copied)
+                stamped = map(Weight, map(to_host, tensors), weights.guard.stamps)
+                self.executable.update(dict(zip(self.constant_positions, stamped)))
+            self.weights = weights  # last, since other threads take it to mean that the plans are current
+        return self.weights
+
+    def executables(self) -> list[Executable]:
+        return [self.executable, *self.joint_graphs.executables()]
 
     def values_of(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> list[Any]:
         return [*inputs, *state, *self.trace.found]

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from .._backends import aten, onednn
 from .._backends.constants import Constants, RunInEager
 from .._backends.native import engine as native
-from .._backends.planner import Planner, is_dense, precision_name
+from .._backends.planner import Evaluator, Planner, is_dense, precision_name
 from .._backends.views import VIEW_PLANS
 from .._capture.adapters import to_host
 from .._capture.raising import may_raise
@@ -74,7 +74,8 @@ class Plan:
 
         `stencils` carry work over from one plan of the graph to the next.
         """
-        self.sizes, self._engines = sizes, _engines_for(settings)
+        self.graph, self.sizes, self._constants, self._engines = graph, sizes, constants, _engines_for(settings)
+        self._checks: list[Node] = []  # nothing reads them, but they may raise
         self.placements: list[Placement] = []
         self.positions: list[int] = []
         assert settings.isa
@@ -92,7 +93,8 @@ class Plan:
                     results = self._plan_results(planner, arguments(node)[0], set(buffers))
                 elif level_of(node) is not Level.RUNTIME:
                     if not node.users and may_raise(node):
-                        planner.known(node)
+                        planner.evaluator(node)
+                        self._checks.append(node)
                 elif node.op == "placeholder":
                     tensor = inputs[node.meta["position"]]
                     planner.values[node] = planner.external(tensor.dtype, tensor.shape, tensor.stride())
@@ -109,7 +111,9 @@ class Plan:
         if counter and counter.samples:
             outputs.append(planner.export(counter.counts).buffer)
         self.program = Program(planner.steps, buffers, outputs, list(planner.allocated.values()), *machine)
-        self.nbytes = self.program.nbytes + planner.sized_bytes()
+        self._sized = planner.sized
+        held = (view.buffer.constant.untyped_storage().nbytes() for view in self._sized.values())  # type: ignore[union-attr]
+        self.nbytes = self.program.nbytes + sum(held)
         if stencils:
             stencils.age()
         in_aten = (placed for placed in self.placements if placed.engine == aten.NAME)
@@ -199,6 +203,22 @@ class Plan:
             taken.add(view.buffer)
             views.append(view)
         return views
+
+    def relink(self, changed: set[int]) -> bool:
+        """After the weights at these positions have changed. False if the plan cannot follow."""
+        evaluator = Evaluator(self._constants, self.sizes)
+        try:
+            for node in (*self._checks, *self._sized):
+                if not changed.isdisjoint(self._constants.positions_of(node)):
+                    value = evaluator(node)
+                    if view := self._sized.get(node):
+                        view.buffer.constant = value.resolve_neg()
+                        if View.of_constant(value)[1:] != view[1:]:
+                            return False
+        except RunInEager:
+            return False
+        self.program = self.program.relinked({})
+        return True
 
     def run(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
         """`tensors` is indexed by position."""

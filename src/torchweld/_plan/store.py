@@ -1,9 +1,9 @@
-"""The plans of one function, bounded in number and in memory, with the time that each node has taken."""
+"""The plans of one graph, bounded in number and in memory, with the time that each node has taken."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from collections.abc import Hashable
+from typing import TypeAlias
 
 from .plan import Placement, Plan
 
@@ -23,39 +23,29 @@ def _add_times(times: Times, plan: Plan) -> None:
         times[key] = placed, sum(seconds[placed.steps], earlier[1] if earlier else 0.0)
 
 
-class PlanStore(dict[Hashable, tuple[Any, Any, Plan]]):
-    """Each plan comes after its variant and its weights. Any thread may read; one at a time may change it."""
+class PlanStore(dict[Hashable, Plan]):
+    """From the oldest. Any thread may read; one at a time may change it."""
 
     def __init__(self) -> None:
         super().__init__()
         self._nbytes = 0
         self._past: Times = {}
 
-    def add(self, key: Hashable, entry: tuple[Any, Any, Plan]) -> None:
-        if self.setdefault(key, entry) is not entry:
+    def add(self, key: Hashable, plan: Plan) -> None:
+        if key in self:
             self._retire(key)
-            self[key] = entry
-        self._nbytes += entry[2].nbytes
+        self[key] = plan
+        self._nbytes += plan.nbytes
         while len(self) > MAX_PLANS or (self._nbytes > _MAX_BYTES and len(self) > _LEAST_PLANS):
             self._retire(next(iter(self)))
 
     def _retire(self, key: Hashable) -> None:
-        plan = self.pop(key)[2]
+        plan = self.pop(key)
         self._nbytes -= plan.nbytes
         _add_times(self._past, plan)
 
-    def keep_only(self, is_current: Callable[[Any, Any], bool]) -> None:
-        """Drops the plans whose variant or weights are outdated, and their times with them."""
-        for key, (variant, weights, _) in list(self.items()):
-            if not is_current(variant, weights):
-                self._nbytes -= self.pop(key)[2].nbytes
-
-    def plans(self) -> list[Plan]:
-        """From the oldest."""
-        return [plan for _, _, plan in list(self.values())]
-
     def times(self) -> Times:
         times = dict(self._past)
-        for _, _, plan in list(self.values()):
+        for plan in list(self.values()):
             _add_times(times, plan)
         return times

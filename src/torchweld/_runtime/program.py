@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import time
-from collections.abc import Callable, Generator, Sequence
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,7 +26,7 @@ class IndexFault(Exception):
 
 
 class TorchCall(NamedTuple):
-    """A step that runs in Python. `function` takes and gives one tensor for each external buffer."""
+    """A step that runs in Python. `function` takes and gives one tensor for each buffer."""
 
     function: Callable[..., Sequence[Any]]
     reads: Sequence[Buffer]
@@ -45,6 +47,10 @@ class _Stage:
     drops: list[int] = field(default_factory=list)
 
 
+def _address_of(tensor: torch.Tensor) -> int:
+    return tensor.const_data_ptr()  # type: ignore[attr-defined]
+
+
 class _Workspace:
     """The arena, scratch and counters of one call in flight. All programs draw on one pool of these."""
 
@@ -63,6 +69,11 @@ def _take_workspace(nbytes: int) -> _Workspace:
     except IndexError:
         return _Workspace(nbytes)
     return workspace if workspace.nbytes >= nbytes else _Workspace(nbytes)
+
+
+def release_workspaces_with(owner: object) -> None:
+    """The pool does not know whose needs made a workspace large. Those who are left make their own again."""
+    weakref.finalize(owner, _idle_workspaces.clear)
 
 
 class Program:
@@ -119,13 +130,17 @@ class Program:
         first = {buffer: index for index in reversed(range(len(steps))) for buffer in touched[index]}
         offsets, arena_bytes = plan_arena({each: (first[each], at) for each, at in last.items() if each.in_arena})
         starts = {buffer: (ARENA_SLOT << OFFSET_BITS) + offset for buffer, offset in offsets.items()}
-        self._constants = []  # the words point into these
+        self._constants: dict[Buffer, torch.Tensor] = {}  # the words point into these
         for buffer in last:
             if buffer.constant is not None:
-                starts[buffer] = (ABSOLUTE_SLOT << OFFSET_BITS) + buffer.constant.const_data_ptr()  # type: ignore[attr-defined]
-                self._constants.append(buffer.constant)
+                starts[buffer] = (ABSOLUTE_SLOT << OFFSET_BITS) + _address_of(buffer.constant)
+                self._constants[buffer] = buffer.constant
             elif buffer.external:
                 starts[buffer] = self._slot(buffer) << OFFSET_BITS
+        self._uses: dict[Buffer, list[int]] = {buffer: [] for buffer in self._constants}  # which of the words
+        for at, buffer in zip(pointers, buffers):
+            if buffer.constant is not None:
+                self._uses[buffer].append(at)
         self._words = np.frombuffer(words, np.int64).copy()
         self._words[pointers] += np.array([starts[buffer] for buffer in buffers], np.int64)
         self._table = np.array(rows, np.int64).reshape(len(steps), STEP_WORDS)
@@ -164,6 +179,20 @@ class Program:
                 stage.drops.append(slot)
         return stages
 
+    def relinked(self, own: Mapping[Buffer, torch.Tensor]) -> Program:
+        """The same steps on these constants, and on the present tensors of the others. Calls in flight keep the old."""
+        program = copy.copy(self)
+        program._words, program._table = self._words.copy(), self._table.copy()
+        program._table[:, WORDS] += program._words.ctypes.data - self._words.ctypes.data
+        program._table_address = program._table.ctypes.data
+        program._constants = dict(self._constants)
+        for buffer, old in self._constants.items():
+            new: Any = own.get(buffer, buffer.constant)
+            if new is not old:
+                program._words[self._uses[buffer]] += _address_of(new) - _address_of(old)
+                program._constants[buffer] = new
+        return program
+
     def run(self, inputs: Sequence[torch.Tensor]) -> list[Any]:
         """The inputs must have the dtypes, shapes and strides that the steps were planned for."""
         tensors: dict[int, Any] = dict(zip(self._inputs, inputs))
@@ -183,7 +212,7 @@ class Program:
         try:
             addresses = self._begin_run(workspace)
             self._run_stages(before, tensors, addresses, workspace)
-            exchange: Any = pause.call.function(*[tensors[self._slots[buffer]] for buffer in pause.call.reads])
+            exchange: Any = pause.call.function(*self._reads(pause.call, tensors))
             tensors.update(zip(map(self._slots.__getitem__, pause.call.writes), (yield from exchange)))
             for slot in pause.drops:
                 del tensors[slot]
@@ -216,9 +245,12 @@ class Program:
         addresses[FAULT_SLOT] = ctypes.addressof(addresses) + 8 * (len(addresses) - 1)
         return addresses
 
+    def _reads(self, call: TorchCall, tensors: dict[int, Any]) -> list[torch.Tensor]:
+        return [tensors[self._slots[buffer]] if buffer.external else self._constants[buffer] for buffer in call.reads]
+
     def _run_call(self, stage: _Stage, call: TorchCall, tensors: dict[int, Any]) -> None:
         started = time.perf_counter_ns()
-        results = call.function(*[tensors[self._slots[buffer]] for buffer in call.reads])
+        results = call.function(*self._reads(call, tensors))
         tensors.update(zip(map(self._slots.__getitem__, call.writes), results))
         self._table[stage.first, NANOSECONDS] += time.perf_counter_ns() - started
 

@@ -102,7 +102,7 @@ def _of_call(call: Compiled) -> Iterator[tuple[bool, Capture]]:
         if specs[len(inputs) :] != [Spec(tuple(each.shape), each.dtype, each.stride()) for each in tensors]:
             continue  # from before a change to a weight's dtype or layout
         require(not traced.devices and all(each.is_cpu for each in tensors), "it is not on the CPU: move it there")
-        planned = [plan.sizes for planned_variant, _, plan in list(call.plans.values()) if planned_variant is variant]
+        planned = [plan.sizes for plan in list(variant.executable.plans.values())]
         known = planned[0] if planned else _some_sizes(traced)
         example = [list(known.shape(spec.shape)) for spec in inputs] if known else None
         capture = Capture(traced, function, function.template, state, inputs, autocast or None, default_dtype, example)

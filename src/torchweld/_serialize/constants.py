@@ -41,7 +41,7 @@ class FileConstants(Constants):
         self._keys: dict[tuple[Node, Hashable], str | None] = {}
         self._unshared: dict[tuple[Node, Hashable], Any] = {}
 
-    def get(self, node: Node, form: Hashable = None, shape: Callable[[Any], Any] = lambda value: value) -> Any:
+    def value(self, node: Node, form: Hashable = None, shape: Callable[[Any], Any] = lambda value: value) -> Any:
         if (node, form) not in self._keys:
             try:
                 for step in with_ancestors(node, self._digests.__contains__):  # inputs first: no deep recursion

@@ -141,13 +141,13 @@ class LoadedForward(Forward):
             reason = TRANSFORMED if self._packed else NO_ISA
         else:
             try:
-                found = runner.plans.get(key)
-                if found is None:
+                plan = runner.find(key)
+                if plan is None:
                     with self._lock:
-                        found = runner.plans.get(key) or runner.plan(key, values, match.sizes, self._packed)
-                if found[2].fallback:
-                    self.strict_mode.permit_fallback(found[2].fallback)
-                return timed(runner.run_measured, found[2], values)
+                        plan = runner.plan(key, values, match.sizes, self._packed)
+                if plan.fallback:
+                    self.strict_mode.permit_fallback(plan.fallback)
+                return timed(runner.run_measured, plan, values)
             except RunInEager as error:
                 reason = str(error)
         # Outside the handler, so that an error of ATen's comes alone.

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph
 
 from .._backends.constants import RunInEager
 from .._capture.trace import Output
@@ -14,10 +13,9 @@ from .._frontend.io.results import builder_of
 from .._ir.movement import with_strides
 from .._ir.sizes import SizeValues
 from .._passes import pipeline
+from .._plan.executable import Executable
 from .._plan.plan import Plan
 from .._plan.running import check_writes, plain_torch, run_plan
-from .._plan.stencils import Stencils
-from .._plan.store import PlanStore
 from .._runtime.views import View
 from .._settings import Settings
 from .constants import FileConstants
@@ -35,37 +33,40 @@ class Runner:
         """`number` is the trace's place in the file, and `origin` names the file in errors."""
         self.saved, self.settings = saved, settings
         self.meter: LoadedMeter | None = None
-        self.plans, self._build = PlanStore(), builder_of(saved.trace.structure)
+        self._build = builder_of(saved.trace.structure)
         self._number, self._read, self._origin = number, read, origin
         self._names = {at: key for at, (key, _) in enumerate(saved.weights, len(saved.inputs))}
-        self._fused: tuple[Graph, FileConstants, Stencils] | None = None
+        self.executable: Executable | None = None
         outputs = [leaf for leaf in saved.trace.outputs if isinstance(leaf, Output) and not leaf.is_result]
         self.returned_weights = {self._names[leaf.position] for leaf in outputs if leaf.position in self._names}
         # Views of these inputs, and writes to them, hold only for the traced strides.
         self.shared_inputs = {*saved.trace.written, *(leaf.position for leaf in outputs if leaf.view)}
         self._returned_inputs = {leaf.position for leaf in outputs} - self.shared_inputs - self._names.keys()
 
-    def plan(
-        self, key: Hashable, values: Sequence[Any], sizes: SizeValues, packed: PackedWeights
-    ) -> tuple[Any, Any, Plan]:
+    def plan(self, key: Hashable, values: Sequence[Any], sizes: SizeValues, packed: PackedWeights) -> Plan:
         """The caller holds the model's lock. Raises RunInEager if these sizes have no program."""
-        if self._fused is None and not packed.has_mark(mark := f"dry-run-{self._number}"):
+        if self.executable is None and not packed.has_mark(mark := f"dry-run-{self._number}"):
             # Kernels trust the graph's types, so ATen confirms them first. This changes no tensor.
             with plain_torch(), torch.random.fork_rng([], self.saved.trace.is_random):
                 self.interpreter(sizes).run(values)
             packed.set_mark(mark)
         with plain_torch(), blaming(self._origin):
-            if self._fused is None:
+            if self.executable is None:
                 constants = FileConstants(self._names, self._read, packed, str(self.saved.default_dtype))
                 graph = pipeline.fuse(self.saved.trace.graph, self.settings)
-                self._fused = graph, constants, Stencils(graph)
-            graph, constants, stencils = self._fused
-            plan = Plan(graph, dict(enumerate(values)), self.settings, constants, sizes, stencils)
-            if packed.share():
-                self._fused = graph, constants, Stencils(graph)
-                plan = Plan(graph, dict(enumerate(values)), self.settings, constants, sizes, self._fused[2])
-        self.plans.add(key, (self, constants, plan))
-        return self, constants, plan
+                self.executable = Executable(graph, self.settings, constants)
+            executable = self.executable
+            while True:
+                plan = self.find(key) or executable.keep(key, executable.reshape(values, sizes))
+                if not packed.share():
+                    return plan
+                executable.update({})  # the constants have moved to the cache's pages
+
+    def find(self, key: Hashable) -> Plan | None:
+        return self.executable.plans.get(key) if self.executable else None
+
+    def executables(self) -> list[Executable]:
+        return [self.executable] if self.executable else []
 
     def interpreter(self, sizes: SizeValues) -> Interpreter:
         with blaming(self._origin):

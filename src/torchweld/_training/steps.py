@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch.fx import Graph
 
-from .._backends.constants import Constants
+from .._backends.constants import RunInEager
 from .._capture.adapters import from_host, to_host
 from .._capture.errors import TraceFailed
 from .._capture.step import StepFunction
 from .._capture.symbols import sizes_of
 from .._capture.trace import Output, Trace, trace
-from .._ir.sizes import SizeValues
 from .._passes import pipeline
+from .._plan.executable import Executable, geometry_of
 from .._plan.plan import Plan
-from .._plan.running import plain_torch
-from .._plan.stencils import Stencils
+from .._runtime.forks import new_lock
 from .._settings import Settings
 from .versions import SavedVersions
 
@@ -36,17 +33,36 @@ class StepTrace:
         if not self.trace.guard.admit(inputs):
             self.trace = trace(function, inputs, state, ())
         self.trace.release_constants(range(len(inputs), len(inputs) + len(state) + len(self.trace.found)))
-        self.graph: Graph = pipeline.fuse(self.trace.graph, settings)
-        self.plans = weakref.WeakSet[Plan]()
-        self._constants, self._stencils = Constants({}), Stencils(self.graph)
+        self.executable = Executable(pipeline.fuse(self.trace.graph, settings), settings)
 
-    def plan(self, values: Sequence[Any], inputs: int, settings: Settings) -> Plan:
-        sizes = self.trace.guard.admit(values[:inputs]) or SizeValues({})
-        with plain_torch():
-            given = dict(enumerate((*values, *self.trace.found)))
-            plan = Plan(self.graph, given, settings, self._constants, sizes, self._stencils)
-        self.plans.add(plan)
-        return plan
+
+class JointGraphs:
+    """The steps that begin with one forward trace, by the results that get a gradient."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._lock = settings, new_lock()
+        self._steps: dict[Graded, list[StepTrace]] = {}
+
+    def executables(self) -> list[Executable]:
+        return [step.executable for steps in list(self._steps.values()) for step in steps]
+
+    def plan(
+        self, function: StepFunction, graded: Graded, values: Sequence[Any], inputs: int, on_trace: Callable[[], None]
+    ) -> tuple[Trace, Plan]:
+        if self._settings.engine == "aten":
+            raise RunInEager('engine="aten" was asked for')
+        key = geometry_of(values)
+        with self._lock:
+            known = self._steps.setdefault(graded, [])
+            for step in known:
+                if plan := step.executable.plans.get(key):
+                    return step.trace, plan
+            found = next((step for step in known if step.trace.guard.admit(values[:inputs])), None)
+            if found is None:
+                on_trace()
+                known.append(found := StepTrace(function, values[:inputs], values[inputs:], self._settings))
+            plan = found.executable.reshape([*values, *found.trace.found], found.trace.guard.admit(values[:inputs]))
+            return found.trace, found.executable.keep(key, plan)
 
 
 class PausedStep:

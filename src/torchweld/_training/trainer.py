@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -22,19 +22,24 @@ from .._plan.plan import Plan
 from .._plan.running import leaves_of
 from .gradients import TrainingCall, check_differentiable, connect
 from .replay import Replay
-from .steps import Graded, PausedStep, StepTrace
-
-if TYPE_CHECKING:
-    from .._frontend.compiled import Compiled, Variant
+from .steps import Graded, JointGraphs, PausedStep
 
 _PATIENCE = 16  # calls in a row with no backward, after which none is expected
 
 
+class Permits(Protocol):
+    """Either may raise, in a strict model."""
+
+    def count_capture(self, name: str, cause: str) -> None: ...
+
+    def permit_fallback(self, reason: str) -> None: ...
+
+
 class Trainer:
-    def __init__(self, function: Function, in_train_mode: bool) -> None:
+    def __init__(self, function: Function, name: str, permits: Permits, in_train_mode: bool) -> None:
         self.in_train_mode = in_train_mode
         self.expected: Graded | None = None
-        self._function = function
+        self._function, self._name, self._permits = function, name, permits
         self._reason = ""  # to compiled gradients. Once there is one, eager need not run forward twice.
         self._calls_since_backward = 0
 
@@ -44,9 +49,10 @@ class Trainer:
         if saved_tensors_have_hooks():
             raise RunInEager("saved tensors have hooks, as under checkpointing")
 
-    def run(self, compiled: Compiled, variant: Variant, plan: Plan, values: Sequence[Any], inputs: int) -> list[Any]:
+    def run(
+        self, traced: Trace, joint_graphs: JointGraphs, plan: Plan, values: Sequence[Any], inputs: int
+    ) -> list[Any]:
         """`plan` is of the forward pass alone. Gives the output's leaves."""
-        traced = variant.trace
         own = values[: len(values) - len(traced.found)]
         check_differentiable(traced, own)
 
@@ -56,12 +62,13 @@ class Trainer:
 
         def begin(graded: Graded, given: Sequence[Any]) -> PausedStep:
             try:
-                step_trace, step_plan = self._prepare(compiled, variant, graded, given, inputs)
+                function = StepFunction(self._function, traced, graded)
+                step_trace, step_plan = joint_graphs.plan(function, graded, given, inputs, self._count_capture)
             except (RunInEager, Uncapturable) as error:
                 self._reason = f"the backward pass needs eager: {error}"
                 raise RunInEager(self._reason) from None
             if step_plan.fallback:
-                compiled.strict_mode.permit_fallback(step_plan.fallback)
+                self._permits.permit_fallback(step_plan.fallback)
             return PausedStep(step_trace, step_plan, graded, given)
 
         def forward() -> tuple[TrainingCall, Trace, list[Any]]:
@@ -79,28 +86,11 @@ class Trainer:
             leaves = leaves_of(producer, plan.sizes, results, values)
         return connect(traced, call, leaves, own)
 
+    def _count_capture(self) -> None:
+        self._permits.count_capture(self._name, "a backward pass")
+
     def _expect(self, graded: Graded) -> None:
         self.expected, self._calls_since_backward = graded, 0
-
-    def _prepare(
-        self, compiled: Compiled, variant: Variant, graded: Graded, values: Sequence[Any], inputs: int
-    ) -> tuple[Trace, Plan]:
-        geometry = (value if type(value) is int else (value.dtype, value.shape, value.stride()) for value in values)
-        key, settings = (variant, graded, torch.get_num_threads(), *geometry), compiled.settings
-        if settings.engine == "aten":
-            raise RunInEager('engine="aten" was asked for')
-        with compiled.lock:
-            known = variant.steps.setdefault(graded, [])
-            if found := compiled.plans.get(key):
-                return next(step.trace for step in known if found[2] in step.plans), found[2]
-            step = next((step for step in known if step.trace.guard.admit(values[:inputs])), None)
-            if step is None:
-                compiled.strict_mode.count_capture(compiled.name, "a backward pass")
-                function = StepFunction(self._function, variant.trace, graded)
-                known.append(step := StepTrace(function, values[:inputs], values[inputs:], settings))
-            plan = step.plan(values, inputs, settings)
-            compiled.plans.add(key, (variant, variant.weights, plan))
-            return step.trace, plan
 
 
 def _as_handed_over(traced: Trace) -> Trace:
