@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,9 @@ from torch.fx import Node
 
 from .._codegen.formula import Formula, apply, operand
 from .._ir import compute
+from .._ir.arguments import ContractionArgs, ConvArgs
 from .._ir.compute import SUM, ConvGeometry
-from .._ir.graph import arguments, dtype_of, is_constant
+from .._ir.graph import dtype_of, is_constant
 from .._kernels.map_reduce import launch_map_reduce
 from .._passes.lowering.elementwise import gelu
 from .._runtime.views import View, dense_strides
@@ -21,6 +22,7 @@ from .planner import Planner, axis_last, precision_name
 
 mkldnn, quantized = torch.ops.mkldnn, torch.ops.onednn
 _DTYPES = torch.float32, torch.bfloat16, torch.int8
+_Function = Callable[[Tensor], Tensor]
 
 
 class _PostOp(NamedTuple):
@@ -53,41 +55,41 @@ class OneDnn:
     def decline(self, planner: Planner, node: Node) -> str | None:
         if node.target not in (compute.linear, compute.conv) or not torch.backends.mkldnn.is_available():
             return "not a layer that oneDNN has"
-        x, weight, bias, *_ = arguments(node)
-        if not (is_constant(weight) and is_constant(bias)):
+        args = ContractionArgs(node)
+        if not (is_constant(args.weight) and is_constant(args.bias)):
             return "the weight is not constant"
-        if 0 in planner.shape(node) or 0 in planner.shape(x):
+        if 0 in planner.shape(node) or 0 in planner.shape(args.x):
             return "a tensor is empty"
-        dtype = dtype_of(weight)
+        dtype = dtype_of(args.weight)
         if dtype not in _DTYPES or (dtype == torch.float32 and not self._takes_fp32):
             return f"not used for {dtype}"
         if dtype == torch.bfloat16 and not mkldnn._is_mkldnn_bf16_supported():
             return "oneDNN has no bf16 on this CPU"
-        if node.target is compute.conv:
-            geometry = planner.sizes.within(arguments(node)[5])
-            if geometry.transposed or geometry.before != geometry.after:
-                return "the convolution is transposed or unevenly padded"
+        geometry = _geometry(planner, node)
+        if geometry and (geometry.transposed or geometry.before != geometry.after):
+            return "the convolution is transposed or unevenly padded"
         return None
 
     def plan(self, planner: Planner, node: Node) -> View:
-        x, weight, bias, epilogue, operands, *rest = planner.sizes.within(node.args)
-        dtype, shape = dtype_of(weight), planner.shape(node)
+        args, geometry = ContractionArgs(node), _geometry(planner, node)
+        dtype, shape = dtype_of(args.weight), planner.shape(node)
         planner.precision = precision_name(dtype)
-        order = axis_last(len(shape), 1) if rest else None
-        source = planner.view(x)
+        order = axis_last(len(shape), 1) if geometry else None
+        source = planner.view(args.x)
         source = planner.laid_out(source, dense_strides(source.shape, order), None if dtype == torch.int8 else dtype)
-        if dtype == torch.int8:
-            layer, epilogue = _int8_layer(planner, node, epilogue, operands, *rest)
-        else:
-            layer, epilogue = _float_layer(planner, weight, bias, epilogue, *rest)
+        layer, epilogue = (_int8_layer if dtype == torch.int8 else _float_layer)(planner, args, geometry)
         sums = planner.external(torch.float32 if dtype == torch.int8 else dtype, shape, dense_strides(shape, order))
         planner.call(lambda tensor: [conform(layer(tensor), sums)], [source], [sums.buffer])
         if epilogue is SUM.to(sums.dtype):
             return sums
         formula = epilogue.substitute({0: operand(0, sums.dtype).to(torch.float32)})
         result = planner.new(node, order)
-        planner.steps += launch_map_reduce(planner.machine, formula, [sums, *map(planner.view, operands)], result)
+        planner.steps += launch_map_reduce(planner.machine, formula, [sums, *map(planner.view, args.operands)], result)
         return result
+
+
+def _geometry(planner: Planner, node: Node) -> ConvGeometry | None:
+    return planner.sizes.within(ConvArgs(node).geometry) if node.target is compute.conv else None
 
 
 def _split_post_op(epilogue: Formula, allowed: Sequence[str]) -> tuple[_PostOp, Formula]:
@@ -97,7 +99,7 @@ def _split_post_op(epilogue: Formula, allowed: Sequence[str]) -> tuple[_PostOp, 
     return _PostOp(), epilogue
 
 
-def _planar(geometry: ConvGeometry) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor], list[Any]]:
+def _planar(geometry: ConvGeometry) -> tuple[_Function, _Function, list[Any]]:
     """How tensors go in and out, and (stride, padding, dilation). oneDNN's 1-D convolution is a 2-D one of one row."""
     settings = geometry.stride, geometry.before, geometry.dilation
     if len(geometry.stride) > 1:
@@ -105,11 +107,9 @@ def _planar(geometry: ConvGeometry) -> tuple[Callable[[Tensor], Tensor], Callabl
     return lambda x: x.unsqueeze(2), lambda y: y.squeeze(2), [[one, *each] for one, each in zip((1, 0, 1), settings)]
 
 
-def _float_layer(
-    planner: Planner, weight: Node, bias: Node | None, epilogue: Formula, geometry: ConvGeometry | None = None
-) -> tuple[Callable[[Tensor], Tensor], Formula]:
-    (name, algorithm), epilogue = _split_post_op(epilogue, ("gelu", "swish", "tanh"))
-    dtype = dtype_of(weight)
+def _float_layer(planner: Planner, args: ContractionArgs, geometry: ConvGeometry | None) -> tuple[_Function, Formula]:
+    (name, algorithm), epilogue = _split_post_op(args.epilogue, ("gelu", "swish", "tanh"))
+    weight, bias, dtype = args.weight, args.bias, dtype_of(args.weight)
     shift = bias and planner.constants.get(bias, ("dense", dtype), lambda value: value.to(dtype).contiguous())
     if geometry is None:
         packed = planner.constants.get(
@@ -133,14 +133,9 @@ def _float_layer(
     ), epilogue
 
 
-def _int8_layer(
-    planner: Planner, node: Node, epilogue: Formula, operands: Sequence[Node], geometry: ConvGeometry | None = None
-) -> tuple[Callable[[Tensor], Tensor], Formula]:
-    weight, zero_point, columns = (
-        arguments(node)[1],
-        cast(int, node.kwargs["zero_point"]),
-        planner.shape(arguments(node)[1])[0],
-    )
+def _int8_layer(planner: Planner, args: ContractionArgs, geometry: ConvGeometry | None) -> tuple[_Function, Formula]:
+    weight, zero_point, epilogue, operands = args.weight, args.zero_point, args.epilogue, args.operands
+    columns = planner.shape(weight)[0]
     units, shift, post_op = torch.ones(columns), None, _PostOp()
     # With static scales, oneDNN can turn the sums into real numbers itself, and go on from there.
     real = next((term for term in epilogue.terms if term.op == "fma" and term.args[0] is SUM), None)

@@ -6,7 +6,8 @@ import torch
 from torch.fx import Node
 
 from .._ir import compute
-from .._ir.graph import Spec, arguments
+from .._ir.arguments import MapReduceArgs
+from .._ir.graph import Spec
 from .operators import name_of
 
 _DIVISIONS = {"div", "floor_divide", "fmod", "remainder"}
@@ -25,7 +26,7 @@ _TAKE_ANY_VALUES = frozenset(
 
 def may_raise(node: Node) -> bool:
     if node.target is compute.map_reduce:
-        return any(term.op in ("take", "nonzero") for term in arguments(node)[0].terms)
+        return any(term.op in ("take", "nonzero") for term in MapReduceArgs(node).formula.terms)
     op = node.target
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or not node.all_input_nodes:
         return False

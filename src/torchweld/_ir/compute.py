@@ -69,9 +69,9 @@ def linear(
     return _finish(F.linear(x.float() - zero_point, weight.float(), _wide(bias)), epilogue, operands)
 
 
-def matmul(a: Tensor, b: Tensor, bias: None, epilogue: Formula, operands: Sequence[Tensor]) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, bias: None, epilogue: Formula, operands: Sequence[Tensor]) -> Tensor:
     """Batched: both sides have three axes."""
-    return _finish(torch.bmm(a.float(), b.float()), epilogue, operands)
+    return _finish(torch.bmm(x.float(), weight.float()), epilogue, operands)
 
 
 class ConvGeometry(NamedTuple):

@@ -58,6 +58,11 @@ def nodes_of(graph: Graph, *targets: Callable[..., Any]) -> list[Node]:
     return [node for node in graph.nodes if node.target in targets]
 
 
+def results_of(graph: Graph) -> Sequence[tuple[Node, Sizes]]:
+    """Each node that is returned, with the strides that eager gives it."""
+    return arguments(graph.output_node())[0]
+
+
 def arguments(node: Node) -> Any:
     """A node's positional arguments, free of fx's wide union type."""
     return node.args

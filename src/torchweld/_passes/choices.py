@@ -10,7 +10,8 @@ from torch.fx import Graph, Node
 
 from .._codegen.dots import has_bf16_dot
 from .._ir import compute
-from .._ir.graph import Level, add_node, arguments, is_constant, level_of, nodes_of, shape_of
+from .._ir.arguments import ContractionArgs, ConvArgs
+from .._ir.graph import Level, add_node, is_constant, level_of, nodes_of, shape_of
 from .._quant.recipe import Layer
 from .._settings import Settings
 
@@ -26,12 +27,12 @@ def choice_of(node: Node) -> Choice:
 
 
 def groups_of(layer: Node) -> int:
-    return arguments(layer)[5].groups if layer.target is compute.conv else 1
+    return ConvArgs(layer).geometry.groups if layer.target is compute.conv else 1
 
 
 def has_constant_weights(layer: Node) -> bool:
-    x, weight, bias, *_ = arguments(layer)
-    return is_constant(weight) and is_constant(bias) and level_of(x) is Level.RUNTIME
+    args = ContractionArgs(layer)
+    return is_constant(args.weight) and is_constant(args.bias) and level_of(args.x) is Level.RUNTIME
 
 
 def _named_layers(graph: Graph, settings: Settings) -> dict[str, Node]:
@@ -46,7 +47,7 @@ def _named_layers(graph: Graph, settings: Settings) -> dict[str, Node]:
 
 
 def _choose(path: str, layer: Node, settings: Settings) -> Choice:
-    shape, is_linear = shape_of(arguments(layer)[1]), layer.target is compute.linear
+    shape, is_linear = shape_of(ContractionArgs(layer).weight), layer.target is compute.linear
     if settings.recipe is not None:
         seen = settings.recipe._layers.get(path)
         if seen is None or seen.weight_shape != shape or len(seen.low) != shape[1] * groups_of(layer):
@@ -64,14 +65,14 @@ def choose_precisions(graph: Graph, settings: Settings) -> None:
     # Weights that change at each step are rounded at each step, which pays only with the dot instruction.
     if settings.dtype == torch.bfloat16 and settings.isa and has_bf16_dot(settings.isa):
         for layer in nodes_of(graph, compute.linear, compute.conv):
-            if not is_constant(arguments(layer)[1]) and settings.observations is None:
+            if not is_constant(ContractionArgs(layer).weight) and settings.observations is None:
                 layer.meta["choice"] = Choice("bf16")
     for path, layer in _named_layers(graph, settings).items():
         if settings.observations is None:
             layer.meta["choice"] = _choose(path, layer, settings)
             continue
-        x, weight, *_ = arguments(layer)
+        args = ContractionArgs(layer)
         with graph.inserting_before(layer):
-            args = (x, path, shape_of(weight), layer.target is compute.linear)
-            observer = add_node(graph, settings.observations.observe, args, None, layer.meta)
+            observed = (args.x, path, shape_of(args.weight), layer.target is compute.linear)
+            observer = add_node(graph, settings.observations.observe, observed, None, layer.meta)
         observer.meta.update(has_effect=True, reason="calibration")

@@ -7,8 +7,9 @@ from torch.fx import Graph, Node
 
 from .._codegen.formula import operand
 from .._ir import compute, movement
+from .._ir.arguments import ContractionArgs, ConvArgs, MapReduceArgs, PadArgs
 from .._ir.compute import SUM
-from .._ir.graph import arguments, erase_unused, is_constant, joined_operators, nodes_of, replace, shape_of, sole_user
+from .._ir.graph import erase_unused, is_constant, joined_operators, nodes_of, replace, shape_of, sole_user
 from .lowering.builder import Builder
 
 _SCALE_AND_SHIFT = SUM * operand(1, torch.float32) + operand(2, torch.float32)
@@ -23,12 +24,12 @@ def _is_per_channel(vector: Node, layer: Node) -> bool:
 def fold_batch_norm(graph: Graph) -> None:
     """layer(x) * scale + shift, with constants for each output channel, becomes a layer with other weights."""
     for layer in nodes_of(graph, compute.conv, compute.linear):
-        x, weight, bias, epilogue, *rest = arguments(layer)
-        norm = sole_user(layer)
-        if not (norm and norm.target is compute.map_reduce and norm.args[0] is _SCALE_AND_SHIFT and epilogue is SUM):
+        args, norm = ContractionArgs(layer), sole_user(layer)
+        if not norm or norm.target is not compute.map_reduce or MapReduceArgs(norm).formula is not _SCALE_AND_SHIFT:
             continue
-        source, scale, shift = arguments(norm)[1]
-        if not (source is layer and is_constant(weight) and is_constant(bias)):
+        source, scale, shift = MapReduceArgs(norm).operands
+        weight, bias = args.weight, args.bias
+        if not (source is layer and args.epilogue is SUM and is_constant(weight) and is_constant(bias)):
             continue
         if not (_is_per_channel(scale, layer) and _is_per_channel(shift, layer)):
             continue
@@ -38,7 +39,7 @@ def fold_batch_norm(graph: Graph) -> None:
             scale, shift = b.reshape(scale, channels), b.reshape(shift, channels)
             weight = b.map(lambda w, s: w * s, weight, by_filter)
             bias = b.map(lambda x, s, t: x * s + t, bias, scale, shift) if bias else shift
-            folded = b.add_result(layer.target, x, weight, bias, epilogue, *rest)  # type: ignore[arg-type]
+            folded = b.add_result(layer.target, *args.replacing(weight=weight, bias=bias))  # type: ignore[arg-type]
         folded.meta["operators"] = joined_operators([layer, norm])
         replace(norm, folded)
 
@@ -46,14 +47,15 @@ def fold_batch_norm(graph: Graph) -> None:
 def fold_padding(graph: Graph) -> None:
     """A convolution pads with zeros by itself, unevenly too."""
     for conv in nodes_of(graph, compute.conv):
-        padded, geometry = arguments(conv)[0], arguments(conv)[5]
+        args = ConvArgs(conv)
+        padded, geometry = args.x, args.geometry
         if padded.target is not movement.pad or geometry.transposed:
             continue
-        x, before, after, value = arguments(padded)
-        grows = all(isinstance(amount, int) and amount >= 0 for amount in (*before, *after))
-        if value == 0 and grows and not any((*before[:2], *after[:2])):
-            before = tuple(own + more for own, more in zip(geometry.before, before[2:]))
-            after = tuple(own + more for own, more in zip(geometry.after, after[2:]))
-            conv.args = (x, *conv.args[1:5], geometry._replace(before=before, after=after))
+        pad = PadArgs(padded)
+        grows = all(isinstance(amount, int) and amount >= 0 for amount in (*pad.before, *pad.after))
+        if pad.value == 0 and grows and not any((*pad.before[:2], *pad.after[:2])):
+            before = tuple(own + more for own, more in zip(geometry.before, pad.before[2:]))
+            after = tuple(own + more for own, more in zip(geometry.after, pad.after[2:]))
+            args.x, args.geometry = pad.x, geometry._replace(before=before, after=after)
             conv.meta["operators"] = joined_operators([padded, conv])
             erase_unused(padded)

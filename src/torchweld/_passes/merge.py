@@ -8,7 +8,8 @@ from collections.abc import Hashable
 from torch.fx import Graph, Node
 
 from .._ir import compute, movement
-from .._ir.graph import arguments, dtype_of, is_constant, joined_operators, nodes_of, replace, shape_of
+from .._ir.arguments import ContractionArgs
+from .._ir.graph import dtype_of, is_constant, joined_operators, nodes_of, replace, shape_of
 from .choices import choice_of
 from .lowering.builder import Builder
 
@@ -16,28 +17,28 @@ from .lowering.builder import Builder
 def merge_linears(graph: Graph) -> None:
     siblings: dict[Hashable, list[Node]] = defaultdict(list)
     for layer in nodes_of(graph, compute.linear):
-        x, weight, bias, epilogue, operands = arguments(layer)
-        if is_constant(weight) and is_constant(bias) and not operands:
-            siblings[x, epilogue, dtype_of(weight), choice_of(layer)[:2]].append(layer)
+        args, choice = ContractionArgs(layer), choice_of(layer)
+        if is_constant(args.weight) and is_constant(args.bias) and not args.operands:
+            siblings[args.x, args.epilogue, dtype_of(args.weight), choice.precision, choice.scaling].append(layer)
     for layers in siblings.values():
         if len(layers) > 1:
             _merge(graph, layers)
 
 
 def _merge(graph: Graph, layers: list[Node]) -> None:
-    first = layers[0]
-    x, weight, _, epilogue, _ = arguments(first)
-    weights, biases = ([arguments(layer)[position] for layer in layers] for position in (1, 2))
-    widths, dtype = [shape_of(layer)[-1] for layer in layers], dtype_of(weight)
+    first, args = layers[0], ContractionArgs(layers[0])
+    weights = [ContractionArgs(layer).weight for layer in layers]
+    biases = [ContractionArgs(layer).bias for layer in layers]
+    widths, dtype = [shape_of(layer)[-1] for layer in layers], dtype_of(args.weight)
     with graph.inserting_before(first):
         b = Builder(graph, first)
-        weight = b.add(movement.concat, weights, 0, shape=(sum(widths), shape_of(weight)[1]), dtype=dtype)
+        weight = b.add(movement.concat, weights, 0, shape=(sum(widths), shape_of(args.weight)[1]), dtype=dtype)
         bias = None
         if any(biases):
             filled = [each or b.expand(b.scalar(0, dtype), (width,)) for each, width in zip(biases, widths)]
             bias = b.add(movement.concat, filled, 0, shape=(sum(widths),), dtype=dtype)
         shape = (*shape_of(first)[:-1], sum(widths))
-        merged = b.add(compute.linear, x, weight, bias, epilogue, [], shape=shape, dtype=dtype_of(first))
+        merged = b.add(compute.linear, *args.replacing(weight=weight, bias=bias), shape=shape, dtype=dtype_of(first))
         parts = [b.narrow(merged, len(shape) - 1, sum(widths[:i]), width) for i, width in enumerate(widths)]
     merged.meta["operators"] = (*joined_operators(layers), f"{len(layers)} merged")
     merged.meta["choice"] = choice_of(first)

@@ -12,7 +12,8 @@ from torch.fx import Graph, Node
 
 from .._codegen.formula import Formula
 from .._ir import compute, gradients, movement
-from .._ir.graph import arguments, dtype_of
+from .._ir.arguments import ContractionArgs, MapReduceArgs
+from .._ir.graph import dtype_of
 
 # These hand the noise on, no larger than a factor makes it. A comparison hands it on to whoever reads its verdict.
 _PASSING_TERMS = frozenset(
@@ -60,12 +61,12 @@ def mark_sensitive_convolutions(graph: Graph) -> None:
         if node.op == "output" or node.target is gradients.pause:
             sensitive.update(each for each in node.all_input_nodes if not dtype_of(each).is_floating_point)
         elif node.target is compute.map_reduce:
-            formula, operands, *_ = arguments(node)
-            sensitive.update(operands[at] for at in _sensitive_operands(formula, node in sensitive))
+            args = MapReduceArgs(node)
+            sensitive.update(args.operands[at] for at in _sensitive_operands(args.formula, node in sensitive))
         elif node.target in compute.CONTRACTIONS:
-            _, _, _, epilogue, operands, *_ = arguments(node)
-            positions = _sensitive_operands(epilogue, node in sensitive)
-            sensitive.update(operands[at - 1] for at in positions if at)
+            layer = ContractionArgs(node)
+            positions = _sensitive_operands(layer.epilogue, node in sensitive)
+            sensitive.update(layer.operands[at - 1] for at in positions if at)
             if node.target is compute.conv and 0 in positions:
                 node.meta["is_sensitive"] = True
         elif node.target not in _ABSORBING_NODES and (node in sensitive or node.target not in _PASSING_NODES):

@@ -13,8 +13,9 @@ from torch.fx import Graph, Node
 from .._codegen.dots import has_bf16_dot, int8_dot
 from .._codegen.formula import Formula, apply, operand
 from .._ir import compute, movement
+from .._ir.arguments import ContractionArgs, ConvArgs, PoolArgs
 from .._ir.compute import SUM
-from .._ir.graph import add_node, arguments, dtype_of, erase_unused, is_constant, nodes_of, shape_of, sole_user
+from .._ir.graph import add_node, dtype_of, erase_unused, is_constant, nodes_of, shape_of, sole_user, spec_of
 from .._quant import scales
 from .._settings import Settings
 from .choices import choice_of, groups_of
@@ -33,9 +34,9 @@ def lower_precisions(graph: Graph, settings: Settings) -> None:
     readers: dict[tuple[Node, str, str, bool], list[Node]] = defaultdict(list)
     for layer in nodes_of(graph, compute.linear, compute.conv):
         precision, scaling, _ = choice_of(layer)
-        x, weight, *_ = arguments(layer)
-        if precision == "bf16" or (precision == "int8" and math.prod(shape_of(weight)[1:]) <= _MOST_TERMS):
-            readers[x, precision, scaling, layer.target is compute.conv].append(layer)
+        args = ContractionArgs(layer)
+        if precision == "bf16" or (precision == "int8" and math.prod(shape_of(args.weight)[1:]) <= _MOST_TERMS):
+            readers[args.x, precision, scaling, layer.target is compute.conv].append(layer)
     for (_, precision, scaling, _), layers in readers.items():
         rewrite = _to_bf16 if precision == "bf16" else _to_static_int8 if scaling == "static" else _to_per_token_int8
         b = Builder(graph, layers[0], f"to {precision}")
@@ -44,10 +45,10 @@ def lower_precisions(graph: Graph, settings: Settings) -> None:
 
 
 def _to_bf16(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
-    x = arguments(layers[0])[0]
-    for layer in layers:
-        if is_constant(arguments(layer)[1]):  # any other is rounded as it is packed
-            layer.update_arg(1, b.cast(arguments(layer)[1], torch.bfloat16))
+    x = ContractionArgs(layers[0]).x
+    for args in map(ContractionArgs, layers):
+        if is_constant(args.weight):  # any other is rounded as it is packed
+            args.weight = b.cast(args.weight, torch.bfloat16)
     # Without the dot instruction the arithmetic is fp32's, and narrow inputs would only lose digits.
     has_dot = settings.uses_onednn or (settings.isa is not None and has_bf16_dot(settings.isa))
     channels = shape_of(x)[1 if layers[0].target is compute.conv else -1]
@@ -57,7 +58,7 @@ def _to_bf16(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
 
 def _to_static_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
     """Each channel of the input has one scale, from calibration."""
-    x, (low, high, mean) = arguments(layers[0])[0], _statistics(layers)
+    x, (low, high, mean) = ContractionArgs(layers[0]).x, _statistics(layers)
     zero = 0 if low.min() >= 0 else _MIDDLE
     steps = _input_steps(b, layers, torch.maximum(-low, high), 255 - zero, scales.STATIC_BALANCE)
     by_channel = _along_channels(b, layers[0], steps)
@@ -73,10 +74,10 @@ def _to_static_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> N
 
     _encode(b, x, layers, encode, decode if layers[0].target is compute.conv else None)
     for layer in layers:
-        weight, groups = arguments(layer)[1], groups_of(layer)
+        weight, groups = ContractionArgs(layer).weight, groups_of(layer)
         rounded, units = _rounded(b, layer, steps, settings)
         # Each output of a transposed convolution meets only some of the taps, so it has no one average.
-        transposed = layer.target is compute.conv and arguments(layer)[5].transposed
+        transposed = layer.target is compute.conv and ConvArgs(layer).geometry.transposed
         correction = (weight, rounded, steps, units, _literal(b, mean), groups)
         _finish_int8(
             b,
@@ -90,7 +91,7 @@ def _to_static_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> N
 
 def _to_per_token_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
     """Each row of the input is scaled as it comes. Calibration, if there was any, centres and balances the channels."""
-    x, steps, inputs = arguments(layers[0])[0], None, []
+    x, steps, inputs = ContractionArgs(layers[0]).x, None, []
     if choice_of(layers[0]).seen:
         low, high, mean = _statistics(layers)
         steps = _input_steps(b, layers, torch.maximum(mean - low, high - mean), 1, scales.PER_TOKEN_BALANCE)
@@ -107,8 +108,8 @@ def _to_per_token_int8(b: Builder, layers: Sequence[Node], settings: Settings) -
     stored = _bytes(b, lambda step, *terms: apply("fma", balanced(*terms), 1 / step, _MIDDLE), token, x, *inputs)
     for layer in layers:
         rounded, units = _rounded(b, layer, steps, settings)
-        offset = steps and _vector(b, units, scales.response, arguments(layer)[1], centre, 1)
-        layer.update_arg(0, stored)
+        offset = steps and _vector(b, units, scales.response, ContractionArgs(layer).weight, centre, 1)
+        ContractionArgs(layer).x = stored
         _finish_int8(b, layer, rounded, units, offset, _MIDDLE, token)
 
 
@@ -135,7 +136,7 @@ def _along_channels(b: Builder, layer: Node, vector: Node) -> Node:
 
 
 def _input_steps(b: Builder, layers: Sequence[Node], reach: torch.Tensor, levels: int, balance: float) -> Node:
-    literal, weights = _literal(b, reach), [arguments(layer)[1] for layer in layers]
+    literal, weights = _literal(b, reach), [ContractionArgs(layer).weight for layer in layers]
     return _vector(
         b, literal, scales.input_steps, literal, levels, balance, weights, [groups_of(layer) for layer in layers]
     )
@@ -150,7 +151,7 @@ def _bytes(b: Builder, function: Callable[..., Formula], *inputs: Node) -> Node:
 def _rounded(b: Builder, layer: Node, steps: Node | None, settings: Settings) -> tuple[Node, Node]:
     """The weight in int8, and what a unit of each output's sum stands for."""
     assert settings.isa
-    weight, groups = arguments(layer)[1], groups_of(layer)
+    weight, groups = ContractionArgs(layer).weight, groups_of(layer)
     # The depthwise kernel never adds two products in 16 bits.
     is_depthwise = shape_of(weight)[:2] == (groups, 1) and groups > 1 and not settings.uses_onednn
     dot = int8_dot(settings.isa, shape_of(weight)[1])
@@ -166,55 +167,57 @@ def _finish_int8(
     b: Builder, layer: Node, rounded: Node, units: Node, offset: Node | None, zero: int, token: Node | None = None
 ) -> None:
     """The epilogue first turns the integer sum into the real one."""
-    x, _, bias, epilogue, operands, *rest = arguments(layer)
-    parts = [part for part in (bias, offset) if part]
+    args = ContractionArgs(layer)
+    parts = [part for part in (args.bias, offset) if part]
     shift = b.map(lambda *terms: sum(terms[1:], terms[0]), *parts, dtype=_F32) if parts else b.scalar(0, _F32)
     extra = [_along_channels(b, layer, units), _along_channels(b, layer, b.expand(shift, shape_of(units)))]
-    first = len(operands) + 1
+    first = len(args.operands) + 1
     total = SUM * operand(first + 2, _F32) if token else SUM
     real = apply("fma", total, operand(first, _F32), operand(first + 1, _F32))
-    layer.args = (x, rounded, None, epilogue.substitute({0: real}), [*operands, *extra, *filter(None, [token])], *rest)
-    layer.kwargs = {"zero_point": zero}
+    args.weight, args.bias, args.zero_point = rounded, None, zero
+    args.epilogue = args.epilogue.substitute({0: real})
+    args.operands = [*args.operands, *extra, *filter(None, [token])]
 
 
 def _is_surely_finite(x: Node) -> bool:
-    if x.target not in compute.CONTRACTIONS or dtype_of(arguments(x)[0]) != torch.uint8:
+    if x.target not in compute.CONTRACTIONS or dtype_of(ContractionArgs(x).x) != torch.uint8:
         return False
-    epilogue, operands = arguments(x)[3:5]
+    args = ContractionArgs(x)
     bounded = all(
         (source.meta["operators"] == ("to int8",) and (is_constant(source) or dtype_of(source) == torch.uint8))
         or _is_surely_finite(source)
-        for source in operands
+        for source in args.operands
     )
-    return bounded and all(term.op in _TAME for term in epilogue.terms)
+    return bounded and all(term.op in _TAME for term in args.epilogue.terms)
 
 
 def _encode(b: Builder, x: Node, layers: Sequence[Node], encode: Callable[[Node], Node], decode: Decode | None) -> None:
     """Gives the layers an encoded input. If only residual sums read `x` besides, they decode that, and `x` is gone."""
-    others = [user for user in x.users if user not in layers or x in arguments(user)[4]]
+    others = [user for user in x.users if user not in layers or x in ContractionArgs(user).operands]
     residual = decode is not None and all(
-        user.target in compute.CONTRACTIONS and x not in user.args[:3] and user >= layers[0]
+        user.target in compute.CONTRACTIONS and not ContractionArgs(user).sums_over(x) and user >= layers[0]
         and choice_of(user).precision == choice_of(layers[0]).precision
         for user in others
     )  # fmt: skip
-    is_max_pool = x.target is compute.pool and arguments(x)[1] == "max" and sole_user(arguments(x)[0]) is x
+    pool = PoolArgs(x)
+    is_max_pool = x.target is compute.pool and pool.kind == "max" and sole_user(pool.x) is x
     if is_max_pool and (residual or not others):
         # Rounding keeps the order of values, so the pool can run on the narrow ones.
-        source = encode(arguments(x)[0])
-        stored = add_node(
-            b.graph, compute.pool, (source, *x.args[1:]), x.meta["spec"]._replace(dtype=dtype_of(source)), x.meta
-        )
+        source = encode(pool.x)
+        spec = spec_of(x)._replace(dtype=dtype_of(source))
+        stored = add_node(b.graph, compute.pool, pool.replacing(x=source), spec, x.meta)
     else:
         stored = encode(x)
     for layer in layers:
-        layer.update_arg(0, stored)
+        ContractionArgs(layer).x = stored
     for user in others if residual and decode else ():
         _read_decoded(user, x, stored, decode)  # type: ignore[arg-type]
     erase_unused(x)
 
 
 def _read_decoded(layer: Node, x: Node, stored: Node, decode: Decode) -> None:
-    epilogue, operands = arguments(layer)[3], list(arguments(layer)[4])
+    args = ContractionArgs(layer)
+    operands = list(args.operands)
 
     def constant(node: Node) -> Formula:
         operands.append(node)
@@ -223,4 +226,4 @@ def _read_decoded(layer: Node, x: Node, stored: Node, decode: Decode) -> None:
     position = operands.index(x) + 1
     operands[position - 1] = stored
     decoded = decode(operand(position, dtype_of(stored)), constant).to(dtype_of(x))
-    layer.args = (*layer.args[:3], epilogue.substitute({position: decoded}), operands, *layer.args[5:])
+    args.epilogue, args.operands = args.epilogue.substitute({position: decoded}), operands

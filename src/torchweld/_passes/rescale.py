@@ -7,7 +7,8 @@ from torch.fx import Graph, Node
 
 from .._codegen.formula import Formula, apply, number, operand
 from .._ir import compute
-from .._ir.graph import arguments, dtype_of, erase_unused, is_constant, nodes_of
+from .._ir.arguments import ContractionArgs
+from .._ir.graph import dtype_of, erase_unused, is_constant, nodes_of
 from .lowering.builder import Builder
 
 _F32 = torch.float32
@@ -54,7 +55,8 @@ class _Scaler:
 
 def fold_result_scales(graph: Graph) -> None:
     for layer in nodes_of(graph, compute.linear, compute.conv):
-        epilogue, operands = arguments(layer)[3:5]
+        args = ContractionArgs(layer)
+        epilogue, operands = args.epilogue, args.operands
         if epilogue.op != "byte" or epilogue.args[0].op != "fma":
             continue
         value, scale, zero = epilogue.args[0].args
@@ -70,7 +72,7 @@ def fold_result_scales(graph: Graph) -> None:
         used = sorted({term.detail for term in formula.terms if term.op == "operand"} - {0})
         kept = [scaler.operands[position - 1] for position in used]
         moves = {old: operand(new, dtype_of(kept[new - 1])) for new, old in enumerate(used, 1)}
-        layer.args = (*layer.args[:3], formula.substitute(moves), kept, *layer.args[5:])  # type: ignore[arg-type]
+        args.epilogue, args.operands = formula.substitute(moves), kept
         for source in scaler.operands:
             erase_unused(source)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch.fx import Graph
 
-from .._ir.graph import arguments
+from .._ir.graph import results_of
 
 
 def mark_results(graph: Graph) -> None:
-    for node, strides in arguments(graph.output_node())[0]:
+    for node, strides in results_of(graph):
         node.meta["returned_strides"] = strides

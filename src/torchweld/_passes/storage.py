@@ -10,12 +10,12 @@ from torch.fx import Graph, Node
 from .._codegen.dots import has_bf16_dot
 from .._codegen.formula import operand
 from .._ir import compute, movement
-from .._ir.graph import Level, arguments, dtype_of, leaves, level_of, nodes_of, shape_of, sole_user, spec_of
+from .._ir.arguments import AttentionArgs, ContractionArgs, MapReduceArgs, ViewArgs
+from .._ir.graph import Level, dtype_of, level_of, nodes_of, shape_of, sole_user, spec_of
 from .._settings import Settings
 from .choices import choice_of
 
 _BF16, _F32 = torch.bfloat16, torch.float32
-_FORMULA_AT = {compute.map_reduce: 0, compute.linear: 3, compute.conv: 3}
 
 
 def _pays(settings: Settings) -> bool:
@@ -27,7 +27,7 @@ def _is_lowered(layer: Node) -> bool:
 
 
 def _origin(node: Node) -> Node:
-    return _origin(arguments(node)[0]) if node.target in movement.VIEWS else node
+    return _origin(ViewArgs(node).x) if node.target in movement.VIEWS else node
 
 
 def _with_views(node: Node) -> list[Node]:
@@ -35,31 +35,38 @@ def _with_views(node: Node) -> list[Node]:
 
 
 def _can_round(node: Node) -> bool:
-    is_allowed = node.target is compute.map_reduce or _is_lowered(node)
-    return is_allowed and node.target in _FORMULA_AT and dtype_of(node) == _F32 and level_of(node) is Level.RUNTIME
+    is_layer = node.target in (compute.linear, compute.conv)
+    is_allowed = node.target is compute.map_reduce or (is_layer and _is_lowered(node))
+    return is_allowed and dtype_of(node) == _F32 and level_of(node) is Level.RUNTIME
 
 
 def _round(nodes: Iterable[Node]) -> None:
     for node in nodes:
         node.meta["spec"] = spec_of(node)._replace(dtype=_BF16)
-        if (at := _FORMULA_AT.get(node.target)) is not None:  # type: ignore[arg-type]
-            node.update_arg(at, arguments(node)[at].to(_BF16))
+        if node.target is compute.map_reduce:
+            MapReduceArgs(node).formula = MapReduceArgs(node).formula.to(_BF16)
+        elif node.target in compute.CONTRACTIONS:
+            ContractionArgs(node).epilogue = ContractionArgs(node).epilogue.to(_BF16)
+
+
+def _beside_input(layer: ContractionArgs) -> list[Node | None]:
+    return [layer.weight, layer.bias, *layer.operands]
 
 
 def narrow_attention(graph: Graph, settings: Settings) -> None:
     """Only where nothing else sees the rounded values, so a key-value cache stays as it is."""
     for attention in nodes_of(graph, compute.attention) if _pays(settings) else ():
-        *inputs, mask = arguments(attention)[:4]
-        origins = dict.fromkeys(map(_origin, inputs))
+        args = AttentionArgs(attention)
+        origins = dict.fromkeys(map(_origin, (args.query, args.key, args.value)))
         before, after = [each for origin in origins for each in _with_views(origin)], _with_views(attention)
         readers = {user for node in after for user in node.users} - set(after)
         if (
             all(map(_can_round, origins))
-            and shape_of(inputs[0])[-1] % 2 == 0
-            and mask not in before
+            and shape_of(args.query)[-1] % 2 == 0
+            and args.mask not in before
             and {user for node in before for user in node.users} <= {*before, attention}
             and all(layer.target is compute.linear and _is_lowered(layer) for layer in readers)
-            and set(after).isdisjoint(source for layer in readers for source in leaves(layer.args[1:]))
+            and all(set(after).isdisjoint(_beside_input(ContractionArgs(layer))) for layer in readers)
         ):
             _round([*before, *after])
 
@@ -70,8 +77,8 @@ def narrow_shortcuts(graph: Graph, settings: Settings) -> None:
         layer = sole_user(shortcut)
         if not (layer and layer.target is compute.conv and _is_lowered(layer) and _can_round(shortcut)):
             continue
-        epilogue, operands = arguments(layer)[3:5]
-        if shortcut not in layer.args[:3]:
-            places = [at for at, source in enumerate(operands, 1) if source is shortcut]
-            layer.update_arg(3, epilogue.substitute({at: operand(at, _BF16).to(_F32) for at in places}))
+        args = ContractionArgs(layer)
+        if not args.sums_over(shortcut):
+            places = [at for at, source in enumerate(args.operands, 1) if source is shortcut]
+            args.epilogue = args.epilogue.substitute({at: operand(at, _BF16).to(_F32) for at in places})
             _round([shortcut])

@@ -8,7 +8,8 @@ import torch
 from torch.fx import Graph, Node
 
 from .._ir import compute
-from .._ir.graph import arguments, dtype_of
+from .._ir.arguments import ContractionArgs
+from .._ir.graph import dtype_of
 from .._settings import Settings
 from .choices import choice_of
 
@@ -36,10 +37,11 @@ def mark_watched(graph: Graph, settings: Settings) -> None:
         if not behind.isdisjoint(node.all_input_nodes):
             behind.add(node)
         if node.target in compute.CONTRACTIONS and choice_of(node).scaling == "static":
-            x, is_entry = arguments(node)[0], arguments(node)[0] not in behind
-            if dtype_of(x) == torch.uint8 and (is_entry or not _has_ceiling(node)):
+            args = ContractionArgs(node)
+            is_entry = args.x not in behind
+            if dtype_of(args.x) == torch.uint8 and (is_entry or not _has_ceiling(node)):
                 path = ".".join(filter(None, (settings.module_path, node.meta["module"])))
-                watches.setdefault(x, Watch(path, bool(node.kwargs["zero_point"]), is_entry))
+                watches.setdefault(args.x, Watch(path, bool(args.zero_point), is_entry))
             behind.add(node)
     entries = [x for x, watch in watches.items() if watch.is_entry]
     inner = [x for x, watch in watches.items() if not watch.is_entry]

@@ -10,7 +10,16 @@ from torch.fx import Node
 
 from .._codegen.dots import BF16, FEW_CHANNELS, FP32, int8_dot
 from .._ir import compute, gradients, movement
-from .._ir.graph import Spec, arguments, is_constant, shape_of
+from .._ir.arguments import (
+    AttentionArgs,
+    ContractionArgs,
+    ConvArgs,
+    FilterGradientArgs,
+    MapReduceArgs,
+    ViewArgs,
+    tables_of,
+)
+from .._ir.graph import Spec, is_constant, shape_of
 from .._ir.sizes import SizeValues
 from .._kernels.peaks import bytes_a_second, operations_a_second
 from .._plan.plan import Placement, Plan
@@ -29,24 +38,26 @@ class Work(NamedTuple):
 def _operations(node: Node, sizes: SizeValues) -> float:
     """Of the plain definition, so Winograd's way can seem to beat the peak."""
 
-    def shape(position: int) -> tuple[int, ...]:
-        return sizes.shape(shape_of(arguments(node)[position]))
+    def shape(tensor: Node) -> tuple[int, ...]:
+        return sizes.shape(shape_of(tensor))
 
-    if node.target not in (*compute.CONTRACTIONS, compute.attention, gradients.filter_gradient):
-        return 0
-    result = sizes.shape(shape_of(node))
     if node.target is compute.attention:
-        return 2 * math.prod(result[:3]) * shape(1)[2] * (shape(1)[3] + result[3])
+        *rows, value_features = shape(node)
+        _, _, keys, features = shape(AttentionArgs(node).key)
+        return 2 * math.prod(rows) * keys * (features + value_features)
     if node.target is gradients.filter_gradient:
-        return 2 * math.prod(shape(1)) * math.prod(result[1:])
-    if node.target is not compute.conv:
-        return 2 * math.prod(result) * shape(0)[-1]
-    pixels = shape(0) if arguments(node)[5].transposed else result
-    return 2 * pixels[0] * math.prod(pixels[2:]) * math.prod(shape(1))
+        return 2 * math.prod(shape(FilterGradientArgs(node).gradient)) * math.prod(shape(node)[1:])
+    if node.target is compute.conv:
+        conv = ConvArgs(node)
+        batch, _, *pixels = shape(conv.x if conv.geometry.transposed else node)
+        return 2 * batch * math.prod(pixels) * math.prod(shape(conv.weight))
+    if node.target in compute.CONTRACTIONS:
+        return 2 * math.prod(shape(node)) * shape(ContractionArgs(node).x)[-1]
+    return 0
 
 
 def _nbytes(node: Node, sizes: SizeValues) -> int:
-    node = arguments(node)[0] if node.target is movement.expand else node
+    node = ViewArgs(node).x if node.target is movement.expand else node
     spec = node.meta["spec"]
     return math.prod(sizes.shape(spec.shape)) * spec.dtype.itemsize if isinstance(spec, Spec) else 0
 
@@ -55,9 +66,9 @@ def _read_whole(node: Node) -> list[Node]:
     """A table gives only as much as is looked up, which the result's size stands for."""
     if node.target is not compute.map_reduce:
         return node.all_input_nodes
-    formula, operands, *_ = arguments(node)
-    tables = {term.detail[0] for term in formula.terms if term.op == "take"}
-    return [source for position, source in enumerate(operands) if position not in tables]
+    args = MapReduceArgs(node)
+    tables = tables_of(args.formula)
+    return [source for position, source in enumerate(args.operands) if position not in tables]
 
 
 def work_of(plan: Plan) -> Iterator[tuple[Placement, Work]]:

@@ -6,15 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch.fx import Node
 
-from ..._codegen.dots import BF16, FP32, has_bf16_dot
 from ..._codegen.formula import Formula
 from ..._ir import compute, gradients, movement
 from ..._ir.compute import PoolGeometry
 from ..._ir.graph import Level, level_of
-from ..._kernels.attention import launch_attention
 from ..._kernels.columns import launch_column_sums
 from ..._kernels.copy import launch_copy
 from ..._kernels.map_reduce import Lookup, ScatteredReduction, launch_map_reduce
@@ -22,9 +19,9 @@ from ..._kernels.pad import launch_pad
 from ..._kernels.pool import Ranges, launch_pool
 from ..._kernels.unpool import launch_unpool
 from ..._runtime.views import ShapeMismatch, View, dense_strides
-from ..planner import Planner, axis_last, precision_name
+from ..planner import Planner, axis_last
 from ..views import strided_part
-from . import convolutions, products
+from . import attention, convolutions, products
 from .dropout import matches_torch, plan_bernoulli
 from .gradients import plan_filter_gradient
 from .pause import plan_pause
@@ -112,23 +109,6 @@ def _overwrite(planner: Planner, node: Node, x: Node, layout: Any, value: Node, 
     return result
 
 
-def _attention(
-    planner: Planner, node: Node, q: Node, k: Node, v: Node, mask: Node | None, scale: Any, causal: bool
-) -> View:
-    query, key, value = (planner.innermost(planner.view(source), 3) for source in (q, k, v))
-    batch, heads, _, features = query.shape
-    if key.shape[:3] != value.shape[:3] or (key.shape[0], heads % key.shape[1], key.shape[3]) != (batch, 0, features):
-        raise ShapeMismatch(f"attention cannot take {query.shape}, {key.shape} and {value.shape}")
-    result = planner.new(node, (0, 2, 1, 3))  # heads inside positions, as the next linear layer wants them
-    scale = features**-0.5 if scale is None else scale
-    has_pairs = key.dtype == torch.bfloat16 and features % 2 == key.strides[2] % 2 == 0
-    dot = BF16 if has_pairs and has_bf16_dot(planner.machine.isa) else FP32
-    planner.precision = precision_name(key.dtype) + " widened" * (key.dtype != dot.source)
-    added = planner.view(mask) if mask else None
-    planner.steps.append(launch_attention(planner.machine, dot, query, key, value, added, scale, causal, result))
-    return result
-
-
 def _pool_ranges(size: int, outputs: int, axis: int, geometry: PoolGeometry | None) -> Ranges:
     places = np.arange(outputs)
     if geometry is None:
@@ -169,7 +149,6 @@ _PLANS: dict[Any, Callable[..., Any]] = {
     compute.linear: products.plan_linear,
     compute.matmul: products.plan_matmul,
     compute.conv: convolutions.plan_conv,
-    compute.attention: _attention,
     compute.pool: _pool,
     gradients.filter_gradient: plan_filter_gradient,
     gradients.unpool: _unpool,
@@ -178,4 +157,5 @@ _PLANS: dict[Any, Callable[..., Any]] = {
     movement.concat: _concat,
     movement.pad: _pad,
     movement.overwrite: _overwrite,
+    **attention.PLANS,
 }

@@ -13,7 +13,8 @@ from torch.fx import Node
 from ..._codegen.dots import BF16, FP32, Dot
 from ..._codegen.formula import Formula, operand
 from ..._ir import compute
-from ..._ir.graph import Size, arguments, is_constant, shape_of
+from ..._ir.arguments import MapReduceArgs
+from ..._ir.graph import Size, is_constant, shape_of
 from ..._ir.sizes import SizeValues
 from ..._kernels.machine import ceil_div
 from ..._kernels.packing import pack_weights
@@ -154,10 +155,9 @@ def choose_method(
 
 def _unrounded(weight: Node) -> Node:
     """What a bf16 weight was rounded from, so that its points are rounded only once."""
-    is_rounding = weight.target is compute.map_reduce and arguments(weight)[0] is operand(0, torch.float32).to(
-        torch.bfloat16
-    )
-    return arguments(weight)[1][0] if is_rounding and shape_of(arguments(weight)[1][0]) == shape_of(weight) else weight
+    args = MapReduceArgs(weight)
+    is_rounding = weight.target is compute.map_reduce and args.formula is operand(0, torch.float32).to(torch.bfloat16)
+    return args.operands[0] if is_rounding and shape_of(args.operands[0]) == shape_of(weight) else weight
 
 
 def _packed_points(

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from ..._codegen.formula import DTYPES, HALF_DTYPES, Formula, operand
 from ..._ir import compute, movement
+from ..._ir.arguments import PermuteArgs, ViewArgs
 from ..._ir.graph import Level, Size, Spec, add_node, arguments, dtype_of, level_of, plain, shape_of, spec_of
 
 Rule = Callable[..., Any]
@@ -81,7 +82,7 @@ class Builder:
 
     def is_only_reader(self) -> bool:
         """Whether the captured node's first argument is a product that nothing else reads."""
-        source = arguments(self._captured)[0]
+        source = self._captured.all_input_nodes[0]
         return len(source.users) == 1 and source.target in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
     def is_read(self, result: int) -> bool:
@@ -97,12 +98,12 @@ class Builder:
     def reshape(self, x: Node, shape: Sequence[Size]) -> Node:
         shape = tuple(map(plain, shape))
         while x.target is movement.reshape:
-            x = x.all_input_nodes[0]
+            x = ViewArgs(x).x
         return x if shape_of(x) == shape else self.add(movement.reshape, x, shape, shape=shape, dtype=dtype_of(x))
 
     def permute(self, x: Node, order: Sequence[int]) -> Node:
         if x.target is movement.permute:
-            x, order = x.all_input_nodes[0], [arguments(x)[1][axis] for axis in order]
+            x, order = PermuteArgs(x).x, [PermuteArgs(x).order[axis] for axis in order]
         if list(order) == sorted(order):
             return x
         return self.add(movement.permute, x, tuple(order), shape=[shape_of(x)[a] for a in order], dtype=dtype_of(x))

@@ -11,7 +11,8 @@ from torch.fx import Node
 
 from ..._codegen.formula import DTYPES
 from ..._ir import compute, movement
-from ..._ir.graph import Level, Size, arguments, dtype_of, level_of, shape_of
+from ..._ir.arguments import ContractionArgs
+from ..._ir.graph import Level, Size, dtype_of, level_of, shape_of
 from .builder import Builder, Declined, lowers
 
 aten = torch.ops.aten
@@ -27,19 +28,15 @@ def same(b: Builder, x: Node, **_: Any) -> Node:
 @lowers(aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze, free=True)
 def reshape(b: Builder, x: Node, *_: Any) -> Node:
     shape, layer = b.result.shape, x.all_input_nodes[0] if x.target is movement.reshape else x
-    if (
-        layer.target is compute.linear
-        and b.is_only_reader()
-        and 2 < len(shape) <= 5
-        and shape[-1] == shape_of(layer)[-1]
-    ):
-        # torch flattens the leading axes for the product. Kept apart, they leave no reshape in the way of fusion.
-        source, *rest = arguments(layer)
-        if shape != shape_of(layer):
-            unflattened = b.add_result(compute.linear, b.reshape(source, (*shape[:-1], shape_of(source)[-1])), *rest)
-            unflattened.meta.update(module=layer.meta["module"], operators=layer.meta["operators"])
-            return unflattened
-    return b.reshape(x, shape)
+    is_product = layer.target is compute.linear and b.is_only_reader() and shape[-1:] == shape_of(layer)[-1:]
+    if not (is_product and 2 < len(shape) <= 5 and shape != shape_of(layer)):
+        return b.reshape(x, shape)
+    # torch flattens the leading axes for the product. Kept apart, they leave no reshape in the way of fusion.
+    args = ContractionArgs(layer)
+    source = b.reshape(args.x, (*shape[:-1], shape_of(args.x)[-1]))
+    unflattened = b.add_result(compute.linear, *args.replacing(x=source))
+    unflattened.meta.update(module=layer.meta["module"], operators=layer.meta["operators"])
+    return unflattened
 
 
 @lowers(aten.permute, free=True)
