@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from torchweld._device.memory import Held, holding, memory_of
 from torchweld.ipex import DEVICE
+from torchweld.ipex._device.memory import InternalBuffer, from_buffer, memory_of
 
 
 def assert_same(actual, expected):
@@ -30,7 +30,7 @@ def on_both(program):
 def unwritten():
     """As a convolution leaves its result, and the values."""
     values = torch.randn(2, 3, 4, 4)
-    tensor = holding(Held(values.contiguous(memory_format=torch.channels_last)), values.stride())
+    tensor = from_buffer(InternalBuffer(values.contiguous(memory_format=torch.channels_last)), values.stride())
     assert not memory_of(tensor).is_plain
     return tensor, values
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from torchweld._device import tiny
-from torchweld._device.operators import parameters, with_kernel_for
 from torchweld.ipex import DEVICE
+from torchweld.ipex._device import tiny
+from torchweld.ipex._device.operators import parameters, with_kernel_for
 
 POINTWISE = [op for op in with_kernel_for("CPU") if tiny._method_of(op) and torch.Tag.pointwise in op.tags]
 

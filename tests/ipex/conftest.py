@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torchweld.ipex  # noqa: F401  (registers the device)
-from torchweld._device.switches import switches
+from torchweld.ipex._amp.switches import switches
 
 
 @pytest.fixture(autouse=True)

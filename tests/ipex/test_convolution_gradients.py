@@ -8,8 +8,8 @@ from torch import nn
 
 import torchweld.ipex as ipex
 from tests.ipex.helpers import DEVICE, assert_agrees
-from torchweld._device import convolution, lowered
 from torchweld._ir import compute, gradients
+from torchweld.ipex._device import convolution, lowered
 
 LAYERS = {
     "1-D": (lambda: nn.ConvTranspose1d(6, 4, 4, 2, 1), (2, 6, 9)),

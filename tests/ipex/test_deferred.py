@@ -10,12 +10,12 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 from tests.ipex.helpers import DEVICE, assert_agrees, through_convolution
-from torchweld._device import convolution, deferred, memory, shortcuts
+from torchweld.ipex._device import convolution, deferred, memory, shortcuts
 
 
 @pytest.fixture(autouse=True)
 def without_gradients():
-    memory.settle_all()
+    memory.materialize_all()
     with torch.no_grad():
         yield
 

@@ -11,8 +11,8 @@ from torch import nn
 
 import torchweld.ipex as ipex
 from tests.ipex.helpers import DEVICE, Net, assert_agrees, through_convolution
-from torchweld._device import layers
-from torchweld._device.memory import Memory
+from torchweld.ipex._device import layers
+from torchweld.ipex._device.memory import Memory
 
 
 def residual(x, first, norm, second):

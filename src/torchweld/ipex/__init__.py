@@ -2,9 +2,9 @@
 
 import sys
 
-from .._device.memory import NAME as _NAME
-from .._device.registration import register as _register
 from . import core, jit
+from ._device.memory import NAME as _NAME
+from ._device.registration import register as _register
 from ._layers import LinearFuseRelu, LinearRelu
 from ._optimize import optimize
 from ._precision import (

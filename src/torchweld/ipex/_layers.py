@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._device.accelerated import linear_relu
-from .._device.memory import NAME
+from ._device.accelerated import linear_relu
+from ._device.memory import NAME
 
 
 class _LinearRelu(torch.autograd.Function):

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .._device.configure import Configuration, Cursor
-from .._device.switches import Mixing, switches
+from ._amp.configure import Configuration, Cursor
+from ._amp.switches import Mixing, switches
 
 _MODES = ("inference", "training", "calibration")
 

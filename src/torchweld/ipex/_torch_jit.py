@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from .._device import scripted
-from .._device.memory import NAME
+from ._device.memory import NAME
+from ._jit import scripted
 
 # A module with no tensors has no other way to show that it was moved.
 _MOVED = "_moved_to_dpcpp"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch as _torch
 
-from .._device import memory as _memory
-from .._device.switches import switches as _switches
+from ._amp.switches import switches as _switches
+from ._device import memory as _memory
 
 
 def enable_auto_dnnl(flag: bool = True) -> None:
@@ -58,14 +58,14 @@ def _dil_memory(tensor: _torch.Tensor) -> _memory.Memory | None:
         raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
     memory = _memory.memory_of(tensor) if tensor.device.type == _memory.NAME else None
     if memory:
-        memory.settle()
+        memory.materialize()
     return memory if memory and memory.described else None
 
 
 def _stored_dtype(tensor: _torch.Tensor) -> _torch.dtype | None:
     memory = _dil_memory(tensor)
-    if memory and memory.held:
-        return _torch.int8 if memory.held.scale else memory.held.tensor.dtype
+    if memory and memory.buffer:
+        return _torch.int8 if memory.buffer.scale else memory.buffer.tensor.dtype
     return tensor.dtype if memory else None
 
 

@@ -1,5 +1,5 @@
 """Scripting and tracing through torchweld's own pipeline. Nothing here rests on TorchScript."""
 
-from .._device.scripted import script, trace
+from ._jit.scripted import script, trace
 
 __all__ = ["script", "trace"]

@@ -40,7 +40,7 @@ _CODE = {
         torch.signal torch.utils.checkpoint
     """,
     Code.PLUMBING: """
-        torchweld torchweld._device.scripted sympy numpy abc typing enum re contextlib functools inspect
+        torchweld torchweld.ipex._jit.scripted sympy numpy abc typing enum re contextlib functools inspect
         torch._dynamo torch._compile torch.compiler torch.jit torch.fx torch.onnx torch.overrides torch.func
         torch._functorch torch._subclasses torch._prims_common torch._refs torch._utils torch.nested torch.profiler
         torch.utils._pytree torch.utils._contextlib torch.utils._python_dispatch torch.utils._device
@@ -49,7 +49,8 @@ _CODE = {
     # An import happens once. An operator's own code runs at every call, as a step in ATen.
     Code.APART: """
         importlib _frozen_importlib torch._ops torch._library torch.library
-        torchweld._device torchweld._runtime torchweld._codegen torchweld.ops._weight_norm.cpu
+        torchweld.ipex._device torchweld.ipex._amp torchweld.ipex._jit
+        torchweld._runtime torchweld._codegen torchweld.ops._weight_norm.cpu
     """,
 }
 _CODE_OF = {name: code for code, names in _CODE.items() for name in names.split()}  # a later entry wins

@@ -40,7 +40,7 @@ def is_ours(place: torch.device) -> bool:
     return place.type == NAME
 
 
-class Held(NamedTuple):
+class InternalBuffer(NamedTuple):
     """Values in the kernels' layout and precision."""
 
     tensor: Tensor
@@ -48,12 +48,14 @@ class Held(NamedTuple):
     zero_point: int = BYTE_ZERO
 
     @staticmethod
-    def quantized(real: Tensor, scale: float, unsigned: bool = False) -> Held:
+    def quantized(real: Tensor, scale: float, unsigned: bool = False) -> InternalBuffer:
         """An `unsigned` scale spreads 0 to 255 over the range. Negative values need a sign, which costs one bit."""
         if unsigned and real.min() < 0:
             scale, unsigned = scale / 2, False
         zero_point = 0 if unsigned else BYTE_ZERO
-        return Held((real * scale).add_(zero_point).round_().clamp_(0, 255).to(torch.uint8), scale, zero_point)
+        return InternalBuffer(
+            (real * scale).add_(zero_point).round_().clamp_(0, 255).to(torch.uint8), scale, zero_point
+        )
 
     def real(self) -> Tensor:
         values = self.tensor.float()
@@ -71,11 +73,11 @@ class Promise(Protocol):
 waiting: set[weakref.ref[Memory]] = set()  # those with a promise
 
 
-def settle_all() -> None:
+def materialize_all() -> None:
     """Comes before every write, since a promise of any thread may read what is about to change."""
     for reference in waiting.copy():
         if memory := reference():
-            memory.settle()
+            memory.materialize()
 
 
 class Memory:
@@ -84,66 +86,66 @@ class Memory:
     reorders = 0  # how often any held tensor has been turned plain
     # Most memories keep most of these defaults, and every operator makes one.
     is_plain = True  # the host memory is up to date
-    is_held = False  # there are held values, or a promise of them
+    is_internal = False  # there are held values, or a promise of them
     is_exposed = False  # the user has its address, and may write there unseen
     deferred: Promise | None = None
     float32_shape: torch.Size | None = None  # of those values, if they are in fp32
     reported_strides: tuple[int, ...] = ()  # with which they belong in the host memory
     described: tuple[Sequence[int], Sequence[int]] | None = None  # the result that made it, under auto-dnnl
     alias: tuple[Any, Tensor] | None = None  # a geometry, and a CPU tensor with it that only kernels see
-    _held: Held | None = None
+    _buffer: InternalBuffer | None = None
 
     def __init__(self, host: UntypedStorage) -> None:
         self.host = host
         self.derived: dict[Hashable, Any] = {}  # packed weights, until the next write
 
     @property
-    def held(self) -> Held | None:
+    def buffer(self) -> InternalBuffer | None:
         if self.deferred:
-            self.settle()
-        return self._held
+            self.materialize()
+        return self._buffer
 
     def stamp(self) -> object:
         """The same object until the next write."""
         return self.derived.get("stamp") or self.derived.setdefault("stamp", object())
 
     def plain(self) -> UntypedStorage:
-        if not self.is_plain and (held := self.held):
+        if not self.is_plain and (buffer := self.buffer):
             target = torch.empty(0, dtype=torch.float32, device=CPU)
-            target.set_(self.host, 0, held.tensor.shape, self.reported_strides)
-            target.copy_(held.tensor if held.scale is None else held.real())
+            target.set_(self.host, 0, buffer.tensor.shape, self.reported_strides)
+            target.copy_(buffer.tensor if buffer.scale is None else buffer.real())
             self.is_plain = True
             Memory.reorders += 1
         return self.host
 
     def before_write(self) -> UntypedStorage:
         if waiting:
-            settle_all()
-        if held := self._held:
+            materialize_all()
+        if buffer := self._buffer:
             self.plain()
-            self.described = held.tensor.shape, self.reported_strides
-            self._held, self.is_held, self.float32_shape = None, False, None
+            self.described = buffer.tensor.shape, self.reported_strides
+            self._buffer, self.is_internal, self.float32_shape = None, False, None
         self.derived = {}
         return self.host
 
-    def hold(self, held: Held, reported_strides: tuple[int, ...]) -> None:
-        """Unless the memory is new, this is a write: `settle_all` comes first."""
-        values = held.tensor
-        self._held, self.reported_strides, self.derived = held, reported_strides, {}
-        self.is_held, self.is_plain, self.described = True, False, (values.shape, values.stride())
+    def store(self, buffer: InternalBuffer, reported_strides: tuple[int, ...]) -> None:
+        """Unless the memory is new, this is a write: `materialize_all` comes first."""
+        values = buffer.tensor
+        self._buffer, self.reported_strides, self.derived = buffer, reported_strides, {}
+        self.is_internal, self.is_plain, self.described = True, False, (values.shape, values.stride())
         self.float32_shape = values.shape if values.dtype == torch.float32 else None
 
     def defer(self, promise: Promise, shape: torch.Size, reported_strides: tuple[int, ...]) -> None:
         """For a new memory, or under the lock of the promise that this one replaces."""
         self.deferred, self.float32_shape, self.reported_strides = promise, shape, reported_strides
-        self.is_held, self.is_plain, self.derived = True, False, {}
+        self.is_internal, self.is_plain, self.derived = True, False, {}
         waiting.add(weakref.ref(self, waiting.discard))
 
-    def settle(self) -> None:
+    def materialize(self) -> None:
         if promise := self.deferred:
             with promise.lock, torch._C._DisableTorchDispatch():  # the reader's modes are not the operator's
-                if self.deferred:  # another thread may have settled it meanwhile, or extended it
-                    self.hold(Held(self.deferred.compute()), self.reported_strides)
+                if self.deferred:  # another thread may have materialized it meanwhile, or extended it
+                    self.store(InternalBuffer(self.deferred.compute()), self.reported_strides)
                     self.deferred = None
                     waiting.discard(weakref.ref(self))
 
@@ -263,35 +265,35 @@ def _same_places(shape: Sequence[int], first: Sequence[int], second: Sequence[in
     return all(size == 1 or a == b for size, a, b in zip(shape, first, second))
 
 
-def holding(held: Held, strides: tuple[int, ...]) -> Tensor:
+def from_buffer(buffer: InternalBuffer, strides: tuple[int, ...]) -> Tensor:
     """A device tensor that reports these strides. Its plain memory stays untouched until something needs it."""
-    tensor = held.tensor
+    tensor = buffer.tensor
     if tensor.dtype == torch.float32 and _same_places(tensor.shape, tensor.stride(), strides):
         return on_device(tensor.as_strided(tensor.shape, strides), is_dil=True)
     result = on_device(torch.empty_strided(tensor.shape, strides, dtype=torch.float32, device=CPU))
-    memory_of(result).hold(held, strides)
+    memory_of(result).store(buffer, strides)
     return result
 
 
-def held_by(tensor: Tensor) -> Held | None:
+def buffer_of(tensor: Tensor) -> InternalBuffer | None:
     """The tensor's own values in what its memory holds, if they can be had from there without a reorder."""
     memory = None if tensor.is_cpu else memory_of(tensor)
-    if memory is None or memory.held is None or tensor.dtype != torch.float32 or tensor.is_neg():
+    if memory is None or memory.buffer is None or tensor.dtype != torch.float32 or tensor.is_neg():
         return None
-    whole, strides, offset = memory.held.tensor, tensor.stride(), tensor.storage_offset()
+    whole, strides, offset = memory.buffer.tensor, tensor.stride(), tensor.storage_offset()
     if tensor.shape == whole.shape and offset == 0 and _same_places(whole.shape, strides, memory.reported_strides):
-        return memory.held
+        return memory.buffer
     if _same_places(whole.shape, whole.stride(), memory.reported_strides):
-        return memory.held._replace(tensor=whole.as_strided(tensor.shape, strides, whole.storage_offset() + offset))
+        return memory.buffer._replace(tensor=whole.as_strided(tensor.shape, strides, whole.storage_offset() + offset))
     return None
 
 
-def stored(tensor: Tensor) -> Held:
+def stored(tensor: Tensor) -> InternalBuffer:
     """The tensor's values, in whatever form is at hand."""
-    return held_by(tensor) or Held(on_host(tensor))
+    return buffer_of(tensor) or InternalBuffer(on_host(tensor))
 
 
 def in_any_layout(tensor: Tensor) -> Tensor:
     """The tensor's values on the host, without a reorder if that can be helped."""
-    held = held_by(tensor)
-    return held.real() if held else borrowed(tensor)
+    buffer = buffer_of(tensor)
+    return buffer.real() if buffer else borrowed(tensor)

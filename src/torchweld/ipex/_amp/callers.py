@@ -12,8 +12,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .memory import in_any_layout
-
 
 def is_library(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch", "torchweld")
@@ -35,9 +33,7 @@ def _position(code: CodeType, offset: int) -> Hashable:
 def _are_equal(first: Tensor | None, second: Tensor | None) -> bool:
     if first is None or second is None or first.shape != second.shape:
         return False
-    if first.data_ptr() == second.data_ptr():
-        return True
-    return torch.equal(in_any_layout(first.detach()), in_any_layout(second.detach()))
+    return first.data_ptr() == second.data_ptr() or torch.equal(first, second)
 
 
 class Caller(NamedTuple):

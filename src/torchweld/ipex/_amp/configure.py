@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
-from .._quant.files import RecipeError, read_json, write_text
-from .._quant.observers import MinMax, MovingAverage
+from ..._quant.files import RecipeError, read_json, write_text
+from ..._quant.observers import MinMax, MovingAverage
 from .callers import Caller, user_frame
-from .memory import Held
 
 FULL_SCALE = 127.5
 NAMES = (
@@ -33,7 +32,7 @@ _OBSERVERS = {"min_max": MinMax, "moving_averager_min_max": _IpexAverage}
 
 
 @dataclass(frozen=True)
-class Entry:
+class CalibrationEntry:
     id: int
     name: str
     algorithm: str = "min_max"
@@ -44,18 +43,12 @@ class Entry:
     outputs_uint8_used: list[bool] = field(default_factory=lambda: [False])
     quantized: bool = True
 
-    def quantized_input(self, real: torch.Tensor) -> Held:
-        return Held.quantized(real, self.inputs_scale[0], self.inputs_uint8_used[0])
-
-    def quantized_output(self, real: torch.Tensor) -> Held:
-        return Held.quantized(real, self.outputs_scale[0], self.outputs_uint8_used[0])
-
 
 def _is_list_of(value: Any, is_good: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(map(is_good, value))
 
 
-def _parse_entry(position: int, item: Any) -> Entry:
+def _parse_entry(position: int, item: Any) -> CalibrationEntry:
     def is_scale(value: Any) -> bool:
         return type(value) in (int, float) and 1e-30 < value < 1e30
 
@@ -79,7 +72,7 @@ def _parse_entry(position: int, item: Any) -> Entry:
             raise RecipeError(f"entry {position} {'lacks the' if name in rules else 'has an unknown'} field {name!r}")
         if not rules[name][1](item[name]):
             raise RecipeError(f"entry {position} has {name} {item[name]!r}, which must be {rules[name][0]}")
-    return dataclasses.replace(Entry(**item), id=position)
+    return dataclasses.replace(CalibrationEntry(**item), id=position)
 
 
 def _scale(observer: MinMax) -> list[float]:
@@ -97,8 +90,8 @@ def _broken_entry(error: RecipeError) -> str:
 class Configuration:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.origin = "this calibration" if path is None else os.fspath(path)
-        self.loaded: list[Entry] = []
-        self._observed: list[tuple[Entry, MinMax, MinMax]] = []
+        self.loaded: list[CalibrationEntry] = []
+        self._observed: list[tuple[CalibrationEntry, MinMax, MinMax]] = []
         if path is not None:
             try:
                 items = read_json(path)
@@ -108,7 +101,7 @@ class Configuration:
             except RecipeError as error:
                 raise RecipeError(f"{self.origin}: {_broken_entry(error)}{error}") from None
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CalibrationEntry]:
         """From calibration if there was any, or else from the file."""
         seen = [
             dataclasses.replace(entry, inputs_scale=_scale(inputs), outputs_scale=_scale(outputs))
@@ -119,7 +112,7 @@ class Configuration:
     def mismatch(self, detail: str) -> RecipeError:
         return RecipeError(f"{self.origin} is for another model, or for its eager or scripted form: {detail}")
 
-    def check_name(self, entry: Entry, name: str) -> None:
+    def check_name(self, entry: CalibrationEntry, name: str) -> None:
         if entry.name != name:
             raise self.mismatch(f"entry {entry.id} is a {entry.name}, and this operator is a {name}")
 
@@ -129,7 +122,9 @@ class Configuration:
         if position == len(self._observed):
             if self.loaded and position >= len(self.loaded):
                 raise self.mismatch(f"it has no entry {position}, for a {name}")
-            entry = self.loaded[position] if self.loaded else Entry(position, name)  # the user's edits carry over
+            entry = (
+                self.loaded[position] if self.loaded else CalibrationEntry(position, name)
+            )  # the user's edits carry over
             entry = dataclasses.replace(entry, inputs_uint8_used=[False], outputs_uint8_used=[False])
             self.check_name(entry, name)
             self._observed.append((entry, _OBSERVERS[entry.algorithm](), _OBSERVERS[entry.algorithm]()))
@@ -163,7 +158,7 @@ class Cursor:
         self.configuration.observe(self.position, name, source, result)
         self.position += 1
 
-    def next_entry(self, name: str, weight: torch.Tensor | None = None, takes_int8: bool = False) -> Entry:
+    def next_entry(self, name: str, weight: torch.Tensor | None = None, takes_int8: bool = False) -> CalibrationEntry:
         """The list starts again for the next batch of the same block, but only for the operators that it had."""
         if not self.entries:
             raise ValueError("int8 needs scales: calibrate first, or pass AmpConf a configure_file")

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._amp.switches import switches
 from .memory import CPU, adopted
 from .operators import aten, parameters, takes_numbers_as_tensors, takes_two_tensors
 from .plain import Kernel
-from .switches import switches
 
 _PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.mv.default, aten.dot.default
 _REDUCTIONS = aten.sum.dim_IntList, aten.mean.dim
@@ -52,7 +52,7 @@ def _alias(x: Any) -> Tensor | None:
     except (AttributeError, TypeError):
         return None
     is_same = geometry == (x.dtype, x.storage_offset(), x.shape, x.stride(), x.is_conj(), x.is_neg())
-    return alias if is_same and not memory.is_held else None
+    return alias if is_same and not memory.is_internal else None
 
 
 def _of_one(method: Any, general: Kernel) -> Kernel:

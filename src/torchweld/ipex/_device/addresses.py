@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, TypedStorage, UntypedStorage
 
-from .callers import is_library
+from .._amp.callers import is_library
 from .memory import Memory
 
 

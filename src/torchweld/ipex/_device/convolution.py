@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._codegen.formula import operand
-from .._ir.compute import SUM, ConvGeometry
-from .._ir.graph import Spec
-from .._plan.plan import Plan
-from .._plan.single import Single
+from ..._codegen.formula import operand
+from ..._ir.compute import SUM, ConvGeometry
+from ..._ir.graph import Spec
+from ..._plan.plan import Plan
+from ..._plan.single import Single
+from .._amp.switches import mixing_now, switches
 from .deferred import defer
 from .epilogues import Step
 from .inference import Geometry, infer_output
 from .layers import host_isa, packed, run_layer, serves_one_call
 from .lowered import run_lowered
-from .memory import Held, held_by, holding, in_any_layout, memory_of, owned_memory
+from .memory import InternalBuffer, buffer_of, from_buffer, in_any_layout, memory_of, owned_memory
 from .operands import are_float32, tensors_in
 from .operators import aten
 from .plain import Kernel, plain_kernel
-from .switches import mixing_now, switches
 
 _F32 = torch.float32
 _MOST_REMEMBERED = 16  # kinds of call for each weight, and epilogues for each of those
@@ -57,7 +57,7 @@ def _kind_of_call(x: Tensor, weight: Tensor, bias: Tensor | None, options: Seque
     """None unless the call is in fp32, with a weight on the device."""
     if switches.mixing.dtype is not None or not switches.auto_dnnl or weight.is_cpu:
         return None
-    if bias is not None and held_by(bias):
+    if bias is not None and buffer_of(bias):
         return None
     stride, padding, dilation, transposed, extra, groups = options
     return (
@@ -72,7 +72,7 @@ def _in_float32(call: _Call, x: Tensor, bias: Tensor | None) -> Tensor:
     sees_writes = owned_memory(x) and (bias is None or owned_memory(bias))
     if sees_writes and not torch.is_grad_enabled():
         return defer(run, x, call.reported.shape, call.reported.strides)
-    return holding(Held(run(in_any_layout(x), (), [])), call.reported.strides)
+    return from_buffer(InternalBuffer(run(in_any_layout(x), (), [])), call.reported.strides)
 
 
 def _geometry(axes: int, options: Sequence[Any]) -> ConvGeometry:

@@ -11,19 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from .._capture.errors import Uncapturable
-from .._frontend.clone import STAND_IN, independent_copy
-from .._frontend.forward import NOT_RUN, Forward, install
-from .._frontend.python_runs import is_transformed, isa_or_warn
-from .._quant.accuracy import Accuracy
-from .._settings import Settings
-from .._tuning.calibration import Sample, retarget
-from .configure import Cursor, Entry
-from .memory import NAME, memory_of, on_host, settle_all
-from .precision import Precision, narrowed
+from ..._capture.errors import Uncapturable
+from ..._frontend.clone import STAND_IN, independent_copy
+from ..._frontend.forward import NOT_RUN, Forward, install
+from ..._frontend.python_runs import is_transformed, isa_or_warn
+from ..._quant.accuracy import Accuracy
+from ..._settings import Settings
+from ..._tuning.calibration import Sample, retarget
+from .._amp.configure import CalibrationEntry, Cursor
+from .._amp.switches import is_unmixed, mixing_now, switches, unmixed
+from .._device.memory import NAME, materialize_all, memory_of, on_host
+from .._device.precision import Precision, narrowed
 from .scripted_int8 import EntryChooser
 from .step_graph import graph_for
-from .switches import is_unmixed, mixing_now, switches, unmixed
 
 _DIFFER_IN_TRAINING = nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RReLU
 
@@ -116,9 +116,9 @@ class _FollowsMode(Forward):
             if id(memory) in foreign or tensor.dtype != torch.float32 or tensor.nbytes != memory.host.nbytes():
                 continue
             real = on_host(tensor)
-            if real.dim() and real.numel() and (not isinstance(precision, Entry) or real.sum().isfinite()):
-                settle_all()
-                memory.hold(narrowed(real, precision), real.stride())
+            if real.dim() and real.numel() and (not isinstance(precision, CalibrationEntry) or real.sum().isfinite()):
+                materialize_all()
+                memory.store(narrowed(real, precision), real.stride())
 
 
 def _restored(module: nn.Module, replaced: Any, fuses: bool, module_path: str) -> _FollowsMode:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch.fx import Node
 
-from .._ir import compute, movement
-from .._ir.graph import Level, arguments, level_of, shape_of
-from .._plan.plan import Placement
+from ..._ir import compute, movement
+from ..._ir.graph import Level, arguments, level_of, shape_of
+from ..._plan.plan import Placement
 
 _PART_OF_A_LAYER = ("convolution", "addmm", "mm", "bmm", "batch_norm", "constant_pad_nd", "to int8", "to bf16")
 _SPELLINGS = {"add": "sum", "hardtanh": "clamp", "silu": "swish"}

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .configure import Entry
-from .memory import Held, memory_of, stored
-from .switches import Mixing
+from .._amp.configure import CalibrationEntry
+from .._amp.switches import Mixing
+from .memory import InternalBuffer, memory_of, stored
 
 aten = torch.ops.aten
-Precision = torch.dtype | Entry  # an entry stands for int8, with its scales
+Precision = torch.dtype | CalibrationEntry  # an entry stands for int8, with its scales
 
 _INT8_NAMES = {
     aten.relu.default: "Relu",
@@ -35,12 +35,12 @@ def int8_name(op: Any, args: Sequence[Any]) -> str | None:
 def precision_of(mixing: Mixing, name: str | None, x: Tensor, weight: Tensor | None = None) -> Precision:
     """Steps past the operator's entry, if it has one."""
     if mixing.cursor and name and not mixing.cursor.calibrates:
-        held = stored(x)
+        buffer = stored(x)
         # A weight that an operator has computed may differ from batch to batch, so it identifies no layer.
         is_computed = weight is not None and not weight.is_cpu and memory_of(weight).described is not None
-        entry = mixing.cursor.next_entry(name, None if is_computed else weight, held.scale is not None)
+        entry = mixing.cursor.next_entry(name, None if is_computed else weight, buffer.scale is not None)
         # A byte cannot be NaN, so such values go on in fp32.
-        return entry if entry.quantized and (held.scale or held.tensor.sum().isfinite()) else torch.float32
+        return entry if entry.quantized and (buffer.scale or buffer.tensor.sum().isfinite()) else torch.float32
     return torch.bfloat16 if mixing.dtype == torch.bfloat16 else torch.float32
 
 
@@ -51,8 +51,8 @@ def keeps_float32(mixing: Mixing, inputs: Sequence[Tensor]) -> bool:
 
 
 def _is_stored_in_bf16(x: Tensor) -> bool:
-    held = None if x.is_cpu else memory_of(x).held
-    return held is not None and held.tensor.dtype == torch.bfloat16
+    buffer = None if x.is_cpu else memory_of(x).buffer
+    return buffer is not None and buffer.tensor.dtype == torch.bfloat16
 
 
 def is_observed(mixing: Mixing, name: str | None) -> bool:
@@ -65,8 +65,10 @@ def observe(mixing: Mixing, name: str | None, source: Tensor, result: Tensor) ->
         mixing.cursor.observe(name, stored(source).real(), result)
 
 
-def narrowed(real: Tensor, precision: Precision) -> Held:
-    return precision.quantized_output(real) if isinstance(precision, Entry) else Held(real.to(precision))
+def narrowed(real: Tensor, precision: Precision) -> InternalBuffer:
+    if isinstance(precision, CalibrationEntry):
+        return InternalBuffer.quantized(real, precision.outputs_scale[0], precision.outputs_uint8_used[0])
+    return InternalBuffer(real.to(precision))
 
 
 def is_updating_weights(mixing: Mixing) -> bool:

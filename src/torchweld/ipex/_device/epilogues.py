@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._codegen.formula import Formula, apply, select
+from ..._codegen.formula import Formula, apply, select
 from .memory import CPU, on_host, owned_memory
 from .operators import aten
 

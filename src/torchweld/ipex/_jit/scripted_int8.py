@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._ir import compute, movement
-from .._ir.graph import Level, add_node, arguments, level_of, shape_of
-from .._passes.choices import Choice, groups_of, has_constant_weights
-from .._quant.recipe import Layer
-from .._settings import Settings
-from .configure import FULL_SCALE, Cursor, Entry
+from ..._ir import compute, movement
+from ..._ir.graph import Level, add_node, arguments, level_of, shape_of
+from ..._passes.choices import Choice, groups_of, has_constant_weights
+from ..._quant.recipe import Layer
+from ..._settings import Settings
+from .._amp.configure import FULL_SCALE, CalibrationEntry, Cursor
 from .kinds import entry_name
 
 
@@ -42,7 +42,7 @@ class EntryChooser:
             elif place < len(self._entries) and self._entries[place].name == name and self._entries[place].quantized:
                 _choose(node, self._entries[place])
 
-    def step_past(self, graph: Graph | None, cursor: Cursor) -> Entry | None:
+    def step_past(self, graph: Graph | None, cursor: Cursor) -> CalibrationEntry | None:
         """Only the graph that ran must suit the file. Gives the entry of its result, if that is int8."""
         names, last = self._operators.get(graph, _Operators([], None)) if graph else ([], None)
         if self._calibrates:
@@ -77,7 +77,7 @@ def _is_never_negative(node: Node) -> bool:
     return node.op == "call_function" and tuple(node.meta["operators"][-1:]) == ("relu",)
 
 
-def _input_range(node: Node, entry: Entry) -> tuple[float, float]:
+def _input_range(node: Node, entry: CalibrationEntry) -> tuple[float, float]:
     """A scale marked uint8 reaches twice as far, and needs no sign after a ReLU."""
     if not entry.inputs_uint8_used[0]:
         reach = FULL_SCALE / entry.inputs_scale[0]
@@ -86,7 +86,7 @@ def _input_range(node: Node, entry: Entry) -> tuple[float, float]:
     return 0.0 if _is_never_negative(arguments(node)[0]) else -reach, reach
 
 
-def _choose(node: Node, entry: Entry) -> None:
+def _choose(node: Node, entry: CalibrationEntry) -> None:
     if node.target in (compute.conv, compute.linear) and has_constant_weights(node):
         shape = shape_of(arguments(node)[1])
         low, high, mean = ((value,) * (shape[1] * groups_of(node)) for value in (*_input_range(node, entry), 0.0))

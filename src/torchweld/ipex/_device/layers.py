@@ -9,21 +9,21 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._codegen.dots import int8_dot
-from .._codegen.formula import Formula, apply, operand
-from .._codegen.isa import Isa
-from .._frontend.python_runs import isa_or_warn
-from .._ir import compute
-from .._ir.compute import SUM, ConvGeometry
-from .._ir.graph import Spec
-from .._plan.plan import Plan
-from .._plan.single import Single
-from .._quant import scales
-from .._settings import Settings
-from .configure import Entry
-from .memory import BYTE_ZERO, CPU, Held, Memory, holding, memory_of, on_host, stored
-from .precision import observe, precision_of
-from .switches import mixing_now
+from ..._codegen.dots import int8_dot
+from ..._codegen.formula import Formula, apply, operand
+from ..._codegen.isa import Isa
+from ..._frontend.python_runs import isa_or_warn
+from ..._ir import compute
+from ..._ir.compute import SUM, ConvGeometry
+from ..._ir.graph import Spec
+from ..._plan.plan import Plan
+from ..._plan.single import Single
+from ..._quant import scales
+from ..._settings import Settings
+from .._amp.configure import CalibrationEntry
+from .._amp.switches import mixing_now
+from .memory import BYTE_ZERO, CPU, InternalBuffer, Memory, from_buffer, memory_of, on_host, stored
+from .precision import narrowed, observe, precision_of
 
 _F32 = torch.float32
 
@@ -86,7 +86,7 @@ def _plan_layer(
     bias: Tensor | None,
     geometry: ConvGeometry | None,
     shape: Sequence[int],
-    precision: torch.dtype | Entry,
+    precision: torch.dtype | CalibrationEntry,
     relu: bool = False,
 ) -> tuple[Plan, list[Any]]:
     """Gives the plan's tensors too. With no geometry the layer is linear. An entry stands for int8."""
@@ -99,17 +99,21 @@ def _plan_layer(
         operands.append(tensor)
         return operand(len(operands), _F32)
 
-    if isinstance(precision, Entry):
-        source = source if source.scale else precision.quantized_input(source.real())
+    if isinstance(precision, CalibrationEntry):
+        source = (
+            source
+            if source.scale
+            else InternalBuffer.quantized(source.real(), precision.inputs_scale[0], precision.inputs_uint8_used[0])
+        )
         weights = packed(weight, torch.int8, geometry, precision.weight_granularity == "per_tensor", source.zero_point)
         total = total * term((weights.units / cast(float, source.scale)).view(-1, *trailing))
         options = {"zero_point": source.zero_point}
     else:
         weights = packed(weight, precision, geometry, False)
-        source = Held(source.real()) if source.scale else source
+        source = InternalBuffer(source.real()) if source.scale else source
     total = total if bias is None else total + term(stored(bias).real().view(-1, *trailing))
     total = apply("at_least", total, 0) if relu else total
-    if not isinstance(precision, Entry):
+    if not isinstance(precision, CalibrationEntry):
         total = total.to(precision)
     elif not precision.outputs_uint8_used[0]:  # or else the values must first show whether they need a sign
         scale = term(torch.tensor(precision.outputs_scale[0], dtype=_F32, device="cpu"))
@@ -126,11 +130,11 @@ def run_layer(
     precision = precision_of(mixing, name, x, weight)
     plan, tensors = _plan_layer(x, weight, bias, geometry, reported.shape, precision, relu)
     result = plan.run(tensors)[0]
-    if not isinstance(precision, Entry):
-        held = Held(result)
+    if not isinstance(precision, CalibrationEntry):
+        buffer = InternalBuffer(result)
     elif precision.outputs_uint8_used[0]:
-        held = precision.quantized_output(result)
+        buffer = narrowed(result, precision)
     else:
-        held = Held(result, precision.outputs_scale[0])
-    observe(mixing, name, x, held.tensor)
-    return holding(held, reported.strides)
+        buffer = InternalBuffer(result, precision.outputs_scale[0])
+    observe(mixing, name, x, buffer.tensor)
+    return from_buffer(buffer, reported.strides)

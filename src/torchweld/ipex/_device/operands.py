@@ -11,12 +11,12 @@ from torch import Tensor
 from .memory import memory_of
 
 
-def any_held(args: Sequence[Any]) -> bool:
+def any_internal(args: Sequence[Any]) -> bool:
     for arg in args:
         if isinstance(arg, Tensor):
-            if not arg.is_cpu and memory_of(arg).is_held:
+            if not arg.is_cpu and memory_of(arg).is_internal:
                 return True
-        elif type(arg) is list and any_held(arg):
+        elif type(arg) is list and any_internal(arg):
             return True
     return False
 

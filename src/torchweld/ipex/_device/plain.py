@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._amp.switches import switches
 from .memory import CPU, borrowed, follow_host, is_ours, memory_of, on_device, on_host, set_geometry
 from .operators import parameters, takes_numbers_as_tensors
-from .switches import switches
 
 Kernel = Callable[..., Any]
 # Each kind of number: one of that kind, and the dtype that holds it exactly.

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._capture import adapters
+from ..._capture import adapters
+from .._amp.switches import switches
 from . import accelerated, autocast, backend, composites, inductor, mixed_devices, shortcuts, storages, tiny, transforms
 from .memory import CPU, NAME, borrowed, is_ours, memory_of, on_device, on_host, with_cpu_kernel
 from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten, has_kernel, with_kernel_for
 from .plain import Kernel, as_tensor, plain_kernel, up
-from .switches import switches
 
 # These touch no values, so held data stays held.
 _GEOMETRY_ONLY = (

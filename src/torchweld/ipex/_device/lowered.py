@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._backends.constants import Constants
-from .._ir.graph import Level, Spec, add_node
-from .._ir.sizes import SizeValues
-from .._passes import pipeline
-from .._plan.plan import Plan
-from .._settings import Settings
+from ..._backends.constants import Constants
+from ..._ir.graph import Level, Spec, add_node
+from ..._ir.sizes import SizeValues
+from ..._passes import pipeline
+from ..._plan.plan import Plan
+from ..._settings import Settings
+from .._amp.switches import switches
 from .inference import Geometry, described, infer_output
 from .layers import host_isa
 from .memory import adopted, in_any_layout
 from .operands import are_float32, tensors_in
-from .switches import switches
 
 
 def _spec(geometry: Geometry) -> Spec:

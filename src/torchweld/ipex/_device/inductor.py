@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 
+from .._amp.switches import switches
 from .memory import CPU, NAME, on_device, on_host
 from .operators import aten
-from .switches import switches
 
 
 def _is_on_device(value: Any) -> bool:

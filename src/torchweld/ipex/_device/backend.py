@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd import Variable
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from .memory import CPU, NAME, device, is_ours, settle_all
+from .memory import CPU, NAME, device, is_ours, materialize_all
 
 _device_type = itertools.repeat(torch._C._autograd.DeviceType.PrivateUse1).__next__  # quicker than a Python function
 _Generator: Any = torch.Generator
@@ -33,7 +33,7 @@ class _Module(_DummyBackendModule):
 
     def synchronize(self, device: Any = None) -> None:
         """Runs the deferred convolutions. Every other operator has finished when it returns."""
-        settle_all()
+        materialize_all()
 
     def device(self, device: Any) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.views import extent
+from ..._runtime.views import extent
 
 
 class Geometry(NamedTuple):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .epilogues import Step
-from .memory import CPU, Memory, adopted, in_any_layout, memory_of, settle_all, waiting, whole_float32
+from .memory import CPU, Memory, adopted, in_any_layout, materialize_all, memory_of, waiting, whole_float32
 
 Run = Callable[[Tensor, Sequence[Step], list[Tensor]], Tensor]  # takes the input, the steps and their operands
 _LONGEST_LINE = 32  # of convolutions that wait for one another, which run by recursion
@@ -100,7 +100,7 @@ def as_operand(x: Tensor) -> Tensor | Deferred:
 def defer(run: Run, x: Tensor, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
     """A device tensor for what `run` will give, with these reported strides."""
     if len(waiting) >= _MOST_WAITING and len(waiting) >= _MOST_WAITING * threading.active_count():
-        settle_all()
+        materialize_all()
     source = as_operand(x)
     return Deferred(run, source, _depth(source) + 1, (), None).give_to(_new_tensor(shape, strides), strides)
 

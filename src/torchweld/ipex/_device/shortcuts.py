@@ -9,30 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._frontend.python_runs import is_transformed
-from .._ir import compute
-from .._ir.compute import PoolGeometry
-from .._ir.graph import Spec
-from .._plan.plan import Plan
-from .._plan.single import plan_alone
-from .._settings import Settings
+from ..._frontend.python_runs import is_transformed
+from ..._ir import compute
+from ..._ir.compute import PoolGeometry
+from ..._ir.graph import Spec
+from ..._plan.plan import Plan
+from ..._plan.single import plan_alone
+from ..._settings import Settings
+from .._amp.switches import switches
 from . import epilogues
 from .deferred import as_operand, extended
 from .inference import Geometry, infer_described, infer_output
 from .layers import host_isa
-from .memory import Held, Memory, borrowed, holding, owned_memory, settle_all, whole_float32
-from .operands import any_held
+from .memory import InternalBuffer, Memory, borrowed, from_buffer, materialize_all, owned_memory, whole_float32
+from .operands import any_internal
 from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten
 from .plain import Kernel
-from .switches import switches
 
 _F32 = torch.float32
 
 
 def _values(memory: Memory) -> Tensor:
-    held = memory.held
-    assert held
-    return held.tensor
+    buffer = memory.buffer
+    assert buffer
+    return buffer.tensor
 
 
 @functools.lru_cache(maxsize=4096)
@@ -85,9 +85,9 @@ def _arithmetic(op: Any, general: Kernel) -> Kernel:
 def _computed(x: Tensor, memory: Memory, strides: tuple[int, ...] | None, run: Kernel) -> Tensor:
     """With no strides, `run` works in place."""
     if strides is not None:
-        return holding(Held(run()), strides)
-    settle_all()
-    memory.hold(Held(run()), memory.reported_strides)
+        return from_buffer(InternalBuffer(run()), strides)
+    materialize_all()
+    memory.store(InternalBuffer(run()), memory.reported_strides)
     return x
 
 
@@ -98,7 +98,7 @@ def elementwise(op: Any, general: Kernel, plain: Kernel) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         if switches.mixing.dtype is not None:
             return general(*args, **kwargs)
-        return (on_held if switches.auto_dnnl and any_held(args) else plain)(*args, **kwargs)
+        return (on_held if switches.auto_dnnl and any_internal(args) else plain)(*args, **kwargs)
 
     return kernel
 
@@ -121,7 +121,7 @@ def _batch_norm(x: Tensor, *rest: Any) -> Tensor:
         return result
     weight, bias, mean, variance = (None if tensor is None else borrowed(tensor) for tensor in rest[:4])
     values = torch.batch_norm(_values(memory), weight, bias, mean, variance, False, momentum, eps, False)
-    return holding(Held(values), strides)
+    return from_buffer(InternalBuffer(values), strides)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -154,7 +154,7 @@ def _max_pool(op: Any, axes: int) -> Kernel:
         source = _values(memory)
         described = Geometry(_F32, source.shape, source.stride())
         plan = _pool_plan(described, reported[0].shape, geometry(*settings), torch.get_num_threads())
-        return holding(Held(plan.run([source])[0]), reported[0].strides)
+        return from_buffer(InternalBuffer(plan.run([source])[0]), reported[0].strides)
 
     return kernel
 

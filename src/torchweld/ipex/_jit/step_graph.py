@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._frontend.forward import forwards_of
-from .._plan.plan import Plan
+from ..._frontend.forward import forwards_of
+from ..._plan.plan import Plan
+from .._amp.switches import mixing_now
 from .kinds import kind_of
-from .switches import mixing_now
 
 
 @dataclass(frozen=True)

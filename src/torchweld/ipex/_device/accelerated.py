@@ -8,15 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._amp.configure import CalibrationEntry
+from .._amp.switches import mixing_now, switches
 from . import convolution, shortcuts
-from .configure import Entry
 from .inference import infer_output
 from .layers import host_isa, run_layer
-from .memory import Held, held_by, holding, in_any_layout, memory_of, on_device, on_host, settle_all
-from .operands import any_held, are_float32, tensors_in
+from .memory import (
+    InternalBuffer,
+    buffer_of,
+    from_buffer,
+    in_any_layout,
+    materialize_all,
+    memory_of,
+    on_device,
+    on_host,
+)
+from .operands import any_internal, are_float32, tensors_in
 from .plain import Kernel, plain_kernel
 from .precision import int8_name, is_observed, is_updating_weights, keeps_float32, narrowed, observe, precision_of
-from .switches import mixing_now, switches
 
 aten = torch.ops.aten
 _F32, _BF16 = torch.float32, torch.bfloat16
@@ -59,7 +68,7 @@ def _operator(op: Any) -> Kernel:
     is_norm = op in (aten.native_batch_norm.default, aten.native_layer_norm.default)  # whose weights stay in fp32
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if switches.mixing.dtype is None and not (any_layout and any_held(args)):
+        if switches.mixing.dtype is None and not (any_layout and any_internal(args)):
             return plain(*args, **kwargs)
         mixing, tensors = mixing_now(), tensors_in(args)
         mixes = mixing.dtype is not None and not (optimizers_use and is_updating_weights(mixing))
@@ -75,7 +84,7 @@ def _operator(op: Any) -> Kernel:
         results = op(*[_real(arg, read) for arg in args], **kwargs)
         first, *others = results if isinstance(results, tuple) else [results]
         observe(mixing, name, tensors[0], first)
-        result = holding(narrowed(first, precision), reported[0].strides)
+        result = from_buffer(narrowed(first, precision), reported[0].strides)
         rest = [on_device(_laid_out(other, each.strides), True) for other, each in zip(others, reported[1:])]
         return (result, *rest) if rest else result
 
@@ -95,7 +104,7 @@ def _batch_norm(with_running_statistics: Kernel) -> Kernel:
         if mixing.dtype is not None and are_float32(tensors_in((x, *rest))) and not keeps_float32(mixing, [x]):
             precision, real = precision_of(mixing, name, x), on_host(result)
             observe(mixing, name, x, real)
-            result = holding(narrowed(real, precision), real.stride())
+            result = from_buffer(narrowed(real, precision), real.stride())
         return result, *statistics
 
     return kernel
@@ -107,20 +116,24 @@ def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 
-def _update_held(op: Any, target: Tensor, held: Held, precision: Any, args: Sequence[Any], kwargs: Any) -> None:
+def _update_buffer(
+    op: Any, target: Tensor, buffer: InternalBuffer, precision: Any, args: Sequence[Any], kwargs: Any
+) -> None:
     """`held` is the target's part of what its memory holds."""
-    settle_all()
+    materialize_all()
     memory = memory_of(target)
-    whole = memory.held
+    whole = memory.buffer
     assert whole
     real = part = whole.real()
-    if held is not whole:
-        offset = real.storage_offset() + held.tensor.storage_offset() - whole.tensor.storage_offset()
-        part = real.as_strided(held.tensor.shape, held.tensor.stride(), offset)
+    if buffer is not whole:
+        offset = real.storage_offset() + buffer.tensor.storage_offset() - whole.tensor.storage_offset()
+        part = real.as_strided(buffer.tensor.shape, buffer.tensor.stride(), offset)
     op(part, *args, **kwargs)
     # What is stored in fp32 may be the caller's own, and a scale suits only the values that it was measured on.
-    stays_narrow = part.numel() == real.numel() if isinstance(precision, Entry) else whole.tensor.dtype == precision
-    memory.hold(narrowed(real, precision if stays_narrow else _F32), memory.reported_strides)
+    stays_narrow = (
+        part.numel() == real.numel() if isinstance(precision, CalibrationEntry) else whole.tensor.dtype == precision
+    )
+    memory.store(narrowed(real, precision if stays_narrow else _F32), memory.reported_strides)
 
 
 def _in_place(op: Any) -> Kernel:
@@ -128,7 +141,7 @@ def _in_place(op: Any) -> Kernel:
     plain = plain_kernel(op)
 
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
-        if (switches.mixing.cursor is None and not any_held(args)) or not switches.auto_dnnl:
+        if (switches.mixing.cursor is None and not any_internal(args)) or not switches.auto_dnnl:
             return plain(*args, **kwargs)
         target, *rest = args
         if target.dtype != _F32 or not are_float32(tensors_in(args)):
@@ -141,8 +154,8 @@ def _in_place(op: Any) -> Kernel:
             not other.is_cpu and memory_of(other) is memory_of(target) for other in tensors_in(rest)
         ):
             plain(*args, **kwargs)
-        elif held := held_by(target):
-            _update_held(op, target, held, precision, _real(rest, in_any_layout), kwargs)
+        elif buffer := buffer_of(target):
+            _update_buffer(op, target, buffer, precision, _real(rest, in_any_layout), kwargs)
         else:
             op(on_host(target, writes=True), *_real(rest, in_any_layout), **kwargs)
         if before is not None:
@@ -180,11 +193,11 @@ def linear_relu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _clone(x: Tensor, **kwargs: Any) -> Tensor:
-    held = held_by(x) if switches.auto_dnnl else None
-    reported = infer_output(aten.clone.default, (x,), kwargs) if held else None
-    if not held or not reported:
+    buffer = buffer_of(x) if switches.auto_dnnl else None
+    reported = infer_output(aten.clone.default, (x,), kwargs) if buffer else None
+    if not buffer or not reported:
         return plain_kernel(aten.clone.default)(x, **kwargs)
-    return holding(held._replace(tensor=held.tensor.clone()), reported[0].strides)
+    return from_buffer(buffer._replace(tensor=buffer.tensor.clone()), reported[0].strides)
 
 
 def kernels() -> dict[Any, Kernel]:

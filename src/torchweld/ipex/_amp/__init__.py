@@ -1,0 +1,1 @@
+"""Automatic mixed precision: the mode in force, and the int8 calibration file."""

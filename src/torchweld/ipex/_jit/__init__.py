@@ -1,0 +1,1 @@
+"""Scripted and traced modules, on the common pipeline."""
