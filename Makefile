@@ -6,7 +6,7 @@ NEWEST_VENV ?= .venv-newest
 BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: test suite test-newest neon lint opinfo fuzz demo bench chart
+.PHONY: test suite test-newest neon lint opinfo fuzz demo bench costs against chart
 
 test: lint
 	$(PYTEST)
@@ -40,6 +40,13 @@ demo: $(VENV)/.dev
 
 bench: $(VENV)/.bench $(VENV)/quantizer
 	$(BIN)/python -m benchmarks $(ARGS)
+
+costs: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.costs $(ARGS)
+
+# Races this checkout against a commit: make against ARGS="main --dtype all"
+against: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.revision $(ARGS)
 
 # A race that a runner failed still writes its file, and the chart names the failure.
 chart:

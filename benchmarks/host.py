@@ -58,7 +58,15 @@ def versions() -> dict[str, str]:
 
 
 def describe() -> dict:
-    return {"cpu": cpu_name(), "features": cpu_features(), "versions": versions()}
+    # Imported here, since a peer's process imports this module and its memory is measured.
+    from llvmlite import binding
+
+    # A virtual machine often hides the CPU's model, and LLVM's name for its core tells the generations apart.
+    return {"cpu": cpu_name(), "core": binding.get_host_cpu_name(), "features": cpu_features(), "versions": versions()}
+
+
+def resident_bytes() -> int:
+    return int(_field("/proc/self/status", "VmRSS").split()[0]) * 1024
 
 
 def peak_memory_bytes() -> int:

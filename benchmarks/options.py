@@ -1,4 +1,4 @@
-"""The command-line options that the race and the accuracy check share."""
+"""The command-line options that the benchmarks share."""
 
 import argparse
 import platform
@@ -6,15 +6,14 @@ from collections.abc import Callable, Collection
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks import host
+from benchmarks import host, source
 from benchmarks.runners import RUNNERS
 
 
 def add_common(parser: argparse.ArgumentParser, *, runners: str, dtype: str) -> None:
     parser.add_argument("--runners", type=_runners, default=runners, help=f"of {', '.join(RUNNERS)} ({runners})")
     parser.add_argument("--dtype", choices=["fp32", "bf16", "int8"], default=dtype, help=f"the precision ({dtype})")
-    parser.add_argument("--threads", type=positive, default=host.physical_cores(), help="(one a physical core)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to this file")
+    add_threads_and_json(parser)
     parser.add_argument(
         "--cache",
         type=Path,
@@ -22,6 +21,18 @@ def add_common(parser: argparse.ArgumentParser, *, runners: str, dtype: str) -> 
         default=Path(__file__).parents[1] / "build" / "benchmarks",
         help="where the peers' converted models are kept (build/benchmarks)",
     )
+
+
+def add_threads_and_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=positive, default=host.physical_cores(), help="(one a physical core)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to this file")
+
+
+def commit(text: str) -> str:
+    try:
+        return source.commit(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def positive(text: str) -> int:

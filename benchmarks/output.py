@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import host
+from benchmarks import host, source
 
 
 def progress(message: str) -> None:
@@ -19,6 +19,12 @@ def progress(message: str) -> None:
 def print_host(threads: int, dtype: str, batch: int = 1) -> None:
     print(f"{host.cpu_name()} ({' '.join(host.cpu_features())}), {threads} threads, batch {batch}, {dtype}")
     print(", ".join(f"{package} {version}" for package, version in host.versions().items()), flush=True)
+
+
+def rounded(value: float) -> str:
+    """To three significant digits, but with no more than three decimals and no exponent."""
+    decimals = 3 - sum(abs(value) >= limit for limit in (1, 10, 100))
+    return f"{value:,.{decimals}f}"
 
 
 def new_table(*, left: list[str], right: list[str]) -> Table:
@@ -35,7 +41,8 @@ def print_table(table: Table) -> None:
 
 def write_json(path: Path, results: dict) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(_strict({**host.describe(), **results}), indent=2) + "\n")
+    facts = host.describe() | {"revision": source.current_revision()}
+    path.write_text(json.dumps(_strict(facts | results), indent=2) + "\n")
 
 
 def _strict(value: object) -> object:

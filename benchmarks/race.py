@@ -43,7 +43,7 @@ def race(
     """All jobs are on the same model. With `scaling`, each also takes turns on one thread, in the same rounds."""
     model, singles = jobs[0].model, [replace(job, threads=1) for job in jobs if scaling]
     progress(f"{model}: loading")
-    inputs, expected = _eager_answer(model, jobs[0].batch)
+    inputs, expected = eager_answer(model, jobs[0].batch)
     with ExitStack() as stack:
         contestants = [stack.enter_context(Contestant(job)) for job in jobs + singles]
         # One at a time, so that each first call has the machine to itself.
@@ -80,7 +80,7 @@ def geometric_means(results: list[Result]) -> dict[str, float | None]:
     return {runner: None if None in each else statistics.geometric_mean(each) for runner, each in speeds.items()}
 
 
-def _eager_answer(name: str, batch: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def eager_answer(name: str, batch: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
     model, args, kwargs = models.load(name, batch)
     with torch.inference_mode():
         return tensors.to_arrays((args, kwargs)), tensors.to_arrays(model(*args, **kwargs))

@@ -27,6 +27,8 @@ class Job:
     batch: int = 1
     # The folder of the converted model, for runners that need one.
     converted: Path | None = None
+    # How many of the calibration batches torchweld takes, if not all.
+    calibration_batches: int | None = None
 
 
 class BaseRunner:

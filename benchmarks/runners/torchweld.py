@@ -13,7 +13,9 @@ _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "int8": torch.int8}
 class Runner(TorchRunner):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._calibration = models.calibration(job.model, job.batch) if job.dtype == "int8" else None
+        self._calibration = None
+        if job.dtype == "int8":
+            self._calibration = models.calibration(job.model, job.batch)[: job.calibration_batches]
 
     def compile(self) -> None:
         self.model = torchweld.optimize(self.model, dtype=_DTYPES[self.job.dtype], calibration=self._calibration)
@@ -26,5 +28,6 @@ class Runner(TorchRunner):
             "precision": " + ".join(sorted({step.precision for step in layers})),
             "isa": report.isa,
             "fallbacks": len(report.fallbacks),
+            "fallback_reasons": sorted({f"{'+'.join(step.operators)}: {step.reason}" for step in report.fallbacks}),
             "native_share": report.native_share,
         }

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from unittest import mock
 from torch import nn
 
 import torchweld
+from benchmarks import host
 from benchmarks.tensors import Recorded, require_right
 
 
@@ -50,7 +50,7 @@ def resident_megabytes() -> float:
     """Without what the allocator merely keeps for later."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+    return host.resident_bytes() / 2**20
 
 
 def peak_megabytes(call: Callable[[], object]) -> float:
@@ -61,7 +61,7 @@ def peak_megabytes(call: Callable[[], object]) -> float:
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024 - before
 
 
-def _kernel_seconds(fast: nn.Module) -> float:
+def kernel_seconds(fast: nn.Module) -> float:
     return sum(step.seconds for step in torchweld.explain(fast).steps if step.engine == "native")
 
 
@@ -84,10 +84,10 @@ class ModelClock:
             self._model += 0 if self._depth else time.perf_counter() - began
             return result
 
-        before = _kernel_seconds(self._fast)
+        before = kernel_seconds(self._fast)
         with mock.patch.object(stand_in, "__call__", timed_forward):
             seconds = timed(call)
-        self._kernels += _kernel_seconds(self._fast) - before
+        self._kernels += kernel_seconds(self._fast) - before
         return seconds
 
     @property

@@ -42,7 +42,7 @@ def test_scaling_sets_each_runner_against_itself_on_one_thread(monkeypatch, tmp_
             return {worker.take_turn: seconds, worker.answer: [np.ones(1)]}.get(function)
 
     monkeypatch.setattr(race, "Contestant", Timed)
-    monkeypatch.setattr(race, "_eager_answer", lambda name, batch: ([], [np.ones(1)]))
+    monkeypatch.setattr(race, "eager_answer", lambda name, batch: ([], [np.ones(1)]))
     jobs = [Job(runner, "unet", "fp32", threads=4) for runner in ("eager", "torchweld")]
     results = race.race(jobs, 3, tmp_path, print, scaling=True)
     assert [(result.speed, result.scaling) for result in results] == [(1.0, 1.5), (6.0, 4.0)]

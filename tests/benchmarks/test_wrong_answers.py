@@ -60,7 +60,7 @@ def run_race(monkeypatch, tmp_path):
     monkeypatch.setattr(worker, "tempfile", types.SimpleNamespace())
     monkeypatch.setattr(worker, "wait_until_quiet", lambda: None)
     monkeypatch.setattr(race, "TURN_SECONDS", 0)
-    monkeypatch.setattr(race, "_eager_answer", lambda name, batch: ([], [RIGHT]))
+    monkeypatch.setattr(race, "eager_answer", lambda name, batch: ([], [RIGHT]))
     return run
 
 
