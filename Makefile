@@ -6,7 +6,7 @@ NEWEST_VENV ?= .venv-newest
 BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: test suite test-newest neon lint opinfo fuzz demo bench costs against chart
+.PHONY: test suite test-newest neon lint opinfo fuzz demo bench costs against figures chart
 
 test: lint
 	$(PYTEST)
@@ -47,6 +47,10 @@ costs: $(VENV)/.dev
 # Races this checkout against a commit: make against ARGS="main --dtype all"
 against: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.revision $(ARGS)
+
+# Writes the tables of docs/performance.md and README.md from benchmarks/results.
+figures: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.figures
 
 # A race that a runner failed still writes its file, and the chart names the failure.
 chart:

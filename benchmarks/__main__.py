@@ -41,7 +41,7 @@ def main(argv: list[str] | None = None) -> int:
         lead_by_model = leads(results)
         figures["leads"] = {model: asdict(lead) for model, lead in lead_by_model.items()}
         figures["mean_lead"] = mean_lead(lead_by_model)
-        output.write_json(args.json, settings | figures)
+        output.write_json(args.json, {"benchmark": "race"} | settings | figures)
     return int(any(result.failure for result in results))
 
 

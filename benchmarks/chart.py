@@ -9,23 +9,13 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchmarks.names import shown
 from benchmarks.runners import PEERS
 
 _PRECISIONS = ("fp32", "bf16", "int8")
 # The page shows through, so each colour is one that stands out on both white and near-black.
 _INK, _WIN, _LOSS = "#777d86", "#2f81d6", "#d9640f"
 _STYLE = {"font.size": 10, "text.color": _INK, "ytick.color": _INK, "svg.hashsalt": "torchweld"}
-_NAMES = {
-    "resnet50": "ResNet-50",
-    "vit": "ViT",
-    "bert": "BERT",
-    "minilm": "MiniLM",
-    "mobilenetv2": "MobileNetV2",
-    "hifigan": "HiFi-GAN",
-    "inductor": "Inductor",
-    "onnxruntime": "ONNX Runtime",
-    "openvino": "OpenVINO",
-}
 
 
 def read_races(paths: list[Path]) -> list[dict]:
@@ -54,7 +44,7 @@ def draw(races: list[dict]) -> Figure:
     # Room for the labels, which stand right of the bars.
     spread = max(max(speeds) / min(speeds), 1.2)
     panels[0].set_xlim(min(speeds) / spread**0.05, max(speeds) * spread)
-    panels[0].set_yticks(range(len(models) + 1), [*map(_name, models), "Geometric mean"])
+    panels[0].set_yticks(range(len(models) + 1), [*map(shown, models), "Geometric mean"])
     panels[0].invert_yaxis()
     figure.suptitle("torchweld's speed over the fastest peer, which is named beside each bar", fontweight="bold")
     figure.supxlabel(_caption(races), fontsize=9)
@@ -66,7 +56,7 @@ def _draw_panel(panel: Axes, race: dict, models: list[str]) -> None:
     for row, (speed, peer) in enumerate([*rows, (race["mean_lead"], None)]):
         if speed:
             panel.barh(row, speed - 1, left=1, height=0.62, color=_WIN if speed >= 1 else _LOSS)
-        label = f"{speed:.2f}  {_name(peer or '')}" if speed else "failed"
+        label = f"{speed:.2f}  {shown(peer or '')}" if speed else "failed"
         style = {"va": "center", "fontsize": 9, "fontweight": "normal" if peer else "bold"}
         panel.annotate(label, (max(speed or 1, 1), row), (4, 0), textcoords="offset points", **style)
     # A log scale gives a loss and a win by the same factor the same length.
@@ -89,17 +79,13 @@ def _caption(races: list[dict]) -> str:
     raced = {result["runner"] for race in races for result in race["results"]}
     lines = [
         f"{first['cpu']} ({', '.join(first['features'])}), {first['threads']} threads, batch {first['batch']}",
-        f"Peers: {', '.join(_name(peer) for peer in PEERS if peer in raced)}. Bars left of 1.0 are losses. Log scale.",
+        f"Peers: {', '.join(shown(peer) for peer in PEERS if peer in raced)}. Bars left of 1.0 are losses. Log scale.",
     ]
     for race in races:
         for peer in PEERS:
-            if failed := [_name(model) for model, lead in race["leads"].items() if peer in lead["failed_peers"]]:
-                lines.append(f"{_name(peer)} failed in {race['dtype']} on {', '.join(failed)}.")
+            if failed := [shown(model) for model, lead in race["leads"].items() if peer in lead["failed_peers"]]:
+                lines.append(f"{shown(peer)} failed in {race['dtype']} on {', '.join(failed)}.")
     return "\n".join(lines)
-
-
-def _name(key: str) -> str:
-    return _NAMES.get(key, key)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -126,7 +126,7 @@ def attention_memory(fresh: Fresh) -> list[Figure]:
 
 
 def _attention_memory(optimized: bool) -> list[Figure]:
-    model = _Attention(4, 256)
+    model = _Attention(2, 128)
     called = torchweld.optimize(model) if optimized else model
 
     def step(module: nn.Module, x: torch.Tensor) -> list[torch.Tensor]:
@@ -136,11 +136,11 @@ def _attention_memory(optimized: bool) -> list[Figure]:
         return [parameter.grad for parameter in module.parameters()]
 
     for _ in range(2):
-        step(called, torch.randn(1, 64, 256))
+        step(called, torch.randn(1, 64, 128))
     # All peaks are over one level, since the memory that a shorter step kept serves the next too.
     base, peaks = resident_megabytes(), {}
     for tokens in _TOKENS:
-        x = torch.randn(1, tokens, 256)
+        x = torch.randn(1, tokens, 128)
         rises = [resident_megabytes() - base + peak_megabytes(partial(step, called, x)) for _ in range(2)]
         peaks[tokens] = max(rises)
     if not optimized:

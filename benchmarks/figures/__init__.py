@@ -1,0 +1,1 @@
+"""Turns the JSON files in benchmarks/results into the tables of the docs."""
