@@ -27,6 +27,8 @@ _BY_TORCH = """
     tanh_backward threshold_backward mse_loss_backward smooth_l1_loss_backward huber_loss_backward
     native_group_norm_backward _fused_rms_norm_backward _prelu_kernel_backward _log_softmax_backward_data
 """
+# With no more queries or keys than this, the scores are made whole. Beyond it, a kernel works through them by blocks.
+_SHORT = 128
 
 
 def _softmax_backward(gradient: Tensor, result: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
@@ -61,6 +63,8 @@ def _attention_backward(
 ) -> tuple[Tensor, ...]:
     """The scores are computed again, so that the forward pass keeps none."""
     batch, heads, queries, features = query.shape
+    if queries > _SHORT and key.shape[2] > _SHORT:  # guards
+        return NotImplemented
     by_head, factor = (batch, heads, queries, -1), 1 / math.sqrt(int(features)) if scale is None else scale
 
     def by_key_head(tensor: Tensor) -> Tensor:

@@ -91,6 +91,8 @@ class ConvArgs(ContractionArgs):
 
 
 class AttentionArgs(Arguments):
+    """Of `attention` or `attention_backward`."""
+
     query: Node
     key: Node
     value: Node

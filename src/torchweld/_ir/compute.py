@@ -116,6 +116,15 @@ def attention(
     return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True)
 
 
+def log_sum_exp(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, causal: bool
+) -> Tensor:
+    """Of each row of attention's scores."""
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    inputs = (each.contiguous() for each in (query, key, value))
+    return flash(*inputs, 0.0, causal, attn_mask=mask, scale=scale)[1]
+
+
 class PoolGeometry(NamedTuple):
     taps: tuple[int, ...]
     stride: tuple[int, ...]

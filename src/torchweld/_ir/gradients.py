@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .compute import ConvGeometry, PoolGeometry, pool
+from .compute import ConvGeometry, PoolGeometry, attention, pool
 
 
 def filter_gradient(x: Tensor, gradient: Tensor, taps: Sequence[int], geometry: ConvGeometry) -> Tensor:
@@ -30,6 +30,19 @@ def unpool(gradient: Tensor, places: Tensor | None, size: Sequence[int], geometr
     with torch.enable_grad():
         pooled = pool(result.requires_grad_(), "mean", gradient.shape[2:], geometry)
         return torch.autograd.grad(pooled, result, gradient.float())[0].to(gradient.dtype)
+
+
+def attention_backward(
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, causal: bool
+) -> Tensor:
+    """The gradients of the query, the key and the value in one vector, each as (batch, position, head, feature).
+
+    That is the order in which the linear layers before attention read them. All have the same number of features.
+    """
+    with torch.enable_grad():
+        inputs = query, key, value = [each.detach().requires_grad_() for each in (query, key, value)]
+        results = torch.autograd.grad(attention(query, key, value, mask, scale, causal), inputs, gradient)
+    return torch.cat([each.transpose(1, 2).flatten() for each in results])
 
 
 def bernoulli(shape: Sequence[int], strides: Sequence[int], chance: float) -> Tensor:

@@ -10,38 +10,19 @@ from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import blocks, lanes, loop, partial_span, span_groups, spans, when
+from .._codegen.control import blocks, lanes, loop, span_groups, spans
 from .._codegen.dots import BF16, FP32, Dot
-from .._codegen.memory import Pointer, Span, Variable, stack_array
+from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.narrowing import nearest_bfloat16
-from .._codegen.values import Number, Value, constant, fold_lanes, larger, shuffle, smaller, where
+from .._codegen.values import Value, constant, fold_lanes, larger, smaller, where
 from .._codegen.vector_math import share_of_peak
 from .._runtime.launch import Float, Int, Launch, Memory
 from .._runtime.memory import round_up
 from .._runtime.views import View
-from .access import Access, offset_of, share, unravel
+from .access import Access, share, unravel
+from .attention_parts import BLOCK, LINE, Heads, Rows, multiply, pack_rows, pack_transposed, scratch_offsets
 from .machine import Machine, ceil_div
-from .tile import EvenTiles, TileShape, best_tile, call_tile, tile_shape, tile_table
-from .transpose import emit_square
-
-_BLOCK = 48  # queries: a whole number of tiles of 6 or of 8 rows
-
-
-class _Tensor(NamedTuple):
-    start: Memory
-    strides: tuple[Int, ...]  # batch, head, position, feature
-
-    def head(self, batch: Value, head: Value) -> Pointer:
-        return self.start + offset_of([batch, head], self.strides[:2])
-
-
-class _Panels(NamedTuple):
-    """Some columns of a packed matrix."""
-
-    start: Pointer
-    rows: Value
-    left: Number
-    right: Value
+from .tile import TileShape, best_tile, tile_shape, tile_table
 
 
 class _Scratch(NamedTuple):
@@ -57,11 +38,11 @@ class _Scratch(NamedTuple):
 
 
 class _Args(NamedTuple):
-    query: _Tensor
-    key: _Tensor
-    value: _Tensor
-    mask: _Tensor | None
-    result: _Tensor
+    query: Heads
+    key: Heads
+    value: Heads
+    mask: Heads | None
+    result: Heads
     heads: Int
     heads_per_key: Int
     queries: Int
@@ -99,38 +80,40 @@ class Attention:
         batch, head, part = unravel(task, [task, args.heads, args.query_tasks])
         at = _Scratch(*(scratch.view(torch.float32) + offset for offset in args.scratch))
         key_head, group = head // args.heads_per_key, self.dot.group
-        key, value, depth = args.key.head(batch, key_head), args.value.head(batch, key_head), args.features // group
+        key, value, depth = args.key.row(batch, key_head), args.value.row(batch, key_head), args.features // group
         in_wide = args.keys // self.wide.width * self.wide.width
         key_panels = (self.wide, args.wide_tiles, 0, in_wide), (self.narrow, args.narrow_tiles, in_wide, args.keys)
         for shape, _, left, right in key_panels:
             key_lanes = key.view(torch.float32) if self.dot is BF16 else key
-            _pack_keys(at.keys, key_lanes, args.key.strides[2] // group, depth, left, right, shape.width)
-        _pack_values(at.values, value, args, self.value_shape)
+            pack_transposed(at.keys, key_lanes, args.key.pitch // group, depth, left, right, shape.width)
+        pack_rows(at.values, value, args.value.pitch, args.keys, args.value_features, self.value_shape)
         query_rows = at.table.view(torch.int64)
-        score_rows = query_rows + _BLOCK
-        with loop(0, _BLOCK) as row:
+        score_rows = query_rows + BLOCK
+        with loop(0, BLOCK) as row:
             query_rows[row] = (at.queries + row * args.features).address
             score_rows[row] = (at.scores + row * args.score_pitch).address
 
-        with blocks(*share(args.queries, args.query_tasks, part), _BLOCK) as (first, count):
+        with blocks(*share(args.queries, args.query_tasks, part), BLOCK) as (first, count):
             seen = where(args.causal.ne(0), smaller(first + count, args.keys), args.keys)
             with loop(0, count) as row:
-                query = args.query.head(batch, head) + (first + row) * args.query.strides[2]
+                query = args.query.row(batch, head, first + row)
                 if self.dot is BF16:
                     query_rows[row] = query.address
                 for span in spans(0, args.features) if self.dot is FP32 else ():
                     (at.queries + row * args.features)[span] = query[span].to(torch.float32) * args.scale
             for shape, tiles, left, right in key_panels:
-                keys = _Panels(at.keys, depth, left, smaller(right, seen))
-                _multiply(tiles, shape, query_rows, count, depth, keys, at.scores, args.score_pitch)
+                with loop(left, smaller(right, seen), shape.width) as column:
+                    rows, panel = Rows(query_rows, count, depth), at.keys + column * depth
+                    multiply(tiles, shape, rows, panel, at.scores + column, args.score_pitch)
             with loop(0, count) as row:
                 scores = at.scores + row * args.score_pitch
                 at.scales[row] = self._exponentiate(args, scores, batch, head, first + row, seen)
-            values = _Panels(at.values, (args.keys + (group - 1)) // group, 0, args.value_features)
-            terms = (seen + (group - 1)) // group
-            _multiply(args.value_tiles, self.value_shape, score_rows, count, terms, values, at.sums, args.sum_pitch)
+            weights = Rows(score_rows, count, (seen + (group - 1)) // group)
+            with loop(0, args.value_features, self.value_shape.width) as column:
+                panel = at.values + column * ((args.keys + (group - 1)) // group)
+                multiply(args.value_tiles, self.value_shape, weights, panel, at.sums + column, args.sum_pitch)
             with loop(0, count) as row:
-                result = args.result.head(batch, head) + (first + row) * args.result.strides[2]
+                result = args.result.row(batch, head, first + row)
                 scale = at.scales[row]
                 for span in spans(0, args.value_features):
                     result[span] = self._rounded((at.sums + row * args.sum_pitch)[span] * scale)
@@ -150,8 +133,8 @@ class Attention:
                 score = scores[Span(span.start, lanes())]
                 score = score * args.scale if self.dot is BF16 else score
                 if args.mask and self.mask_access:
-                    row = args.mask.head(batch, head) + query * args.mask.strides[2]
-                    score = score + self.mask_access.load(row, args.mask.strides[3], span).to(torch.float32)
+                    row = args.mask.row(batch, head, query)
+                    score = score + self.mask_access.load(row, args.mask.step, span).to(torch.float32)
                 found.append(score if span.mask is None else where(span.mask, score, -math.inf))
                 if args.mask or span.mask is not None or self.dot is BF16:
                     scores[Span(span.start, lanes())] = found[-1]
@@ -170,53 +153,6 @@ class Attention:
         return where(total.eq(0.0), 0.0, 1.0 / total)  # a fully masked row is zero, as in torch
 
 
-def _pack_values(target: Pointer, source: Pointer, args: _Args, shape: TileShape) -> None:
-    width, group, pitch = shape.width, shape.dot.group, args.value.strides[2]
-    rows = (args.keys + (group - 1)) // group
-    with loop(0, args.value_features, width) as left, loop(0, rows) as row:
-        for lane in range(0, width, lanes()):
-            key, count = row * group, args.value_features - left - lane
-            vector = (source + key * pitch)[partial_span(left + lane, count)]
-            if shape.dot is BF16:
-                second = (source + (key + 1) * pitch)[partial_span(left + lane, where(key + 1 < args.keys, count, 0))]
-                vector = shuffle(vector, second, [at // 2 + at % 2 * lanes() for at in range(2 * lanes())])
-                vector = vector.bits_as(torch.float32)
-            target[Span(left * rows + row * width + lane, lanes())] = vector
-
-
-def _pack_keys(
-    target: Pointer, source: Pointer, pitch: Value, features: Value, left: Number, right: Value, width: int
-) -> None:
-    with loop(left, right, width) as first:
-        panel = target + first * features
-        with when(first + width > right), loop(0, features) as feature:
-            panel[Span(feature * width, width)] = 0.0  # whatever lay there might be slow to multiply
-        with (
-            blocks(first, smaller(first + width, right), lanes()) as (key, count),
-            blocks(0, features, lanes()) as (at, depth),
-        ):
-            emit_square(source + (key * pitch + at), pitch, panel + (at * width + key - first), width, count, depth)
-
-
-def _multiply(
-    tiles: Pointer,
-    shape: TileShape,
-    rows: Pointer,
-    count: Value,
-    depth: Value,
-    panels: _Panels,
-    sums: Pointer,
-    pitch: Value,
-) -> None:
-    cut, zeros = EvenTiles(count, shape.rows), stack_array(torch.float32, shape.width)
-    zeros[Span(0, shape.width)] = 0.0
-    with loop(panels.left, panels.right, shape.width) as left, loop(0, cut.count) as index:
-        row, height = cut[index]
-        panel = panels.start + left * panels.rows
-        target = sums + (row * pitch + left)
-        call_tile(tiles, height, rows + row, 0, 1, 0, depth, panel, target, pitch, zeros, 0, panel, 0, panel)
-
-
 def launch_attention(
     machine: Machine,
     dot: Dot,
@@ -232,16 +168,14 @@ def launch_attention(
     isa, (batch, heads, queries, features), (_, key_heads, keys, value_features) = machine.isa, query.shape, value.shape
     shapes = tile_shape(isa, isa.registers // 8, dot), tile_shape(isa, 1, dot), best_tile(isa, value_features, dot)
     key_room, sum_pitch = round_up(keys, isa.lanes), round_up(value_features, shapes[2].width)
-    score_pitch = key_room | 16  # rows that are a power of two apart would fight over one set of the cache
-    sizes = (key_room * features, keys * sum_pitch, _BLOCK * features, _BLOCK * score_pitch, _BLOCK * sum_pitch, _BLOCK)
-    offsets = [0]
-    for size in sizes:
-        offsets.append(offsets[-1] + round_up(size, 16))
+    score_pitch = key_room | LINE  # rows that are a power of two apart would fight over one set of the cache
+    sizes = (key_room * features, keys * sum_pitch, BLOCK * features, BLOCK * score_pitch, BLOCK * sum_pitch, BLOCK)
+    offsets = scratch_offsets(sizes)
     # Each task packs its head's keys and values, so a head is shared only to keep threads busy.
     wanted = machine.task_count(batch * heads * queries * keys * (features + value_features) / (2 * isa.lanes))
-    query_tasks = min(ceil_div(wanted, batch * heads), ceil_div(queries, _BLOCK))
+    query_tasks = min(ceil_div(wanted, batch * heads), ceil_div(queries, BLOCK))
     mask = None if mask is None else mask.expand((batch, heads, queries, keys))
-    tensors: Int = [None if view is None else _Tensor(view, view.strides) for view in (query, key, value, mask, result)]
+    tensors: Int = [None if view is None else Heads.of(view) for view in (query, key, value, mask, result)]
     counts = heads, heads // key_heads, queries, keys, features, value_features
     tiles = [tile_table(isa, shape) for shape in shapes]
     args = _Args._make(
@@ -249,4 +183,4 @@ def launch_attention(
     )
     mask_access = None if mask is None else Access.of(1 if keys == 1 else mask.strides[3])
     kernel = Attention(*shapes, mask_access)
-    return Launch(kernel, args, batch * heads * query_tasks, 4 * offsets[-1] + 16 * _BLOCK)
+    return Launch(kernel, args, batch * heads * query_tasks, 4 * offsets[-1] + 16 * BLOCK)

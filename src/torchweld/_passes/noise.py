@@ -26,7 +26,7 @@ _PASSING_NODES = (
     *(movement.reshape, movement.permute, movement.expand, movement.narrow, movement.select, movement.restride),
     *(movement.overwrite, movement.concat, movement.pad, compute.pool, operator.getitem),
 )
-_ABSORBING_NODES = (compute.attention, gradients.filter_gradient, gradients.unpool)
+_ABSORBING_NODES = (compute.attention, gradients.attention_backward, gradients.filter_gradient, gradients.unpool)
 
 
 def _sensitive_arguments(term: Formula, is_sensitive: bool) -> tuple[Formula, ...]:

@@ -45,6 +45,9 @@ def _operations(node: Node, sizes: SizeValues) -> float:
         *rows, value_features = shape(node)
         _, _, keys, features = shape(AttentionArgs(node).key)
         return 2 * math.prod(rows) * keys * (features + value_features)
+    if node.target is gradients.attention_backward:  # five products
+        args = AttentionArgs(node)
+        return 10 * math.prod(shape(args.query)) * shape(args.key)[2]
     if node.target is gradients.filter_gradient:
         return 2 * math.prod(shape(FilterGradientArgs(node).gradient)) * math.prod(shape(node)[1:])
     if node.target is compute.conv:

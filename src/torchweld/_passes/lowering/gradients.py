@@ -123,6 +123,36 @@ def batch_norm(
     ]
 
 
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+def attention(
+    b: Builder,
+    gradient: Node,
+    query: Node,
+    key: Node,
+    value: Node,
+    result: Node,
+    log_sum_exp: Node,
+    dropout: float,
+    causal: bool,
+    *,
+    attn_mask: Node | None = None,
+    scale: float | None = None,
+) -> list[Node]:
+    require_float(b, gradient, query, key, value)
+    if attn_mask and not dtype_of(attn_mask).is_floating_point:
+        raise Declined("the mask is not additive")
+    shapes = [shape_of(each) for each in (query, key, value)]
+    args = gradient, query, key, value, attn_mask, scale, causal
+    joined = b.add(gradients.attention_backward, *args, shape=(sum(map(math.prod, shapes)),), dtype=b.result.dtype)
+    results, start = [], 0
+    for batch, heads, positions, features in shapes:
+        size = batch * heads * positions * features
+        part = b.reshape(b.narrow(joined, 0, start, size), (batch, positions, heads, features))
+        results.append(b.permute(part, (0, 2, 1, 3)))
+        start += size
+    return results
+
+
 def _unpool(b: Builder, rank: int, gradient: Node, places: Node | None, geometry: PoolGeometry | None) -> Node:
     require_float(b, gradient)
     batched = (1, *shape_of(gradient))[-rank - 2 :]

@@ -118,9 +118,11 @@ def attention(
     require_float(b, query, key, value)
     if attn_mask and not dtype_of(attn_mask).is_floating_point:
         raise Declined("the mask is not additive")
-    if b.is_read(1):
-        raise Declined("no kernel gives the log-sum-exp, which serves the backward pass")
-    return [b.add_result(compute.attention, query, key, value, attn_mask, scale, causal), None]
+    args, log_sum_exp = (query, key, value, attn_mask, scale, causal), None
+    if b.is_read(1):  # mostly by the backward operator, whose rule has no use for it
+        log_sum_exp = b.add(compute.log_sum_exp, *args, shape=b.results[1].shape, dtype=b.results[1].dtype)
+        log_sum_exp.meta["reason"] = "no kernel gives the log-sum-exp"
+    return [b.add_result(compute.attention, *args), log_sum_exp]
 
 
 def _pool(b: Builder, kinds: Sequence[str], rank: int, x: Node, geometry: PoolGeometry | None) -> Any:
