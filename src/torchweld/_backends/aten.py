@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ def plan(planner: Planner, node: Node) -> Any:
     results = [result_view(planner, each) if each and position in read else None for position, each in specs]
     target: Any = node.target
 
-    def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    def function(template: Any, results: Sequence[View | None], *tensors: torch.Tensor) -> list[torch.Tensor]:
         remaining = iter(tensors)
         args, kwargs = map_arg(template, lambda _: next(remaining))  # type: ignore[misc]
         try:
@@ -47,7 +48,7 @@ def plan(planner: Planner, node: Node) -> Any:
             raise RunInEager(f"{' + '.join(node.meta['operators'])} raised {type(error).__name__}") from None
         return [conform(tensor, view) for tensor, view in zip([returned] if single else returned, results) if view]
 
-    planner.call(function, reads, [view.buffer for view in results if view])
+    planner.call(function, reads, [view.buffer for view in results if view], sized=(template, results))
     return results[0] if single else results
 
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
+from torch.fx.immutable_collections import immutable_list
+from torch.fx.node import map_aggregate
 
 from .._ir import movement
 from .._ir.graph import frozen, with_ancestors
-from .._runtime.memory import WeightPages
 from .._runtime.views import Buffer, View
+from .._runtime.weight_pages import WeightPages
 
 PAGES = WeightPages()
 _Name: TypeAlias = tuple[Node, Hashable]  # a node, and the form that its value is put in
@@ -34,8 +35,16 @@ class _Constant:
 _shared: weakref.WeakValueDictionary[Hashable, _Constant] = weakref.WeakValueDictionary()
 
 
-def evaluate(node: Node, value_of: Callable[[Node], Any], resolve: Callable[[Any], Any] = lambda tree: tree) -> Any:
-    args, kwargs = map_arg(resolve((node.args, node.kwargs)), value_of)  # type: ignore[misc]
+def evaluate(node: Node, value_of: Callable[[Node], Any], size_of: Callable[[Any], Any] = lambda size: size) -> Any:
+    def filled(tree: Any) -> Any:
+        kind = type(tree)
+        if kind is Node:
+            return value_of(tree)
+        if kind is tuple or kind is immutable_list:  # the usual trees, for which fx's walk is too slow
+            return (tuple if kind is tuple else list)(map(filled, tree))
+        return map_aggregate(tree, filled) if isinstance(tree, (tuple, list, dict, slice)) else size_of(tree)
+
+    args, kwargs = filled(node.args), {name: filled(value) for name, value in node.kwargs.items()}
     try:
         return node.target(*args, **kwargs)  # type: ignore[operator]
     except (IndexError, RuntimeError) as error:

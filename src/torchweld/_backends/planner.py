@@ -16,8 +16,9 @@ from .._kernels.copy import launch_copy
 from .._kernels.machine import Machine
 from .._runtime.launch import Launch
 from .._runtime.program import TorchCall
-from .._runtime.views import Buffer, View, dense_strides, extent
+from .._runtime.views import Buffer, Shape, View, dense_strides, extent
 from .constants import Constants, evaluate
+from .symbols import FixedSizes, Symbols
 
 
 class Export(NamedTuple):
@@ -68,13 +69,14 @@ class Evaluator:
         if level_of(node) is Level.CONSTANT:
             return self._constants.value(node)
         if node not in self._values:
-            self._values[node] = evaluate(node, self, self._sizes.within)
+            self._values[node] = evaluate(node, self, self._sizes)
         return self._values[node]
 
 
 class Planner:
-    def __init__(self, machine: Machine, constants: Constants, sizes: SizeValues) -> None:
-        self.machine, self.constants, self.sizes = machine, constants, sizes
+    def __init__(self, machine: Machine, constants: Constants, sizes: SizeValues, symbols: Symbols | None) -> None:
+        self.machine, self.constants, self._symbols = machine, constants, symbols
+        self.sizes = symbols.sizes if symbols else sizes
         self.values: dict[Node, Any] = {}
         self.steps: list[Launch | TorchCall] = []
         self.allocated: dict[Buffer, View] = {}  # external tensors that launches write
@@ -82,7 +84,7 @@ class Planner:
         self.is_repeatable = True  # whether that node's steps follow from its inputs' views and its sizes alone
         self.origins: dict[Buffer, tuple[Node, Hashable, View]] = {}  # of the buffers that were made from a node
         self._tensors: dict[Buffer, View] = {}  # the geometry of each external buffer's tensor
-        self.sized: dict[Node, View] = {}  # the values that follow from the sizes, and that steps read
+        self.sized: dict[Node, Buffer] = {}  # the values that follow from the sizes, and that steps read
         self.evaluator = Evaluator(constants, sizes)
         self._copies: dict[tuple[View, tuple[int, ...], torch.dtype], View] = {}
 
@@ -98,9 +100,17 @@ class Planner:
             if level_of(node) is Level.CONSTANT:
                 self.values[node] = self.packed(node, "view", _as_it_is)
             else:
-                self.values[node] = self.sized[node] = _as_it_is(self.evaluator(node))
-                self.is_repeatable = False
+                tensor = self.evaluator(node).resolve_neg()
+                self.sized[node], self.is_repeatable = Buffer(0, tensor), False
+                self.values[node] = View(self.sized[node], tensor.dtype, *self.geometry(node, tensor))
         return self.values[node]
+
+    def geometry(self, node: Node, tensor: torch.Tensor) -> tuple[Shape, Shape]:
+        """The shape and the strides of a tensor that comes from outside the plan."""
+        if self._symbols is None:
+            return tuple(tensor.shape), tensor.stride()
+        assumed = self._symbols.assume(node, tensor)
+        return assumed.shape, assumed.strides
 
     def packed(self, node: Node, form: Hashable, pack: Callable[[torch.Tensor], View]) -> View:
         """A constant as a kernel reads it. `form` names what `pack` does."""
@@ -116,7 +126,7 @@ class Planner:
     @staticmethod
     def filled(value: int, dtype: torch.dtype, count: int) -> View:
         """A constant row of at least `count` equal numbers."""
-        return _filled(value, dtype, 1 << count.bit_length())
+        return _filled(value, dtype, int(1 << count.bit_length()))
 
     def external(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> View:
         """A tensor that the caller or a torch call supplies."""
@@ -133,10 +143,10 @@ class Planner:
             return target
         target = self.external(dtype, source.shape, strides)
 
-        def move(tensor: torch.Tensor) -> list[torch.Tensor]:
-            return [torch.empty_strided(target.shape, target.strides, dtype=dtype, device="cpu").copy_(tensor)]
+        def move(like: View, tensor: torch.Tensor) -> list[torch.Tensor]:
+            return [torch.empty_strided(like.shape, like.strides, dtype=dtype, device="cpu").copy_(tensor)]
 
-        self.call(move, [source], [target.buffer])
+        self.call(move, [source], [target.buffer], sized=(target,))
         return target
 
     def laid_out(self, source: View, strides: Sequence[int], dtype: torch.dtype | None = None) -> View:
@@ -171,15 +181,30 @@ class Planner:
         size = extent(view.shape, view.strides) * view.dtype.itemsize
         return view.offset == 0 and size == view.buffer.nbytes and is_dense(view.shape, view.strides)
 
-    def call(self, function: Callable[..., Sequence[Any]], reads: Sequence[View], writes: Sequence[Buffer]) -> None:
-        """Adds a torch call. The function gets a tensor for each of `reads`."""
-        self.is_repeatable = False
-        exports = list(map(self.export, reads))
+    def call(
+        self,
+        function: Callable[..., Sequence[Any]],
+        reads: Sequence[View],
+        writes: Sequence[Buffer],
+        sized: tuple[Any, ...] | None = None,
+    ) -> None:
+        """Adds a torch call. The function gets `sized`, and then a tensor for each of `reads`.
 
-        def step(*tensors: torch.Tensor) -> Sequence[Any]:
-            return function(*[export(tensor) for export, tensor in zip(exports, tensors)])
+        With `sized`, it must keep no size of its own, since those arguments are all that changes for other sizes.
+        """
+        if sized is None:
+            self.fix_sizes()
+        self.is_repeatable, exports = False, list(map(self.export, reads))
 
-        self.steps.append(TorchCall(step, [export.buffer for export in exports], writes))
+        def step(exports: Sequence[Export], sized: tuple[Any, ...], *tensors: torch.Tensor) -> Sequence[Any]:
+            return function(*sized, *[export(tensor) for export, tensor in zip(exports, tensors)])
+
+        self.steps.append(TorchCall(step, [export.buffer for export in exports], writes, sized=(exports, sized or ())))
+
+    def fix_sizes(self) -> None:
+        """For a step that cannot follow other sizes."""
+        if self._symbols:
+            raise FixedSizes
 
 
 def axis_last(rank: int, axis: int) -> list[int]:

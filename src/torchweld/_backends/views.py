@@ -18,9 +18,18 @@ def _reshape(planner: Planner, x: View, shape: Sequence[int]) -> View:
     return viewed or planner.laid_out(x, dense_strides(x.shape)).restride(shape, dense_strides(shape))
 
 
+def _place(index: int, size: int) -> int:
+    """As in a slice. `range` would pin a symbolic size."""
+    return max(index + size, 0) if index < 0 else min(index, size)
+
+
 def _narrow(_: Planner, x: View, axis: int, start: int | None, stop: int | None, step: int) -> View:
-    taken = range(x.shape[axis])[start:stop:step]
-    return x.narrow(axis, taken.start if taken else 0, len(taken), step)
+    size = x.shape[axis]
+    first = 0 if start is None else _place(start, size)
+    end = size if stop is None else _place(stop, size)
+    return (
+        x.narrow(axis, first, (end - first + (step - 1)) // step, step) if first < end else x.narrow(axis, 0, 0, step)
+    )
 
 
 def _select(_: Planner, x: View, axis: int, index: int) -> View:

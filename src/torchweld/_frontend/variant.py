@@ -96,6 +96,9 @@ class Variant:
 
     def describes(self, state: Sequence[torch.Tensor]) -> bool:
         """Whether the weights still have the dtypes and the geometry that they were traced with."""
+        weights = self.weights
+        if weights and len(self.constant_positions) == len(self.descriptions) and weights.guard.is_untouched():
+            return True
         return self.descriptions == list(map(description_of, (*state, *self.trace.found)))
 
     def has_halves(self) -> bool:

@@ -34,6 +34,7 @@ class SizeValues:
     """The value of every size, given those of the symbols."""
 
     def __init__(self, symbols: Mapping[str, int]) -> None:
+        self.symbols = symbols
         self._names = {"math": math, "torch": torch, **symbols}
         self._known: dict[sympy.Basic, Any] = {}
 

@@ -18,6 +18,7 @@ from .._codegen.values import Value, constant, fold_lanes, larger, smaller, wher
 from .._codegen.vector_math import share_of_peak
 from .._runtime.launch import Float, Int, Launch, Memory
 from .._runtime.memory import round_up
+from .._runtime.symbolic import sym_min
 from .._runtime.views import View
 from .access import Access, share, unravel
 from .attention_parts import BLOCK, LINE, Heads, Rows, multiply, pack_rows, pack_transposed, scratch_offsets
@@ -173,7 +174,7 @@ def launch_attention(
     offsets = scratch_offsets(sizes)
     # Each task packs its head's keys and values, so a head is shared only to keep threads busy.
     wanted = machine.task_count(batch * heads * queries * keys * (features + value_features) / (2 * isa.lanes))
-    query_tasks = min(ceil_div(wanted, batch * heads), ceil_div(queries, BLOCK))
+    query_tasks = sym_min(ceil_div(wanted, batch * heads), ceil_div(queries, BLOCK))
     mask = None if mask is None else mask.expand((batch, heads, queries, keys))
     tensors: Int = [None if view is None else Heads.of(view) for view in (query, key, value, mask, result)]
     counts = heads, heads // key_heads, queries, keys, features, value_features

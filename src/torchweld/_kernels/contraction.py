@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from .._codegen.memory import Pointer
 from .._codegen.values import Value, smaller, where
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.memory import CACHE_LINE, round_up
+from .._runtime.symbolic import Symbolic, sym_call, sym_min
 from .._runtime.views import View
 from .access import share, unravel
 from .machine import Machine, ceil_div, l2_bytes
@@ -157,6 +159,20 @@ def _cut(machine: Machine, shape: TileShape, groups: int, rows: int, panels: int
     return _Cut(row_tasks, panel_tasks, rows_outermost, tap_block, depth_block)
 
 
+def _cut_for(machine: Machine, shape: TileShape, groups: Int, rows: Int, panels: Int, taps: Int, depth: Int) -> _Cut:
+    """The search is slow, so symbolic sizes share the cut of a few more rows."""
+    if Symbolic not in map(type, (groups, rows, panels, taps, depth)):
+        return _cut(machine, shape, groups, rows, panels, taps, depth)
+    found = sym_call(_cut, machine, shape, groups, sym_call(_rounded_up, rows), panels, taps, depth)
+    cut = _Cut(*(sym_call(operator.getitem, found, field) for field in range(len(_Cut._fields))))
+    return cut._replace(row_tasks=sym_min(cut.row_tasks, ceil_div(rows, shape.rows)))
+
+
+def _rounded_up(rows: int) -> int:
+    """To one of two sizes between powers of two."""
+    return round_up(rows, 1 << max(rows.bit_length() - 2, 0))
+
+
 def launch_contraction(
     machine: Machine,
     source: View,
@@ -173,7 +189,7 @@ def launch_contraction(
     shape = tile_shape(machine.isa, width // machine.isa.lanes, dot)
     pixels, epilogue = bind_pixels(source, windows, padding, formula, operands, result)
     rows = math.prod(pixels.sizes)
-    cut = _cut(machine, shape, groups, rows, panels, taps, depth)
+    cut = _cut_for(machine, shape, groups, rows, panels, taps, depth)
     height = ceil_div(rows, cut.row_tasks)
     pixels, table_bytes = with_table(pixels, height)
     blocked = cut.tap_block < taps or cut.depth_block < depth

@@ -12,6 +12,7 @@ from .._codegen.formula import operand
 from .._codegen.memory import Pointer, Span
 from .._codegen.values import Value, constant, shuffle
 from .._runtime.launch import Int, Launch, Memory
+from .._runtime.symbolic import sym_min
 from .._runtime.views import View
 from .access import offset_of, share, unravel
 from .machine import Machine
@@ -63,7 +64,7 @@ def launch_interleave(machine: Machine, source: View, target: View) -> Launch | 
         return None
     if (source.strides[3], target.strides[1], target.strides[3]) != (1, 1, channels):
         return None
-    tasks = min(machine.task_count(target.numel / 4), batches * lines)
+    tasks = sym_min(machine.task_count(target.numel / 4), batches * lines)
     args = _Args(source, source.strides[:3], target, target.strides[:3], batches, lines, width, tasks)
     return Launch(Interleave(planes, channels), args, tasks)
 

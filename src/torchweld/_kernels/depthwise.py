@@ -16,6 +16,7 @@ from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.values import Value, constants, smaller, where
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.memory import round_up
+from .._runtime.symbolic import sym_min
 from .._runtime.views import View
 from .access import four_axes, offset_of, share, unravel
 from .contraction import Filters
@@ -138,7 +139,7 @@ def launch_depthwise(
     vectors, runs = ceil_div(channels, machine.isa.lanes), math.prod(sizes[:3]) * ceil_div(sizes[3], _RUN)
     wanted = machine.task_count(runs * _RUN * vectors * (taps / 2 + 4))
     # Few runs would not share out evenly.
-    tasks = (wanted, 1) if runs >= 3 * wanted else (min(ceil_div(wanted, vectors), runs), min(wanted, vectors))
+    tasks = (wanted, 1) if runs >= 3 * wanted else (sym_min(ceil_div(wanted, vectors), runs), sym_min(wanted, vectors))
     kernel = Depthwise(epilogue, filters.dot, *windows[-1][:3])
     args = _Args(
         source, source.strides[1], axes, padding, tensors, sizes, filters.panels, filters.starts, channels, tasks

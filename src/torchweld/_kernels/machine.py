@@ -7,6 +7,7 @@ import os
 from typing import NamedTuple
 
 from .._codegen.isa import Isa
+from .._runtime.symbolic import sym_call
 
 _SC_LEVEL2_CACHE_SIZE = 191  # glibc's number; Python has no name for it
 _SMALL_L2 = 256 << 10
@@ -21,10 +22,14 @@ class Machine(NamedTuple):
 
     def task_count(self, work: float) -> int:
         """Into how many tasks to cut this many cycles: several a thread, so that a late thread can be helped."""
-        count = int(work / _LEAST_TASK_WORK)
-        if self.threads == 1 or count < 2:
-            return 1
-        return count if count < self.threads else min(count // self.threads, _TASKS_PER_THREAD) * self.threads
+        return sym_call(_task_count, work, self.threads)
+
+
+def _task_count(work: float, threads: int) -> int:
+    count = int(work / _LEAST_TASK_WORK)
+    if threads == 1 or count < 2:
+        return 1
+    return count if count < threads else min(count // threads, _TASKS_PER_THREAD) * threads
 
 
 @functools.cache

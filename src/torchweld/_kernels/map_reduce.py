@@ -19,6 +19,7 @@ from .._codegen.primitives import PRIMITIVES, cost_of, emit_term
 from .._codegen.values import Value, constant, fold_lanes, smaller, unify, where
 from .._codegen.vector_math import maximum, minimum
 from .._runtime.launch import Int, Launch, Memory
+from .._runtime.symbolic import sym_min
 from .._runtime.views import View, merge_axes
 from .access import Access, offset_of, padded, share, unravel
 from .machine import Machine, ceil_div
@@ -242,8 +243,8 @@ def launch_map_reduce(
         ]
 
     wanted = machine.task_count(math.prod(shape) / machine.isa.lanes * (3 * len(views) + cost_of(formula) / 2))
-    row_tasks = min(math.prod(kept), wanted)
-    column_tasks = 1 if reduces_lanes else min(ceil_div(wanted, row_tasks), ceil_div(width, machine.isa.lanes))
+    row_tasks = sym_min(math.prod(kept), wanted)
+    column_tasks = 1 if reduces_lanes else sym_min(ceil_div(wanted, row_tasks), ceil_div(width, machine.isa.lanes))
     tensors = tuple(
         _Tensor(view, padded(outer, _KEPT_AXES, 0), padded(deep, _REDUCED_AXES, 0), lane)
         for view, outer, deep, lane in zip(views, kept_strides, inner_strides, lane_strides)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from .._runtime.launch import Launch
-from .._runtime.memory import WeightPages
 from .._runtime.views import View
+from .._runtime.weight_pages import WeightPages
 from .copy import launch_copy
 from .machine import Machine, ceil_div
 from .pad import launch_pad

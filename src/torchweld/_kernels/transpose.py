@@ -11,6 +11,7 @@ from .._codegen.control import blocks, lanes, loop, partial_span, when
 from .._codegen.memory import Pointer, Span
 from .._codegen.values import Value, shuffle, smaller
 from .._runtime.launch import Int, Launch, Memory
+from .._runtime.symbolic import sym_min
 from .._runtime.views import View, merge_axes
 from .access import offset_of, padded, share, unravel
 from .machine import Machine, ceil_div
@@ -93,7 +94,7 @@ def launch_transpose(machine: Machine, source: View, target: View) -> Launch | N
         return None
     source_pitch, target_pitch, _, _ = reads.pop(), writes.pop(across), reads.pop(across), writes.pop()
     patches = (*padded(sizes, _OUTER_AXES, 1), ceil_div(rows, _PATCH), ceil_div(columns, _PATCH))
-    tasks = min(machine.task_count(target.numel / 2), math.prod(patches))
+    tasks = sym_min(machine.task_count(target.numel / 2), math.prod(patches))
     sides = (
         _Side(source, padded(reads, _OUTER_AXES, 0), source_pitch),
         _Side(target, padded(writes, _OUTER_AXES, 0), target_pitch),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Generator, Mapping, Sequence
@@ -14,6 +15,7 @@ from .._backends import aten, onednn
 from .._backends.constants import Constants, RunInEager
 from .._backends.native import engine as native
 from .._backends.planner import Evaluator, Planner, is_dense, precision_name
+from .._backends.symbols import Symbols
 from .._backends.views import VIEW_PLANS
 from .._capture.adapters import to_host
 from .._capture.raising import may_raise
@@ -21,6 +23,7 @@ from .._ir.graph import Level, Spec, arguments, level_of
 from .._ir.sizes import SizeValues
 from .._kernels.machine import Machine
 from .._runtime.program import IndexFault, Program, TorchCall
+from .._runtime.symbolic import Values, examples_of, resolved
 from .._runtime.views import Buffer, ShapeMismatch, View, dense_strides
 from .._settings import Settings
 from .clip_counts import ClipCounter
@@ -69,22 +72,27 @@ class Plan:
         constants: Constants,
         sizes: SizeValues,
         stencils: Stencils | None = None,
+        symbols: Symbols | None = None,
     ) -> None:
         """`inputs` has a tensor for each run-time placeholder's position. Only its dtype and geometry matter.
 
-        `stencils` carry work over from one plan of the graph to the next.
+        `stencils` carry work over from one plan of the graph to the next. With `symbols` it can only be `resized`.
         """
         self.graph, self.sizes, self._constants, self._engines = graph, sizes, constants, _engines_for(settings)
         self._checks: list[Node] = []  # nothing reads them, but they may raise
-        self.placements: list[Placement] = []
+        self._placements: list[Placement] = []
         self.positions: list[int] = []
+        self.origin: Plan | None = None  # which it was resized from
+        self._numbers: Values | None = None
         assert settings.isa
         self.machine = machine = Machine(settings.isa, torch.get_num_threads())
-        planner = Planner(machine, constants, sizes)
+        planner = Planner(machine, constants, sizes, symbols)
         buffers: list[Buffer] = []
-        likenesses, all_sizes = (stencils.likenesses, sizes.shape(stencils.sizes)) if stencils else ({}, ())
+        likenesses, all_sizes = (stencils.likenesses, planner.sizes.shape(stencils.sizes)) if stencils else ({}, ())
         watched = graph.output_node().meta.get("watched", ())
         self.clip_counter = counter = ClipCounter(watched) if watched else None
+        if counter:
+            planner.fix_sizes()
         try:
             for node in graph.nodes:
                 if stencils and node in likenesses:
@@ -97,7 +105,7 @@ class Plan:
                         self._checks.append(node)
                 elif node.op == "placeholder":
                     tensor = inputs[node.meta["position"]]
-                    planner.values[node] = planner.external(tensor.dtype, tensor.shape, tensor.stride())
+                    planner.values[node] = planner.external(tensor.dtype, *planner.geometry(node, tensor))
                     self.positions.append(node.meta["position"])
                     buffers.append(planner.values[node].buffer)
                 else:
@@ -112,11 +120,10 @@ class Plan:
             outputs.append(planner.export(counter.counts).buffer)
         self.program = Program(planner.steps, buffers, outputs, list(planner.allocated.values()), *machine)
         self._sized = planner.sized
-        held = (view.buffer.constant.untyped_storage().nbytes() for view in self._sized.values())  # type: ignore[union-attr]
-        self.nbytes = self.program.nbytes + sum(held)
+        self._hold(planner.evaluator)
         if stencils:
             stencils.age()
-        in_aten = (placed for placed in self.placements if placed.engine == aten.NAME)
+        in_aten = (placed for placed in self._placements if placed.engine == aten.NAME)
         self.fallback = next((f"{' + '.join(placed.operators)}: {placed.reason}" for placed in in_aten), "")
 
     def _plan_or_repeat(self, planner: Planner, node: Node, stencils: Stencils, all_sizes: Sequence[Any]) -> None:
@@ -147,11 +154,11 @@ class Plan:
         # Plans share their placements, or the garbage collector would have many more objects to go through.
         last = stencils.placed.get(node)
         if last and last[0] is stencil and last[1].steps.start == first:
-            self.placements.append(last[1])
+            self._placements.append(last[1])
         else:
             operators = ("copy",) if node.target in VIEW_PLANS else node.meta["operators"]
             self._note(planner, node, operators, native.NAME, "", view, first)
-            stencils.placed[node] = stencil, self.placements[-1]
+            stencils.placed[node] = stencil, self._placements[-1]
 
     def _plan_node(self, planner: Planner, node: Node) -> None:
         first, engine, reason, operators, planner.precision = len(planner.steps), "", "", node.meta["operators"], ""
@@ -186,7 +193,9 @@ class Plan:
             )
         precision = planner.precision or (precision_name(view.dtype) if view else "")
         steps = slice(first, len(planner.steps))
-        self.placements.append(Placement(node, operators, engine, reason, precision, view.shape if view else (), steps))
+        self._placements.append(
+            Placement(node, operators, engine, reason, precision, view.shape if view else (), steps)
+        )
 
     def _plan_results(self, planner: Planner, results: Sequence[tuple[Node, Any]], taken: set[Buffer]) -> list[View]:
         """Each result gets memory of its own, with eager's strides. A step's buffer that is just so serves."""
@@ -204,20 +213,47 @@ class Plan:
             views.append(view)
         return views
 
+    @property
+    def placements(self) -> list[Placement]:
+        numbers = self._numbers
+        shapes = [placed.shape for placed in self._placements]
+        shapes = examples_of(shapes) if numbers is None else resolved(shapes, numbers)
+        return [placed._replace(shape=shape) for placed, shape in zip(self._placements, shapes)]
+
+    def _hold(self, evaluator: Evaluator) -> None:
+        """Computes the values that follow from the sizes."""
+        for node in self._checks:
+            evaluator(node)
+        self._held = {buffer: evaluator(node).resolve_neg() for node, buffer in self._sized.items()}
+        self.nbytes = self.program.nbytes + sum(each.untyped_storage().nbytes() for each in self._held.values())
+
+    def drop_sized_values(self) -> None:
+        """Each resized plan has its own."""
+        self._held = dict.fromkeys(self._held, torch.empty(0, device="cpu"))
+        for buffer, nothing in self._held.items():
+            buffer.constant = nothing
+        self.program = self.program.relinked(self._held)
+
+    def resized(self, numbers: Values, sizes: SizeValues, evaluator: Evaluator) -> Plan:
+        plan = copy.copy(self)
+        plan.origin, plan.sizes, plan._numbers = self, sizes, numbers
+        plan._hold(evaluator)
+        plan._results, plan.program = resolved(self._results, numbers), self.program.resized(numbers, plan._held)
+        return plan
+
     def relink(self, changed: set[int]) -> bool:
         """After the weights at these positions have changed. False if the plan cannot follow."""
-        evaluator = Evaluator(self._constants, self.sizes)
-        try:
-            for node in (*self._checks, *self._sized):
-                if not changed.isdisjoint(self._constants.positions_of(node)):
-                    value = evaluator(node)
-                    if view := self._sized.get(node):
-                        view.buffer.constant = value.resolve_neg()
-                        if View.of_constant(value)[1:] != view[1:]:
-                            return False
-        except RunInEager:
-            return False
-        self.program = self.program.relinked({})
+        if any(changed & self._constants.positions_of(node) for node in (*self._checks, *self._sized)):
+            strides = [tensor.stride() for tensor in self._held.values()]
+            try:
+                self._hold(Evaluator(self._constants, self.sizes))
+            except RunInEager:
+                return False
+            if strides != [tensor.stride() for tensor in self._held.values()]:
+                return False
+            for buffer, tensor in self._held.items() if self.origin is None else ():
+                buffer.constant = tensor
+        self.program = self.program.relinked(self._held)
         return True
 
     def run(self, tensors: Sequence[Any]) -> list[torch.Tensor]:

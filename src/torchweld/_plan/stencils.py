@@ -5,6 +5,7 @@ From one token to the next most nodes keep their sizes, and a model's layers dif
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -126,9 +127,15 @@ class Stencils:
         kept = [buffer for buffer in fixed if buffer not in own]
         place_of = [*inputs, *made, *own, *kept].index
         grown = {place_of(buffer): buffer.nbytes - old for buffer, old in zip(inputs, nbytes) if buffer.nbytes != old}
-        unbound = [(each._replace(args=each.args[:3]), list(map(place_of, each.args.buffers))) for each in launches]
+        unbound = [(each._replace(args=each.args[:-1]), list(map(place_of, each.args.buffers))) for each in launches]
         sizes, ending = [buffer.nbytes for buffer in made], (place_of(result.buffer), result[1:], planner.precision)
         return Stencil(sizes, roles, kept, list(grown.items()), unbound, *ending)
+
+    def apart(self) -> Stencils:
+        """With no stencil so far. Symbolic sizes mean something in one plan only."""
+        other = copy.copy(self)
+        other.placed, other.recent, other.older = {}, {}, {}
+        return other
 
     def age(self) -> None:
         if len(self.recent) > _KEPT_PLANS * len(self.likenesses):

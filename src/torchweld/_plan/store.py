@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import operator
+from collections.abc import Hashable, Sequence
 from typing import TypeAlias
 
 from .plan import Placement, Plan
@@ -15,8 +16,7 @@ _LEAST_PLANS = 8  # however large they are
 Times: TypeAlias = dict[Hashable, tuple[Placement, float]]
 
 
-def _add_times(times: Times, plan: Plan) -> None:
-    seconds = plan.program.seconds()
+def _add_times(times: Times, plan: Plan, seconds: Sequence[float]) -> None:
     for placed in plan.placements if any(seconds) else ():
         key = placed[:3]
         earlier = times.get(key)
@@ -30,6 +30,7 @@ class PlanStore(dict[Hashable, Plan]):
         super().__init__()
         self._nbytes = 0
         self._past: Times = {}
+        self._past_by_origin: dict[Plan, list[float]] = {}
 
     def add(self, key: Hashable, plan: Plan) -> None:
         if key in self:
@@ -42,10 +43,17 @@ class PlanStore(dict[Hashable, Plan]):
     def _retire(self, key: Hashable) -> None:
         plan = self.pop(key)
         self._nbytes -= plan.nbytes
-        _add_times(self._past, plan)
+        seconds = plan.program.seconds()
+        if plan.origin:  # its steps are the origin's, which makes this quick
+            earlier = self._past_by_origin.get(plan.origin)
+            self._past_by_origin[plan.origin] = list(map(operator.add, earlier, seconds)) if earlier else seconds
+        else:
+            _add_times(self._past, plan, seconds)
 
     def times(self) -> Times:
         times = dict(self._past)
+        for origin, seconds in list(self._past_by_origin.items()):
+            _add_times(times, origin, seconds)
         for plan in list(self.values()):
-            _add_times(times, plan)
+            _add_times(times, plan, plan.program.seconds())
         return times

@@ -15,6 +15,7 @@ from .._codegen.isa import Isa
 from .._codegen.jit import address_of
 from .._codegen.memory import Pointer
 from .._codegen.values import Value
+from .symbolic import Symbolic
 from .views import Buffer, View
 
 # A kernel's arguments are nested tuples, used on both sides: a plan fills them with ints, floats and Views,
@@ -50,6 +51,7 @@ class Flat(NamedTuple):
 
     entry: int
     words: bytes
+    symbolic: list[tuple[int, Symbolic]]  # the words that are left at zero
     pointers: list[int]  # which of the words
     buffers: list[Buffer]
 
@@ -64,7 +66,10 @@ def flattened(launch: Launch, isa: Isa) -> Launch:
     buffers = [words[at].buffer for at in pointers]
     for at in pointers:
         words[at] = words[at].offset * words[at].dtype.itemsize
-    flat = Flat(entry, array.array("q", words).tobytes(), pointers, buffers)
+    symbolic = [(at, word) for at, word in enumerate(words) if type(word) is Symbolic]
+    for at, _ in symbolic:
+        words[at] = 0
+    flat = Flat(entry, array.array("q", words).tobytes(), symbolic, pointers, buffers)
     return Launch(launch.kernel, flat, launch.tasks, launch.scratch_bytes)
 
 
@@ -73,7 +78,9 @@ def _flatten(args: Any, words: list[int | View], pointers: list[int]) -> Hashabl
     layout: list[Any] = [type(args)]
     for item in args:
         kind = type(item)
-        if kind is int or kind is bool:
+        if kind is Symbolic and type(item.example) is float:
+            kind, item = float, float(item)
+        if kind is int or kind is bool or kind is Symbolic:
             words.append(item)
             layout.append(int)
         elif kind is View:

@@ -1,22 +1,22 @@
-"""Where the arena and the packed weights live, and how buffers share the arena."""
+"""Where the arena lives, and how buffers share it."""
 
 from __future__ import annotations
 
 import bisect
 import contextlib
-import math
 import mmap
 import operator
-import threading
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
+from .symbolic import Symbolic, example_of, sym_max
 from .views import Buffer
 
 CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
-_WEIGHT_CHUNK = 32 << 20
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -38,20 +38,11 @@ def map_pages(nbytes: int) -> torch.Tensor:
         return block[-block.data_ptr() % _HUGE_PAGE :][:nbytes]
 
 
-class WeightPages:
-    """Hands out zeroed tensors one after another, so that small weights share huge pages too."""
-
-    def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._lock = threading.Lock()
-
-    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        nbytes = math.prod(shape) * dtype.itemsize
-        with self._lock:
-            if nbytes > len(self._free):
-                self._free = map_pages(max(nbytes, _WEIGHT_CHUNK))
-            taken, self._free = self._free[:nbytes], self._free[round_up(nbytes, CACHE_LINE) :]
-        return taken.view(dtype).view(tuple(shape))
+class _Place(NamedTuple):
+    start: int
+    end: int
+    last_step: int
+    buffer: Buffer
 
 
 def plan_arena(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:
@@ -59,18 +50,25 @@ def plan_arena(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer
 
     A buffer takes the lowest gap that fits, so the same few addresses come round and stay in the cache.
     """
+    # The spare line lets a kernel read a whole lane at the end of a buffer of narrow numbers.
+    sizes = {buffer: round_up(buffer.nbytes, CACHE_LINE) + CACHE_LINE for buffer in lifetimes}
+    is_symbolic = Symbolic in map(type, sizes.values())
     offsets: dict[Buffer, int] = {}
-    live: list[tuple[int, int, int]] = []  # start, end and last step, by start
-    total = 0
+    below: dict[Buffer, list[Buffer]] = defaultdict(list)
+    live: list[_Place] = []  # by start
     for buffer, (first, last) in sorted(lifetimes.items(), key=operator.itemgetter(1)):
-        live = [entry for entry in live if entry[2] >= first]
-        # The spare line lets a kernel read a whole lane at the end of a buffer of narrow numbers.
-        size, start = round_up(buffer.nbytes, CACHE_LINE) + CACHE_LINE, 0
-        for other_start, other_end, _ in live:
-            if start + size <= other_start:
+        live = [place for place in live if place.last_step >= first]
+        size, start = example_of(sizes[buffer]), 0
+        for other in live:
+            if start + size <= other.start:
                 break
-            start = other_end
+            start = other.end
         offsets[buffer] = start
-        bisect.insort(live, (start, start + size, last))
-        total = max(total, start + size)
-    return offsets, total
+        for other in live if is_symbolic else ():
+            lower, upper = (other.buffer, buffer) if other.start < start else (buffer, other.buffer)
+            below[upper].append(lower)
+        bisect.insort(live, _Place(start, start + size, last, buffer))
+    # Buffers that are live together keep their order for all sizes, and each rests on those below it.
+    for buffer in sorted(offsets, key=offsets.__getitem__) if is_symbolic else ():
+        offsets[buffer] = sym_max(0, *(offsets[other] + sizes[other] for other in below[buffer]))
+    return offsets, sym_max(0, *(offsets[buffer] + size for buffer, size in sizes.items()))

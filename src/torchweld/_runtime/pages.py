@@ -26,6 +26,8 @@ PAGE = mmap.PAGESIZE
 _PRESENT, _SWAPPED, _FROM_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 _IOCTL_SCAN, _IS_WRITTEN = 0xC0606610, 2  # PAGEMAP_SCAN, which came in the same release as asynchronous protection
 
+_MADV_PAGEOUT = 21
+
 _USERFAULTFD = {"x86_64": 323, "aarch64": 282}
 _USER_MODE_ONLY = 1
 _API_VERSION, _WP_UNPOPULATED, _WP_ASYNC = 0xAA, 1 << 13, 1 << 15
@@ -96,6 +98,11 @@ def protect(pages: range) -> bool:
         and _ioctl(descriptor, _IOCTL_REGISTER, *span, _REGISTER_MODE_WP, 0)
         and _ioctl(descriptor, _IOCTL_WRITEPROTECT, *span, _WRITEPROTECT_MODE_WP)
     )
+
+
+def page_out(pages: range) -> None:
+    """Asks the kernel to reclaim the pages. No contents change, so it is safe on any memory."""
+    _libc().madvise(ctypes.c_void_p(pages.start * PAGE), ctypes.c_size_t(len(pages) * PAGE), _MADV_PAGEOUT)
 
 
 class Watched(NamedTuple):

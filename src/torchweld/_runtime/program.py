@@ -7,7 +7,7 @@ import ctypes
 import time
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from .._codegen.isa import Isa
 from . import forks
 from .launch import ABSOLUTE_SLOT, ARENA_SLOT, FAULT, FAULT_SLOT, OFFSET_BITS, Flat, Launch, flattened
 from .memory import CACHE_LINE, map_pages, plan_arena, round_up
+from .symbolic import Symbolic, Values, resolved, sym_max
 from .threads import ENTRY, NANOSECONDS, STEP_WORDS, TASKS, WORDS, counter_bytes, runner
 from .views import Buffer, View
 
@@ -32,6 +33,7 @@ class TorchCall(NamedTuple):
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
     pauses: bool = False  # the function is a generator, and `Program.walk` passes on what it yields
+    sized: tuple[Any, ...] = ()  # its first arguments, which follow symbolic sizes
 
 
 @dataclass
@@ -46,9 +48,32 @@ class _Stage:
     binds: set[int] = field(default_factory=set)
     drops: list[int] = field(default_factory=list)
 
+    def resized(self, values: Values) -> _Stage:
+        call = self.call and self.call._replace(sized=resolved(self.call.sized, values))
+        return replace(self, call=call, makes=resolved(self.makes, values))
+
 
 def _address_of(tensor: torch.Tensor) -> int:
     return tensor.const_data_ptr()  # type: ignore[attr-defined]
+
+
+class _Blanks:
+    """Places in an array that lack a symbolic term."""
+
+    def __init__(self, terms: Sequence[tuple[int, Symbolic]]) -> None:
+        self._places = np.array([at for at, _ in terms], np.intp)
+        distinct, self._picks = np.unique(np.array([term.index for _, term in terms], np.intp), return_inverse=True)
+        self._indices = distinct.tolist()
+
+    def fill(self, array: np.ndarray, values: Values) -> None:
+        if self._indices:
+            array[self._places] += np.array([values[index] for index in self._indices], np.int64)[self._picks]
+
+
+def _with_blanks(numbers: list[Any], places: Sequence[int]) -> tuple[np.ndarray, list[tuple[int, Symbolic]]]:
+    """The numbers with zero for each symbolic one, and those with their places."""
+    terms = [(at, number) for at, number in zip(places, numbers) if type(number) is Symbolic]
+    return np.array([0 if type(number) is Symbolic else number for number in numbers], np.int64), terms
 
 
 class _Workspace:
@@ -68,7 +93,7 @@ def _take_workspace(nbytes: int) -> _Workspace:
         workspace = _idle_workspaces.pop()
     except IndexError:
         return _Workspace(nbytes)
-    return workspace if workspace.nbytes >= nbytes else _Workspace(nbytes)
+    return workspace if workspace.nbytes >= nbytes else _Workspace(max(nbytes, 2 * workspace.nbytes))
 
 
 def release_workspaces_with(owner: object) -> None:
@@ -96,7 +121,7 @@ class Program:
         self._outputs = [self._slot(buffer) for buffer in outputs]
         touched, arena_bytes = self._encode(steps, isa)
         self._stages = self._split(steps, touched, {view.buffer: view for view in exported}, threads)
-        scratch = max((step.scratch_bytes for step in steps if isinstance(step, Launch)), default=0)
+        scratch = sym_max(0, *(step.scratch_bytes for step in steps if isinstance(step, Launch)))
         self._scratch_bytes = round_up(scratch, CACHE_LINE) + CACHE_LINE
         self._arena_at = counter_bytes(len(steps), threads) + threads * self._scratch_bytes
         self._scratch_at = counter_bytes(len(steps), threads)
@@ -111,6 +136,7 @@ class Program:
     def _encode(self, steps: Sequence[Launch | TorchCall], isa: Isa) -> tuple[list[Sequence[Buffer]], int]:
         """Fills the table and the words. Gives the buffers that each step touches, and the arena's size."""
         words, rows = bytearray(), []
+        open_words: list[tuple[int, Symbolic]] = []
         pointers: list[int] = []
         buffers: list[Buffer] = []
         touched: list[Sequence[Buffer]] = []
@@ -122,6 +148,7 @@ class Program:
                 continue
             flat: Any = step.args if type(step.args) is Flat else flattened(step, isa).args
             row[ENTRY], row[TASKS], row[WORDS] = flat.entry, step.tasks, len(words)
+            open_words += [(len(words) // 8 + at, word) for at, word in flat.symbolic]
             pointers += map((len(words) // 8).__add__, flat.pointers)
             words += flat.words
             buffers += flat.buffers
@@ -142,8 +169,12 @@ class Program:
             if buffer.constant is not None:
                 self._uses[buffer].append(at)
         self._words = np.frombuffer(words, np.int64).copy()
-        self._words[pointers] += np.array([starts[buffer] for buffer in buffers], np.int64)
-        self._table = np.array(rows, np.int64).reshape(len(steps), STEP_WORDS)
+        placed, open_starts = _with_blanks([starts[buffer] for buffer in buffers], pointers)
+        self._words[pointers] += placed
+        cells = [cell for row in rows for cell in row]
+        table, open_cells = _with_blanks(cells, range(len(cells)))
+        self._table = table.reshape(len(steps), STEP_WORDS)
+        self._blanks = _Blanks(open_words), _Blanks(open_starts), _Blanks(open_cells)
         self._table[:, WORDS] += self._words.ctypes.data
         self.nbytes = self._words.nbytes + self._table.nbytes
         return touched, arena_bytes
@@ -164,8 +195,6 @@ class Program:
                 if not stages or stages[-1].call:
                     stages.append(_Stage(index, 0))
                 stages[-1].count += 1
-                if step.tasks > 1:
-                    stages[-1].threads = threads
             stage = stages[-1]
             for buffer in touched[index]:
                 if buffer.external and buffer is not FAULT.buffer:
@@ -174,6 +203,9 @@ class Program:
                     stage.binds.add(slot)
                     if buffer in unmade:
                         stage.makes.append((slot, unmade.pop(buffer)))
+        for stage in stages:
+            launches: Any = () if stage.call else steps[stage.first : stage.first + stage.count]
+            stage.threads = threads if sym_max(1, *(launch.tasks for launch in launches)) > 1 else 1
         for slot, stage in last_use.items():
             if slot not in self._outputs:
                 stage.drops.append(slot)
@@ -181,13 +213,27 @@ class Program:
 
     def relinked(self, own: Mapping[Buffer, torch.Tensor]) -> Program:
         """The same steps on these constants, and on the present tensors of the others. Calls in flight keep the old."""
+        present: Any = {buffer: buffer.constant for buffer in self._constants}
+        return self._copy_on({**present, **own})
+
+    def resized(self, values: Values, own: Mapping[Buffer, torch.Tensor]) -> Program:
+        """Of a program over symbolic sizes, which cannot run itself. `own` are the constants that follow from them."""
+        program = self._copy_on(own)
+        for blanks, array in zip(self._blanks, (program._words, program._words, program._table.reshape(-1))):
+            blanks.fill(array, values)
+        sizes = self._scratch_bytes, self._arena_at, self._workspace_bytes
+        program._scratch_bytes, program._arena_at, program._workspace_bytes = resolved(sizes, values)
+        program._stages = [stage.resized(values) for stage in self._stages]
+        return program
+
+    def _copy_on(self, constants: Mapping[Buffer, torch.Tensor]) -> Program:
         program = copy.copy(self)
         program._words, program._table = self._words.copy(), self._table.copy()
         program._table[:, WORDS] += program._words.ctypes.data - self._words.ctypes.data
         program._table_address = program._table.ctypes.data
         program._constants = dict(self._constants)
-        for buffer, old in self._constants.items():
-            new: Any = own.get(buffer, buffer.constant)
+        for buffer, new in constants.items():
+            old = self._constants.get(buffer, new)
             if new is not old:
                 program._words[self._uses[buffer]] += _address_of(new) - _address_of(old)
                 program._constants[buffer] = new
@@ -250,7 +296,7 @@ class Program:
 
     def _run_call(self, stage: _Stage, call: TorchCall, tensors: dict[int, Any]) -> None:
         started = time.perf_counter_ns()
-        results = call.function(*self._reads(call, tensors))
+        results = call.function(*call.sized, *self._reads(call, tensors))
         tensors.update(zip(map(self._slots.__getitem__, call.writes), results))
         self._table[stage.first, NANOSECONDS] += time.perf_counter_ns() - started
 

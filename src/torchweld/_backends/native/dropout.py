@@ -52,9 +52,9 @@ def plan_bernoulli(planner: Planner, node: Node, shape: Sequence[int], strides: 
         raise ShapeMismatch(f"a mask of the shape {tuple(shape)} cannot have the strides {tuple(strides)}")
     result, isa = planner.external(torch.bool, shape, strides), planner.machine.isa
 
-    def draw() -> list[torch.Tensor]:
-        flips = torch.empty_strided(shape, strides, dtype=torch.bool, device="cpu")
+    def draw(like: View) -> list[torch.Tensor]:
+        flips = torch.empty_strided(like.shape, like.strides, dtype=torch.bool, device="cpu")
         return [_draw(isa, current_generator(), flips, chance)]
 
-    planner.call(draw, [], [result.buffer])
+    planner.call(draw, [], [result.buffer], sized=(result,))
     return result

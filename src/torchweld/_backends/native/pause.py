@@ -15,6 +15,7 @@ from ..planner import Planner
 
 def plan_pause(planner: Planner, node: Node, handed: Sequence[Node], layouts: Any, views: Any) -> list[View]:
     """The caller gets copies, which it may change. What backward needs stays in the arena."""
+    planner.fix_sizes()
     exports = []
     for source, layout in zip(handed, layouts):
         view, strides = planner.view(source), planner.sizes.shape(layout)

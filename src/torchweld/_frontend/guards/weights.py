@@ -11,7 +11,7 @@ import torch
 from ..._capture import adapters
 from ..._runtime.forks import new_lock
 from ..._runtime.memory import address_of_storage
-from ..._runtime.pages import Mappings, fault_count, is_written, merged
+from ..._runtime.pages import Mappings, fault_count, is_written, merged, page_out
 from ..._runtime.tripwire import Copies
 from . import tripwires
 from .storages import Contents, Method, contents_of
@@ -104,6 +104,16 @@ class WeightGuard:
     def versions(self) -> list[int]:
         """torch's own counters when the guard last held, of the tensors that are not copied too."""
         return self._versions
+
+    def page_out(self) -> None:
+        """Kernels read the packed copies, so the pages that a checkpoint can give again need not stay in memory."""
+        for each in merged(each.watched for each in self._holders if each.file and each.watched):
+            page_out(each.pages)
+
+    def is_untouched(self) -> bool:
+        """A quick test that every tensor has its address and its geometry still. False may be a false alarm."""
+        quick = self._quick
+        return bool(quick and quick.wire and quick.wire.is_intact())
 
     def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
         for at in self._on_device:
