@@ -164,4 +164,11 @@ def _generate(rng, without):
         fits = (call for call in others if rng.random() < 0.1 or _run(statements, call, training, gradients))
         events.append(next(fits, first))
     entry = "compile" if rng.random() < 0.25 else "optimize"
+    # From the third size on, a plan comes from a template.
+    axis = rng.randrange(len(first.shapes[0]))
+    for size in rng.sample(range(2, 40), rng.choice((0, 4))):
+        shape = (*first.shapes[0][:axis], size, *first.shapes[0][axis + 1 :])
+        call = Call((shape,) * len(first.layouts), first.layouts)
+        if torch.Size(shape).numel() <= _MOST_ELEMENTS and _run(statements, call, training, gradients):
+            events.append(call)
     return Case(tuple(statements), (*results, last), tuple(events), training, gradients, entry)

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import llvmlite.binding as llvm
 import torch
 
-from . import cache
+from . import cache, debug
 from .function import Function, writing
 from .isa import Isa
 from .memory import Pointer
@@ -93,6 +93,7 @@ def address_of(routine: Routine, isa: Isa) -> int:
     if address is None:
         with _lock:
             address = _addresses[routine, isa] = _load(*_source(routine, isa, not isa.on_host), isa)
+            debug.show("asm", repr(routine), lambda: assembly_of(routine, isa))
     return address
 
 

@@ -12,6 +12,8 @@ from .._backends.constants import Weight
 from .._capture.adapters import to_host
 from .._capture.trace import Output, Trace
 from .._ir import compute
+from .._codegen import debug
+from .._ir.printing import text_of
 from .._ir.graph import Level, Spec, is_constant, level_of
 from .._passes import pipeline
 from .._plan.executable import Executable
@@ -48,6 +50,7 @@ class Variant:
         self, traced: Trace, kind: Any, inputs: int, state: Sequence[torch.Tensor], settings: Settings
     ) -> None:
         self.trace, self.kind = traced, kind
+        debug.show("graph", "traced", lambda: text_of(traced.graph))
         self.descriptions = [description_of(tensor) for tensor in (*state, *traced.found)]
         placeholders = traced.graph.find_nodes(op="placeholder")
         self.constant_positions = [node.meta["position"] for node in placeholders if is_constant(node)]

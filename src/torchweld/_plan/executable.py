@@ -11,6 +11,8 @@ from torch.fx import Graph
 
 from .._backends.constants import Constants, RunInEager, Weight
 from .._backends.planner import Evaluator
+from .._codegen import debug
+from .._ir.printing import text_of
 from .._ir.sizes import SizeValues
 from .._runtime.forks import new_lock
 from .._runtime.program import release_workspaces_with
@@ -48,6 +50,7 @@ class Executable:
         self._credit = _FREE_TEMPLATES
         self._lock = new_lock()
         release_workspaces_with(self)
+        debug.show("graph", "fused", lambda: text_of(graph))
 
     def plan_for(self, values: Sequence[Any], sizes: SizeValues | None = None) -> Plan:
         """`values` is indexed by the placeholders' positions. Raises RunInEager if these sizes have no program."""
@@ -65,7 +68,9 @@ class Executable:
             plan = self._resized(values, sizes) if sizes.symbols and self._has_planned else None
             self._has_planned = True
             given = dict(enumerate(values))
-            return plan or Plan(self.graph, given, self.settings, self.constants, sizes, self._stencils)
+            plan = plan or Plan(self.graph, given, self.settings, self.constants, sizes, self._stencils)
+        debug.show("plan", "from a template" if plan.origin else "for these sizes alone", plan.text)
+        return plan
 
     def _resized(self, values: Sequence[Any], sizes: SizeValues) -> Plan | None:
         """From a template, which is made now if none fits and they have been worth making."""
@@ -87,6 +92,7 @@ class Executable:
             self._credit = 0
             return None
         self.templates.insert(0, template)
+        debug.show("plan", "a new template", template.recording.source)
         return template.plan_for(values, sizes, evaluator)
 
     def keep(self, key: Hashable, plan: Plan) -> Plan:

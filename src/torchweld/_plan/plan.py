@@ -220,6 +220,13 @@ class Plan:
         shapes = examples_of(shapes) if numbers is None else resolved(shapes, numbers)
         return [placed._replace(shape=shape) for placed, shape in zip(self._placements, shapes)]
 
+    def text(self) -> str:
+        lines = [f"sizes {dict(self.sizes.symbols)}, {self.machine.threads} threads"]
+        for each in self.placements:
+            tasks = self.program.tasks()[each.steps]
+            lines.append(f"{each.node.name}{list(each.shape)}: {each.engine} {each.precision}, tasks {tasks} {each.reason}")
+        return "\n".join(lines)
+
     def _hold(self, evaluator: Evaluator) -> None:
         """Computes the values that follow from the sizes."""
         for node in self._checks:

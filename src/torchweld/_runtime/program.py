@@ -317,6 +317,10 @@ class Program:
         if addresses[-1]:
             raise IndexFault
 
+    def tasks(self) -> list[int]:
+        """Of each step."""
+        return self._table[:, TASKS].tolist()
+
     def seconds(self) -> list[float]:
         """The time that each step has taken, over all runs."""
         return (self._table[:, NANOSECONDS] / 1e9).tolist()
