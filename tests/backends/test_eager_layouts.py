@@ -1,8 +1,12 @@
+import warnings
+
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import torchweld
+from tests.frontend.parity import net
 
 
 class _FoldedState(nn.Module):
@@ -32,3 +36,20 @@ def test_a_fractional_scale_factor_picks_eager_pixels():
     fast, x = torchweld.optimize(_Resize().eval()), torch.randn(2, 3, 9, 7)
     torch.testing.assert_close(fast(x), _Resize()(x))
     assert not torchweld.explain(fast).fallbacks
+
+
+@pytest.mark.parametrize("draw", ["uniform_", "normal_", "bernoulli_", "exponential_"])
+@torch.no_grad()
+def test_random_numbers_fill_a_slice_in_eagers_order(draw):
+    def forward(self, x):
+        part = x.index_select(2, torch.tensor([0, 3, 0]))[:, :, :-1]
+        return getattr(part.copy_(part * 2), draw)()
+
+    fast, x = torchweld.optimize(net(forward)), torch.randn(6, 4, 4).mT
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for seed in range(2):
+            torch.manual_seed(seed)
+            expected = forward(None, x)
+            torch.manual_seed(seed)
+            assert torch.equal(fast(x), expected)

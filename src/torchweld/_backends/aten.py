@@ -27,7 +27,7 @@ def plan(planner: Planner, node: Node) -> Any:
     template = planner.sizes.within((node.args, node.kwargs))
     sources = [leaf for leaf in leaves(template) if isinstance(leaf, Node)]
     layouts = node.meta.get("input_strides") or [None] * len(sources)
-    reads = [_as_eager_has_it(planner, source, layout) for source, layout in zip(sources, layouts)]
+    reads = [_as_eager_has_it(planner, node, source, layout) for source, layout in zip(sources, layouts)]
     spec = node.meta["spec"]
     single = spec is None or isinstance(spec, Spec)
     # Workspaces differ from what tracing foresaw, and nothing reads them.
@@ -52,12 +52,18 @@ def plan(planner: Planner, node: Node) -> Any:
     return results[0] if single else results
 
 
-def _as_eager_has_it(planner: Planner, source: Node, layout: Any) -> View:
+def _as_eager_has_it(planner: Planner, node: Node, source: Node, layout: Any) -> View:
     view = planner.view(source)
     if layout is None:
         return view
     strides = planner.sizes.shape(layout)
-    return planner.laid_out(view, strides) if is_dense(view.shape, strides) else view
+    if is_dense(view.shape, strides):
+        return planner.laid_out(view, strides)
+    if node.target is torch.ops.aten.normal_functional.default:
+        raise RunInEager("normal_ draws by another method into a tensor with gaps")
+    if node.meta.get("has_effect") and all(strides):  # random numbers are drawn in the order of memory
+        return planner.laid_out(view, dense_strides(view.shape, view.restride(view.shape, strides).order))
+    return view
 
 
 def result_view(planner: Planner, spec: Spec) -> View:

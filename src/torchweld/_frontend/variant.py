@@ -11,10 +11,10 @@ from torch.fx import Node
 from .._backends.constants import Weight
 from .._capture.adapters import to_host
 from .._capture.trace import Output, Trace
-from .._ir import compute
 from .._codegen import debug
-from .._ir.printing import text_of
+from .._ir import compute
 from .._ir.graph import Level, Spec, is_constant, level_of
+from .._ir.printing import text_of
 from .._passes import pipeline
 from .._plan.executable import Executable
 from .._plan.running import plain_torch

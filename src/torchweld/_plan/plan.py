@@ -224,7 +224,9 @@ class Plan:
         lines = [f"sizes {dict(self.sizes.symbols)}, {self.machine.threads} threads"]
         for each in self.placements:
             tasks = self.program.tasks()[each.steps]
-            lines.append(f"{each.node.name}{list(each.shape)}: {each.engine} {each.precision}, tasks {tasks} {each.reason}")
+            lines.append(
+                f"{each.node.name}{list(each.shape)}: {each.engine} {each.precision}, tasks {tasks} {each.reason}"
+            )
         return "\n".join(lines)
 
     def _hold(self, evaluator: Evaluator) -> None:
