@@ -18,7 +18,7 @@ from .composites import EagerComposites
 from .dependencies import OutputDependencies, dependencies_of
 from .errors import NeedsPython, TraceFailed, Uncapturable
 from .symbols import SYMBOLIC, FakeTensor, Place, ShapeGuard, Symbols, as_expressions, memory_order
-from .tracer import Geometry, Tracer
+from .tracer import Geometry, Tracer, fills_storage
 
 PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
 
@@ -51,6 +51,9 @@ class Trace:
     is_random: bool
     dependencies: list[OutputDependencies]
     devices: dict[int, str] = field(default_factory=dict)  # of the results that eager has elsewhere than on the CPU
+
+    def __post_init__(self) -> None:
+        self.graph.output_node().meta["written"] = self.written  # for the passes, which see only the graph
 
     def release_constants(self, positions: Collection[int]) -> None:
         """These tensors will be read at each call, and nothing is folded or packed from them ahead of it."""
@@ -159,6 +162,8 @@ def trace(
         values, structure = flatten(returned)
         dependencies = dependencies_of(values, call.fake)
         written = [position for position in call.placeholders if tracer.storage_of(call.fake[position]).writes]
+        if not all(fills_storage(call.fake[at]) for at in written if at >= len(inputs)):
+            raise NeedsPython("a tensor with gaps in its memory is changed in place")
         results: dict[Any, Any] = {("written", at): (tracer.read(call.fake[at]), None) for at in written}
         outputs = [call.output(value, results) for value in values]
         tracer.copies.guard()

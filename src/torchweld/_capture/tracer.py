@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .._codegen.formula import DTYPES
 from .._ir import gradients, movement
 from .._ir.graph import Level, Spec, add_node, leaves
+from .._ir.writes import INDEXED_WRITES
 from . import operators
 from .adapters import is_adapted
 from .ambient import unfollowed
@@ -64,7 +65,7 @@ def _spec(tensor: Any) -> Spec | None:
     return Spec(tuple(tensor.shape), tensor.dtype, tensor.stride()) if isinstance(tensor, torch.Tensor) else None
 
 
-def _fills_storage(tensor: torch.Tensor) -> bool:
+def fills_storage(tensor: torch.Tensor) -> bool:
     shape, strides, offset = Geometry.of(tensor).known()
     axes, step = {stride: size for size, stride in zip(shape, strides) if size != 1}, 1
     while step in axes:
@@ -260,6 +261,10 @@ class Tracer(TorchDispatchMode):
         storage, before = self.storage_of(target), Geometry.of(target)
         if torch.Tag.inplace_view not in func.tags and _meets_operands(target, leaves(args, kwargs)):
             raise NeedsPython(f"{func} writes to memory that overlaps itself or an operand")
+        # An indexed write reads its region and stores it in the same terms, so that a pass can join the two.
+        is_indexed = twin.overloadpacket in INDEXED_WRITES and not storage.reinterpreted
+        if is_indexed:
+            self._values.pop(id(target), None)
         with self:
             options = {name: item for name, item in kwargs.items() if name != "out"}
             if func is aten.bernoulli_.float:  # it draws in the order of memory, and its twin in that of the axes
@@ -277,7 +282,7 @@ class Tracer(TorchDispatchMode):
                 raise Uncapturable(f"{func} may change the shape of an input")
         elif storage.reinterpreted or geometry.known() != before.known():
             raise Uncapturable(f"{func} resizes its result, or writes to memory that is also read in another way")
-        elif _fills_storage(target):
+        elif fills_storage(target) and not (is_indexed and storage.owner is not None):
             storage.value, storage.whole, storage.writes = node, geometry, storage.writes + 1
         else:
             spec = Spec(storage.whole.shape, target.dtype, storage.whole.strides)
@@ -295,7 +300,7 @@ def _meets_operands(target: torch.Tensor, operands: Sequence[Any]) -> bool:
     sharing = [each for each in operands if torch.is_tensor(each) and each.untyped_storage() is memory]
     if any(Geometry.of(each).known() != geometry and may_overlap(target, each) for each in sharing):
         return True
-    return not _fills_storage(target) and overlaps_itself(target) and bool(target.numel() > 0)
+    return not fills_storage(target) and overlaps_itself(target) and bool(target.numel() > 0)
 
 
 def _changes_only_layout(func: Any, args: Any, kwargs: Any, result: Any) -> bool:

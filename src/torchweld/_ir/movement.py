@@ -45,10 +45,19 @@ def restride(x: Tensor, layout: Sequence[int], shape: Sequence[int], strides: Se
 VIEWS = (reshape, permute, expand, narrow, select, restride)
 
 
-def overwrite(x: Tensor, layout: Sequence[int], value: Tensor, strides: Sequence[int], offset: int) -> Tensor:
-    """A copy of `x` after `value` is written through a view of it, which is given as in `restride`."""
-    base = torch.empty_strided(x.shape, layout, dtype=x.dtype, device=x.device).copy_(x)
-    base.as_strided(value.shape, strides, offset).copy_(value)
+def writable(x: Tensor, layout: Sequence[int], in_place: bool) -> Tensor:
+    """`x` with the strides `layout`. With `in_place`, nothing else needs its values, so a copy may be spared."""
+    if in_place and x.stride() == tuple(layout):
+        return x
+    return torch.empty_strided(x.shape, layout, dtype=x.dtype, device=x.device).copy_(x)
+
+
+def overwrite(
+    x: Tensor, layout: Sequence[int], value: Tensor, strides: Sequence[int], offset: int, in_place: bool = False
+) -> Tensor:
+    """`x` after `value` is written through a view of it, which is given as in `restride`."""
+    base = writable(x, layout, in_place)
+    base.as_strided(value.shape, strides, base.storage_offset() + offset).copy_(value)
     return base
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch.fx import Graph
@@ -11,6 +11,8 @@ from .._settings import Settings
 from .choices import choose_precisions
 from .fold import fold_batch_norm, fold_padding
 from .fuse import fuse_elementwise, fuse_epilogues, fuse_reductions, repeat_widenings
+from .in_place import copy_returned_aliases, hold_reads_back, write_in_place
+from .indexed_writes import find_indexed_writes
 from .lowering import lower
 from .merge import merge_linears
 from .noise import mark_sensitive_convolutions
@@ -24,7 +26,7 @@ from .watch import mark_watched
 Pass = Callable[[Graph], None]
 
 
-def passes(settings: Settings) -> list[Pass]:
+def passes(settings: Settings, written: Sequence[int]) -> list[Pass]:
     def if_fusing(*rewrites: Pass) -> tuple[Pass, ...]:
         return rewrites if settings.fuses else ()
 
@@ -32,6 +34,8 @@ def passes(settings: Settings) -> list[Pass]:
     return [
         drop_unused,
         share_repeats,
+        find_indexed_writes,
+        partial(hold_reads_back, written=written),
         *if_fusing(fold_padding, fold_batch_norm),
         *if_fusing(fuse_elementwise, repeat_widenings),
         *fusions,
@@ -43,6 +47,9 @@ def passes(settings: Settings) -> list[Pass]:
         *fusions,
         *if_fusing(fold_result_scales),
         mark_sensitive_convolutions,
+        copy_returned_aliases,
+        # In ATen, a formula may give its own operand.
+        *([] if settings.engine == "aten" else [partial(write_in_place, written=written)]),
         mark_results,
         partial(mark_watched, settings=settings),
     ]
@@ -51,6 +58,6 @@ def passes(settings: Settings) -> list[Pass]:
 def fuse(captured: Graph, settings: Settings) -> Graph:
     drop_unused(captured)  # so that a rule can tell which of an operator's results are needed
     graph = lower(captured)
-    for rewrite in passes(settings):
+    for rewrite in passes(settings, captured.output_node().meta.get("written", ())):
         rewrite(graph)
     return graph

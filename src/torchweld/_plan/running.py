@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -14,6 +15,7 @@ from .._capture.adapters import from_host
 from .._capture.trace import Output, Shape, Trace
 from .._ir.sizes import SizeValues
 from .._runtime.memory import address_of_storage
+from .._runtime.undo import UndoLog
 from .plan import Plan
 
 
@@ -34,15 +36,34 @@ def run_plan(traced: Trace, plan: Plan, values: Sequence[Any]) -> list[Any]:
     if torch.is_grad_enabled():
         with torch.no_grad():
             return run_plan(traced, plan, values)
-    results = with_repeatable_draws(lambda: plan.run(values)) if traced.is_random else plan.run(values)
+    if traced.written:
+        results = _run_writing(traced, plan, values)
+    else:
+        results = with_repeatable_draws(lambda: plan.run(values)) if traced.is_random else plan.run(values)
     return leaves_of(traced, plan.sizes, results, values)
+
+
+def _run_writing(traced: Trace, plan: Plan, values: Sequence[Any]) -> list[torch.Tensor]:
+    """Lets the plan write straight into the call's tensors. Such a tensor is then its own result."""
+    log = UndoLog(values[position] for position in traced.written)
+
+    def attempt() -> list[torch.Tensor]:
+        log.undo()
+        return plan.run(values)
+
+    with log:
+        results = with_repeatable_draws(attempt) if traced.is_random else attempt()
+    for index, position in enumerate(traced.written):
+        if results[index].untyped_storage() is values[position].untyped_storage():
+            results[index] = values[position]
+    return results
 
 
 def leaves_of(traced: Trace, sizes: SizeValues, results: list[Any], values: Sequence[Any]) -> list[Any]:
     for position, device in traced.devices.items():
         results[position] = from_host(results[position], device)
     for position, result in zip(traced.written, results):
-        values[position].copy_(result)
+        values[position].copy_(result)  # from itself, this only advances its version
     leaves = []
     for leaf in traced.outputs:
         if not isinstance(leaf, Output):
@@ -59,6 +80,8 @@ def leaves_of(traced: Trace, sizes: SizeValues, results: list[Any], values: Sequ
 def check_writes(written: Sequence[int], values: Sequence[Any]) -> None:
     if not torch.is_inference_mode_enabled() and any(values[at].is_inference() for at in written):
         raise RunInEager("an inference tensor is changed in place")
+    if _are_surely_alone(written, values):
+        return
     changed = set(written)
     spans = [
         (*_span(value), at in changed) for at, value in enumerate(values) if torch.is_tensor(value) and value.numel()
@@ -70,6 +93,16 @@ def check_writes(written: Sequence[int], values: Sequence[Any]) -> None:
         end_of_any = max(end_of_any, end)
         if is_written:
             end_of_written = max(end_of_written, end)
+
+
+def _are_surely_alone(written: Sequence[int], values: Sequence[Any]) -> bool:
+    """A quick test for a model with many weights. Any tensor that shares memory which torch allocated starts in it."""
+    starts = sorted([value.const_data_ptr() for value in values if value is not None and type(value) is not int])
+    for tensor in map(values.__getitem__, written):
+        start, end = _span(tensor)
+        if not tensor.untyped_storage().resizable() or bisect_left(starts, end) - bisect_left(starts, start) > 1:
+            return False
+    return True
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

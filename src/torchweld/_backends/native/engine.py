@@ -20,8 +20,7 @@ from ..._kernels.pool import Ranges, launch_pool
 from ..._kernels.unpool import launch_unpool
 from ..._runtime.views import ShapeMismatch, View, dense_strides
 from ..planner import Planner, axis_last
-from ..views import strided_part
-from . import attention, convolutions, products
+from . import attention, convolutions, products, writes
 from .dropout import matches_torch, plan_bernoulli
 from .gradients import plan_filter_gradient
 from .pause import plan_pause
@@ -103,12 +102,6 @@ def _pad(planner: Planner, node: Node, x: Node, before: Sequence[int], after: Se
     return result
 
 
-def _overwrite(planner: Planner, node: Node, x: Node, layout: Any, value: Node, strides: Any, offset: int) -> View:
-    result, source = planner.copy(planner.view(x), layout), planner.view(value)
-    planner.steps += launch_copy(planner.machine, source, strided_part(result, source.shape, strides, offset))
-    return result
-
-
 def _pool_ranges(size: int, outputs: int, axis: int, geometry: PoolGeometry | None) -> Ranges:
     places = np.arange(outputs)
     if geometry is None:
@@ -156,6 +149,6 @@ _PLANS: dict[Any, Callable[..., Any]] = {
     gradients.pause: plan_pause,
     movement.concat: _concat,
     movement.pad: _pad,
-    movement.overwrite: _overwrite,
+    **writes.PLANS,
     **attention.PLANS,
 }
