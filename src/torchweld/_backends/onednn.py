@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -99,12 +99,24 @@ def _split_post_op(epilogue: Formula, allowed: Sequence[str]) -> tuple[_PostOp, 
     return _PostOp(), epilogue
 
 
-def _planar(geometry: ConvGeometry) -> tuple[_Function, _Function, list[Any]]:
-    """How tensors go in and out, and (stride, padding, dilation). oneDNN's 1-D convolution is a 2-D one of one row."""
-    settings = geometry.stride, geometry.before, geometry.dilation
+def _planar(geometry: ConvGeometry) -> ConvGeometry:
+    """oneDNN's 1-D convolution is a 2-D one of one row."""
     if len(geometry.stride) > 1:
-        return lambda x: x, lambda y: y, [list(each) for each in settings]
-    return lambda x: x.unsqueeze(2), lambda y: y.squeeze(2), [[one, *each] for one, each in zip((1, 0, 1), settings)]
+        return geometry
+    stride, dilation, padding = (1, *geometry.stride), (1, *geometry.dilation), (0, *geometry.before)
+    return geometry._replace(stride=stride, dilation=dilation, before=padding, after=padding)
+
+
+def _as_plane(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(2) if tensor.dim() == 3 else tensor
+
+
+def _on_planes(conv: _Function) -> _Function:
+    return lambda x: conv(x.unsqueeze(2)).squeeze(2) if x.dim() == 3 else conv(x)
+
+
+def _on_rows(linear: _Function) -> _Function:
+    return lambda x: linear(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
 
 
 def _float_layer(planner: Planner, args: ContractionArgs, geometry: ConvGeometry | None) -> tuple[_Function, Formula]:
@@ -115,22 +127,16 @@ def _float_layer(planner: Planner, args: ContractionArgs, geometry: ConvGeometry
         packed = planner.constants.get(
             weight, "onednn", lambda value: mkldnn._reorder_linear_weight(value.contiguous())
         )
+        return _on_rows(lambda x: mkldnn._linear_pointwise(x, packed, shift, name, [], algorithm)), epilogue
+    planar = _planar(geometry)
+    settings = planar.before, planar.stride, planar.dilation, planar.groups
 
-        def linear(x: Tensor) -> Tensor:
-            y = mkldnn._linear_pointwise(x.reshape(-1, x.shape[-1]), packed, shift, name, [], algorithm)
-            return y.view(*x.shape[:-1], -1)
+    def pack(value: Tensor) -> Tensor:
+        return mkldnn._reorder_convolution_weight(_as_plane(value).contiguous(), *settings)
 
-        return linear, epilogue
-    into, out_of, (stride, padding, dilation) = _planar(geometry)
-    settings = padding, stride, dilation, geometry.groups
-    filters = planner.constants.get(
-        weight,
-        ("onednn", geometry),
-        lambda value: mkldnn._reorder_convolution_weight(into(value).contiguous(), *settings),
-    )
-    return lambda x: out_of(
-        mkldnn._convolution_pointwise(into(x), filters, shift, *settings, name, [], algorithm)
-    ), epilogue
+    filters = planner.constants.get(weight, ("onednn", geometry), pack)
+    post_op = name, (), algorithm
+    return _on_planes(lambda x: mkldnn._convolution_pointwise(x, filters, shift, *settings, *post_op)), epilogue
 
 
 def _int8_layer(planner: Planner, args: ContractionArgs, geometry: ConvGeometry | None) -> tuple[_Function, Formula]:
@@ -143,30 +149,25 @@ def _int8_layer(planner: Planner, args: ContractionArgs, geometry: ConvGeometry 
         units, shift = (planner.known(operands[term.detail - 1]).flatten().contiguous() for term in real.args[1:])
         post_op, epilogue = _split_post_op(rest, ("swish",) if geometry else ("gelu",))
     zeros = torch.zeros(columns, dtype=torch.int64)
-    result: tuple[Any, ...] = 1.0, 0, torch.float32, post_op.name, [], post_op.algorithm
+    result = 1.0, 0, torch.float32, post_op.name, (), post_op.algorithm
     if geometry is None:
         packed = planner.constants.get(
             weight, "onednn", lambda value: quantized.qlinear_prepack(value.contiguous(), None)
         )
 
         def linear(x: Tensor) -> Tensor:
-            y = quantized.qlinear_pointwise(
-                x.reshape(-1, x.shape[-1]), 1.0, zero_point, packed, units, zeros, shift, *result
-            )
-            return y.view(*x.shape[:-1], -1)
+            return quantized.qlinear_pointwise(x, 1.0, zero_point, packed, units, zeros, shift, *result)
 
-        return linear, epilogue
-    into, out_of, (stride, padding, dilation) = _planar(geometry)
-    settings = stride, padding, dilation, geometry.groups
+        return _on_rows(linear), epilogue
+    planar = _planar(geometry)
+    settings = planar.stride, planar.before, planar.dilation, planar.groups
 
     def pack(value: Tensor) -> Tensor:
-        return quantized.qconv_prepack(into(value).contiguous(), units, 1.0, zero_point, *settings, None)
+        return quantized.qconv_prepack(_as_plane(value).contiguous(), units, 1.0, zero_point, *settings, None)
 
     filters = planner.constants.get(weight, ("onednn", geometry, zero_point), pack)
 
     def conv(x: Tensor) -> Tensor:
-        return out_of(
-            quantized.qconv_pointwise(into(x), 1.0, zero_point, filters, units, zeros, shift, *settings, *result)
-        )
+        return quantized.qconv_pointwise(x, 1.0, zero_point, filters, units, zeros, shift, *settings, *result)
 
-    return conv, epilogue
+    return _on_planes(conv), epilogue

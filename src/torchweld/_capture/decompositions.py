@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -36,13 +35,13 @@ def _softmax_backward(gradient: Tensor, result: Tensor, axis: int, dtype: torch.
     return ((gradient - (gradient * result).sum(axis, keepdim=True)) * result).to(dtype)
 
 
-def _slice_backward(gradient: Tensor, sizes: Any, axis: int, start: Any, stop: Any, step: Any) -> Tensor:
+def _slice_backward(gradient: Tensor, sizes: Sequence[int], axis: int, start: int, stop: int, step: int) -> Tensor:
     whole = gradient.new_zeros(sizes)
     aten.slice(whole, axis, start, stop, step).copy_(gradient)
     return whole
 
 
-def _select_backward(gradient: Tensor, sizes: Any, axis: int, index: Any) -> Tensor:
+def _select_backward(gradient: Tensor, sizes: Sequence[int], axis: int, index: int) -> Tensor:
     whole = gradient.new_zeros(sizes)
     whole.select(axis, index).copy_(gradient)
     return whole
@@ -82,7 +81,14 @@ def _attention_backward(
 
 
 def batch_norm_in_training(
-    x: Tensor, weight: Any, bias: Any, running_mean: Tensor, running_variance: Tensor, _: bool, momentum: Any, eps: Any
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor,
+    running_variance: Tensor,
+    _: bool,
+    momentum: float,
+    eps: float,
 ) -> tuple[Tensor, ...]:
     """With its update of the statistics as a write that the tracer sees."""
     axes, by_channel = (0, *range(2, x.dim())), (-1, *[1] * (x.dim() - 2))
@@ -101,7 +107,7 @@ def batch_norm_in_training(
 
 
 @functools.cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> dict[object, Callable[..., object]]:
     return get_decompositions([getattr(aten, name) for name in _BY_TORCH.split()]) | {  # type: ignore[return-value]
         aten._softmax_backward_data.default: _softmax_backward,
         aten.slice_backward.default: _slice_backward,

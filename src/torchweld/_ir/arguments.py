@@ -15,8 +15,9 @@ from .graph import Sizes
 
 
 @functools.cache
-def _parameter(operator: Callable[..., Any], name: str) -> tuple[int, Any]:
+def _parameter(operator: Callable[..., object] | str, name: str) -> tuple[int, object]:
     """Its position and its default."""
+    assert callable(operator)
     parameters = inspect.signature(operator).parameters
     return list(parameters).index(name), parameters[name].default
 
@@ -25,7 +26,7 @@ class _Argument:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __get__(self, view: Arguments, _: type) -> Any:
+    def __get__(self, view: Arguments, _: type) -> object:
         node = view.node
         position, default = _parameter(node.target, self._name)
         return node.args[position] if position < len(node.args) else node.kwargs.get(self._name, default)

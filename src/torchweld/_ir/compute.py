@@ -6,7 +6,7 @@ An int8 layer has int8 weights and a uint8 input, in which `zero_point` stands f
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._codegen.formula import REDUCTIONS, Formula, operand
 from .._codegen.primitives import PRIMITIVES
+from .movement import pad
 
 SUM = operand(0, torch.float32)
 
@@ -59,7 +60,7 @@ def _finish(total: Tensor, epilogue: Formula, operands: Sequence[Tensor]) -> Ten
     return map_reduce(epilogue, [total, *operands], total.shape, (), False)
 
 
-def _wide(tensor: Tensor | None) -> Any:
+def _wide(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.float()
 
 
@@ -96,13 +97,14 @@ def conv(
 ) -> Tensor:
     """The weight's axes are (out channel, in channel of the group, *taps), transposed or not."""
     stride, dilation, before, after, groups, transposed = geometry
-    padding, none = [amount for pair in reversed(list(zip(before, after))) for amount in pair], [0] * len(stride)
+    none = [0] * len(stride)
     if transposed:
         weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
     x = x.float() - zero_point
-    x = x if transposed else F.pad(x, padding)
+    x = x if transposed else pad(x, before, after, 0)
     total = torch.convolution(x, weight.float(), None, stride, none, dilation, transposed, none, groups)
-    total = F.pad(total, [-amount for amount in padding]) if transposed else total
+    if transposed:
+        total = pad(total, [-amount for amount in before], [-amount for amount in after], 0)
     return _finish(total if bias is None else total + bias.view(-1, *[1] * len(stride)), epilogue, operands)
 
 
@@ -140,10 +142,12 @@ def pool(x: Tensor, kind: str, size: Sequence[int], geometry: PoolGeometry | Non
     name = f"{'adaptive_' * (geometry is None)}{'avg' if kind == 'mean' else 'max'}_pool{len(size)}d"
     if not x.is_floating_point():
         return pool(x.float(), kind, size, geometry).to(x.dtype)
-    if geometry is None:
-        settings: tuple[Any, ...] = (size,)
-    else:
-        settings = (*geometry[:3], *geometry[4:]) if kind == "mean" else geometry[:5]
+    settings: tuple[object, ...] = (size,)
+    if geometry is not None:
+        taps, stride, padding, dilation, ceil_mode, counts_padding, divisor = geometry
+        rest = (ceil_mode, counts_padding, divisor) if kind == "mean" else (dilation, ceil_mode)
+        settings = taps, stride, padding, *rest
     if kind == "mean":
         return getattr(F, name)(x, *settings)
-    return getattr(F, name)(x, *settings, return_indices=True)[kind == "argmax"]
+    maxima, places = getattr(F, name)(x, *settings, return_indices=True)
+    return places if kind == "argmax" else maxima

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .compute import ConvGeometry, PoolGeometry, attention, pool
+from .movement import pad
 
 
 def filter_gradient(x: Tensor, gradient: Tensor, taps: Sequence[int], geometry: ConvGeometry) -> Tensor:
     """Of the weight of a convolution that is not transposed, from its input and the gradient of its result."""
     stride, dilation, before, after, groups, _ = geometry
-    padded = F.pad(x.float(), [amount for pair in reversed(list(zip(before, after))) for amount in pair])
+    padded = pad(x.float(), before, after, 0)
     weight, none = padded.new_empty(gradient.shape[1], x.shape[1] // groups, *taps), [0] * len(taps)
     settings = stride, none, dilation, False, none, groups, (False, True, False)
     return torch.ops.aten.convolution_backward(gradient.float(), padded, weight, None, *settings)[1].to(x.dtype)
@@ -49,7 +48,7 @@ def bernoulli(shape: Sequence[int], strides: Sequence[int], chance: float) -> Te
     return torch.empty_strided(shape, strides, dtype=torch.bool, device="cpu").bernoulli_(chance)
 
 
-def pause(wholes: Sequence[Tensor], layouts: Sequence[Sequence[int]], views: Sequence[Any]) -> Any:
+def pause(wholes: Sequence[Tensor], layouts: Sequence[Sequence[int]], views: Sequence[object]) -> list[Tensor]:
     """Between forward and backward: hands the results to the caller, and gives the gradients that come back.
 
     Each result is an index into `wholes`, with None or the shape, strides and offset of a view of that tensor.

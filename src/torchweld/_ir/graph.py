@@ -54,7 +54,7 @@ def sole_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def nodes_of(graph: Graph, *targets: Callable[..., Any]) -> list[Node]:
+def nodes_of(graph: Graph, *targets: Callable[..., object]) -> list[Node]:
     return [node for node in graph.nodes if node.target in targets]
 
 
@@ -91,7 +91,7 @@ def with_ancestors(node: Node, is_known: Callable[[Node], bool] = lambda node: F
     return list(ordered)
 
 
-def frozen(tree: Any, node_key: Callable[[Node], Hashable] = lambda node: node) -> Hashable:
+def frozen(tree: object, node_key: Callable[[Node], Hashable] = lambda node: node) -> Hashable:
     """Arguments as a key, in which 1, 1.0 and True differ, and so do 0.0 and -0.0."""
     if isinstance(tree, Node):
         return node_key(tree)

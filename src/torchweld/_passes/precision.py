@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -126,7 +125,7 @@ def _literal(b: Builder, tensor: torch.Tensor) -> Node:
     return b.add(movement.literal, tensor, shape=tensor.shape, dtype=tensor.dtype)
 
 
-def _vector(b: Builder, like: Node, function: Callable[..., torch.Tensor], *args: Any) -> Node:
+def _vector(b: Builder, like: Node, function: Callable[..., torch.Tensor], *args: object) -> Node:
     return b.add(function, *args, shape=shape_of(like)[:1], dtype=_F32)
 
 

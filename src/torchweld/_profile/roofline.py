@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -103,18 +104,27 @@ class Rate(NamedTuple):
     unit: str = ""
 
 
+@dataclass
+class _Total:
+    unit: str
+    amount: float = 0
+    least_seconds: float = 0
+    seconds: float = 0
+
+
 def rates_of(plans: Sequence[Plan]) -> dict[Hashable, Rate]:
     """Over the newest plans, in the unit that binds the very newest."""
-    totals: dict[Hashable, tuple[str, float, float, float]] = {}
+    totals: dict[Hashable, _Total] = {}
     for plan in reversed(plans[-_RATED_PLANS:]):
         seconds, runs = plan.program.seconds(), plan.program.runs
         for placed, work in work_of(plan) if runs else ():
-            unit, amount, least, taken = totals.setdefault(placed[:3], (work.unit, 0, 0, 0))
-            if unit == work.unit:
-                taken += sum(seconds[placed.steps])
-                totals[placed[:3]] = unit, amount + work.amount * runs, least + work.least_seconds * runs, taken
+            total = totals.setdefault((placed.node, placed.operators, placed.engine), _Total(work.unit))
+            if total.unit == work.unit:
+                total.amount += work.amount * runs
+                total.least_seconds += work.least_seconds * runs
+                total.seconds += sum(seconds[placed.steps])
     return {
-        key: Rate(amount / taken / 1e9, amount / least / 1e9, unit)
-        for key, (unit, amount, least, taken) in totals.items()
-        if taken and least
+        key: Rate(total.amount / total.seconds / 1e9, total.amount / total.least_seconds / 1e9, total.unit)
+        for key, total in totals.items()
+        if total.seconds and total.least_seconds
     }

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch.fx import Node
 
-from ..._codegen.dots import BF16, FP32, has_bf16_dot
+from ..._codegen.dots import BF16, FP32, Dot, has_bf16_dot
 from ..._codegen.formula import apply, operand
 from ..._ir import compute, gradients
 from ..._kernels.attention import launch_attention
@@ -30,6 +30,10 @@ def _inputs(planner: Planner, *sources: Node) -> tuple[View, View, View]:
     return query, key, value
 
 
+def _precision(stored: torch.dtype, dot: Dot) -> str:
+    return precision_name(stored) if stored == dot.source else f"{precision_name(stored)} widened"
+
+
 def _attention(
     planner: Planner, node: Node, q: Node, k: Node, v: Node, mask: Node | None, scale: float | None, causal: bool
 ) -> View:
@@ -38,7 +42,7 @@ def _attention(
     scale = features**-0.5 if scale is None else scale
     has_pairs = key.dtype == torch.bfloat16 and features % 2 == key.strides[2] % 2 == 0
     dot = BF16 if has_pairs and has_bf16_dot(planner.machine.isa) else FP32
-    planner.precision = precision_name(key.dtype) + " widened" * (key.dtype != dot.source)
+    planner.precision = _precision(key.dtype, dot)
     added = planner.view(mask) if mask else None
     planner.steps.append(launch_attention(planner.machine, dot, query, key, value, added, scale, causal, result))
     return result
@@ -69,7 +73,7 @@ def _attention_backward(
         raise ShapeMismatch(f"{gradient.shape} is no gradient of attention over {query.shape} and {value.shape}")
     batch, key_heads, keys, features = key.shape
     scale = features**-0.5 if scale is None else scale
-    planner.precision = "fp32" if key.dtype == torch.float32 else f"{precision_name(key.dtype)} widened"
+    planner.precision = _precision(key.dtype, FP32)
     operands = Operands(gradient, query, key, value, planner.view(mask) if mask else None)
     joined = planner.new(node)
     results = written = Gradients(

@@ -12,11 +12,13 @@ from torch.fx import Graph, Node
 from ..._codegen.formula import DTYPES, HALF_DTYPES, Formula, operand
 from ..._ir import compute, movement
 from ..._ir.arguments import PermuteArgs, ViewArgs
-from ..._ir.graph import Level, Size, Spec, add_node, arguments, dtype_of, level_of, plain, shape_of, spec_of
+from ..._ir.graph import Level, Size, Sizes, Spec, add_node, dtype_of, level_of, plain, shape_of, spec_of
 
-Rule = Callable[..., Any]
+Rule = Callable[..., Node | Sequence[Node | None]]
+Axes = int | Sequence[int] | None
+PerAxis = Sequence[Size] | int  # one number may stand for every axis
 _R = TypeVar("_R", bound=Rule)
-RULES: dict[Any, Rule] = {}
+RULES: dict[object, Rule] = {}
 # These rules take any dtype, and constants too. The others leave constants to torch, which computes them once.
 FREE_RULES: set[Rule] = set()
 EFFECT_RULES: set[Rule] = set()  # these keep their operator's effect, such as a draw of random numbers
@@ -26,7 +28,7 @@ class Declined(Exception):
     """The rule cannot take this node, which then runs in ATen. The message is shown by `explain`."""
 
 
-def lowers(*ops: Any, free: bool = False, effects: bool = False) -> Callable[[_R], _R]:
+def lowers(*ops: object, free: bool = False, effects: bool = False) -> Callable[[_R], _R]:
     """Registers a rule for overloads or whole packets. It takes a Builder, then the operator's own arguments."""
 
     def register(rule: _R) -> _R:
@@ -50,7 +52,7 @@ def broadcast_shape(shapes: Sequence[Sequence[Size]]) -> tuple[Size, ...]:
     return tuple(next((size for size in column if size != 1), 1) for column in columns)
 
 
-def positive_axes(axes: int | Sequence[int] | None, x: Node) -> tuple[int, ...]:
+def positive_axes(axes: Axes, x: Node) -> tuple[int, ...]:
     """None and the empty list mean every axis."""
     rank = len(shape_of(x))
     listed = [axes] if isinstance(axes, int) else axes or range(rank)
@@ -77,8 +79,9 @@ class Builder:
     def operator(self) -> Any:
         return self._captured.target
 
-    def eager_strides(self, argument: int) -> Any:
-        return spec_of(arguments(self._captured)[argument]).strides
+    def eager_strides(self) -> Sizes | None:
+        """Of the captured node's first argument."""
+        return spec_of(self._captured.all_input_nodes[0]).strides
 
     def is_only_reader(self) -> bool:
         """Whether the captured node's first argument is a product that nothing else reads."""
@@ -89,10 +92,10 @@ class Builder:
         """Whether anything reads this one of the captured node's several results."""
         return any(item.args[1] == result and item.users for item in self._captured.users)
 
-    def add(self, target: Callable[..., Any], *args: Any, shape: Sequence[Size], dtype: torch.dtype) -> Node:
+    def add(self, target: Callable[..., object], *args: object, shape: Sequence[Size], dtype: torch.dtype) -> Node:
         return add_node(self.graph, target, args, Spec(tuple(map(plain, shape)), dtype), self._origin)
 
-    def add_result(self, target: Callable[..., Any], *args: Any) -> Node:
+    def add_result(self, target: Callable[..., object], *args: object) -> Node:
         return self.add(target, *args, shape=self.result.shape, dtype=self.result.dtype)
 
     def reshape(self, x: Node, shape: Sequence[Size]) -> Node:
@@ -118,7 +121,7 @@ class Builder:
             return x
         return self.add(movement.narrow, x, axis, plain(start), plain(start + size), 1, shape=shape, dtype=dtype_of(x))
 
-    def scalar(self, value: Any, dtype: torch.dtype) -> Node:
+    def scalar(self, value: float | Size, dtype: torch.dtype) -> Node:
         return self.add(movement.filled, value, dtype, shape=(), dtype=dtype)
 
     def counting(self, size: Size, trailing: int = 0) -> Node:
@@ -141,7 +144,7 @@ class Builder:
     def map(
         self,
         function: Callable[..., Formula],
-        *inputs: Any,
+        *inputs: object,
         dtype: torch.dtype | None = None,
         working: torch.dtype | None = None,
         axes: Sequence[int] = (),
@@ -152,7 +155,7 @@ class Builder:
         working = working or working_dtype(dtype)
         operands: list[Node] = []
 
-        def term(value: Any) -> Any:
+        def term(value: object) -> object:
             value = self.scalar(value, working) if isinstance(value, sympy.Basic) else value
             if not isinstance(value, Node):
                 return value

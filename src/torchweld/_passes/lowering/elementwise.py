@@ -92,7 +92,7 @@ _SAME_NAME = """exp expm1 log log2 log10 log1p tanh sigmoid erf erfc sin cos tan
     acosh atanh sqrt neg abs maximum minimum mul copysign hypot"""
 
 # These compute in their result's dtype.
-_ARITHMETIC: dict[Any, Callable[..., Any]] = {
+_ARITHMETIC: dict[object, Callable[..., Formula]] = {
     **{getattr(aten, name): partial(apply, name) for name in _SAME_NAME.split()},
     **{getattr(aten, name).default: _rounding(name) for name in ("floor", "ceil", "trunc", "round")},
     aten.add: lambda x, y, alpha=1: x + _scaled(y, alpha),
@@ -130,7 +130,7 @@ _ARITHMETIC: dict[Any, Callable[..., Any]] = {
 }
 
 # These give booleans, and compute in the dtype that their inputs promote to.
-_PREDICATES: dict[Any, Callable[..., Any]] = {
+_PREDICATES: dict[object, Callable[..., Formula]] = {
     aten.lt: operator.lt,
     aten.le: operator.le,
     aten.gt: operator.gt,
@@ -146,14 +146,14 @@ _PREDICATES: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _rounded(values: Sequence[Any], dtype: torch.dtype) -> tuple[Any, ...]:
+def _rounded(values: Sequence[object], dtype: torch.dtype) -> tuple[object, ...]:
     return tuple(
         torch.tensor(v, dtype=dtype, device="cpu").item() if isinstance(v, (int, float)) else v for v in values
     )
 
 
-def _arithmetic(function: Callable[..., Formula], b: Builder, *args: Any, **kwargs: Any) -> Node:
-    def with_keywords(*terms: Any) -> Formula:
+def _arithmetic(function: Callable[..., Formula], b: Builder, *args: object, **kwargs: object) -> Node:
+    def with_keywords(*terms: object) -> Formula:
         return function(*terms[: len(args)], **dict(zip(kwargs, terms[len(args) :])))
 
     dry_run(b, *args, **kwargs)
@@ -166,7 +166,7 @@ def _arithmetic(function: Callable[..., Formula], b: Builder, *args: Any, **kwar
     return b.map(with_keywords, *args, *kwargs.values())
 
 
-def _predicate(function: Callable[..., Formula], b: Builder, x: Node, *other: Any) -> Node:
+def _predicate(function: Callable[..., Formula], b: Builder, x: Node, *other: object) -> Node:
     dry_run(b, x, *other)
     common = torch.result_type(miniature(x), miniature(other[0])) if other else dtype_of(x)
     if common == torch.float64:
@@ -175,7 +175,7 @@ def _predicate(function: Callable[..., Formula], b: Builder, x: Node, *other: An
     if working != common:
         other = _rounded(other, common)
 
-    def rounded(*terms: Any) -> Formula:
+    def rounded(*terms: object) -> Formula:
         return function(*(term.to(working) if isinstance(term, Formula) else term for term in terms))
 
     return b.map(rounded, x, *other, working=common)
@@ -188,16 +188,16 @@ for _op, _function in _PREDICATES.items():
 
 
 @lowers(aten.where.self)
-def where(b: Builder, condition: Node, if_true: Any, if_false: Any) -> Node:
+def where(b: Builder, condition: Node, if_true: Node, if_false: Node) -> Node:
     return b.map(lambda test, x, y: select(test.to(torch.bool), x, y), condition, if_true, if_false)
 
 
 @lowers(aten.masked_fill)
-def masked_fill(b: Builder, x: Node, mask: Node, value: Any) -> Node:
+def masked_fill(b: Builder, x: Node, mask: Node, value: Node | float) -> Node:
     dry_run(b, x, mask, value)
     return where(b, mask, value if isinstance(value, Node) else b.scalar(value, b.result.dtype), x)
 
 
 @lowers(aten._to_copy)
-def convert(b: Builder, x: Node, **_: Any) -> Node:
+def convert(b: Builder, x: Node, **_: object) -> Node:
     return b.cast(x, b.result.dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,16 +13,16 @@ from torch.fx import Node
 from ..._codegen.formula import Formula, apply
 from ..._ir import compute, gradients
 from ..._ir.compute import SUM, ConvGeometry, PoolGeometry
-from ..._ir.graph import Level, Size, Spec, dtype_of, plain, shape_of
+from ..._ir.graph import Level, Size, Sizes, Spec, dtype_of, plain, shape_of
 from .builder import Builder, Declined, lowers
-from .layers import per_axis, require_float, swap_channels
+from .layers import average_geometry, max_geometry, per_axis, require_attention_dtypes, require_float, swap_channels
 from .norms import per_channel
 
 aten = torch.ops.aten
 _sum, _mean = partial(apply, "sum"), partial(apply, "mean")
 
 
-def _total(b: Builder, spec: Spec, axes: Sequence[int], function: Any, *inputs: Node) -> Node:
+def _total(b: Builder, spec: Spec, axes: Sequence[int], function: Callable[..., Formula], *inputs: Node) -> Node:
     """The gradient of a parameter that was broadcast along these axes."""
     summed = (lambda *terms: _sum(function(*terms))) if axes else function
     return b.reshape(b.map(summed, *inputs, dtype=spec.dtype, axes=axes, collapse=True), spec.shape)
@@ -38,12 +38,12 @@ def convolution(
     gradient: Node,
     x: Node,
     weight: Node,
-    _: Any,
+    _: object,
     stride: Sequence[Size],
     padding: Sequence[Size],
     dilation: Sequence[Size],
     transposed: bool,
-    __: Any,
+    __: object,
     groups: Size,
     wanted: Sequence[bool],
 ) -> list[Node | None]:
@@ -58,8 +58,8 @@ def convolution(
     results: list[Node | None] = [None] * 3
     if wanted[0]:
         filters = weight if transposed else swap_channels(b, weight, groups)
-        layer: Any = gradient, filters, None, SUM.to(dtype), [], geometry._replace(transposed=not transposed)
-        results[0] = b.add(compute.conv, *layer, shape=shape_of(x), dtype=dtype)
+        flipped = geometry._replace(transposed=not transposed)
+        results[0] = b.add_result(compute.conv, gradient, filters, None, SUM.to(dtype), [], flipped)
     if wanted[1]:
         results[1] = b.add(
             gradients.filter_gradient, image, pixels, taps, geometry, shape=shape_of(weight), dtype=dtype
@@ -71,7 +71,15 @@ def convolution(
 
 @lowers(aten.native_layer_norm_backward.default)
 def layer_norm(
-    b: Builder, gradient: Node, x: Node, shape: Any, mean: Node, inverse: Node, weight: Any, _: Any, wanted: Any
+    b: Builder,
+    gradient: Node,
+    x: Node,
+    shape: Sizes,
+    mean: Node,
+    inverse: Node,
+    weight: Node | None,
+    _: object,
+    wanted: Sequence[bool],
 ) -> list[Node | None]:
     def of_input(g: Formula, x: Formula, mean: Formula, inverse: Formula, weight: Formula | None) -> Formula:
         g, normal = g if weight is None else g * weight, (x - mean) * inverse
@@ -104,7 +112,7 @@ def batch_norm(
     axes = (0, *range(2, len(shape)))
     if not training:
         mean, inverse = running_mean, wide(lambda variance: 1 / apply("sqrt", variance + eps), running_variance)
-    weight, mean, inverse = (per_channel(b, x, vector) for vector in (weight, mean, inverse))
+    weight, mean, inverse = weight and per_channel(b, x, weight), per_channel(b, x, mean), per_channel(b, x, inverse)
     total = wide(_sum, gradient, axes=axes, collapse=True)
     moment = wide(lambda g, x, mean: _sum(g * (x - mean)), gradient, x, mean, axes=axes, collapse=True)
     scale = wide(lambda a, b: a * b, inverse, weight) if weight else inverse
@@ -138,9 +146,7 @@ def attention(
     attn_mask: Node | None = None,
     scale: float | None = None,
 ) -> list[Node]:
-    require_float(b, gradient, query, key, value)
-    if attn_mask and not dtype_of(attn_mask).is_floating_point:
-        raise Declined("the mask is not additive")
+    require_attention_dtypes(b, attn_mask, gradient, query, key, value)
     shapes = [shape_of(each) for each in (query, key, value)]
     args = gradient, query, key, value, attn_mask, scale, causal
     joined = b.add(gradients.attention_backward, *args, shape=(sum(map(math.prod, shapes)),), dtype=b.result.dtype)
@@ -162,17 +168,13 @@ def _unpool(b: Builder, rank: int, gradient: Node, places: Node | None, geometry
     return b.reshape(spread, b.result.shape)
 
 
-def _max_pool(rank: int, b: Builder, gradient: Node, _: Node, taps: Any, stride: Any, *rest: Any) -> Node:
-    padding, dilation, ceil, places = rest
-    sizes: Any = [per_axis(each, rank) for each in (taps, stride or taps, padding, dilation)]
-    return _unpool(b, rank, gradient, places, PoolGeometry(*sizes, ceil))  # type: ignore[call-arg]
+def _max_pool(rank: int, b: Builder, gradient: Node, _: Node, *rest: Any) -> Node:
+    *settings, places = rest
+    return _unpool(b, rank, gradient, places, max_geometry(rank, *settings))
 
 
-def _average_pool(
-    rank: int, b: Builder, gradient: Node, _: Node, taps: Any, stride: Any, padding: Any, *rest: Any
-) -> Node:
-    sizes: Any = [per_axis(each, rank) for each in (taps, stride or taps, padding, 1)]
-    return _unpool(b, rank, gradient, None, PoolGeometry(*sizes, *rest))
+def _average_pool(rank: int, b: Builder, gradient: Node, _: Node, *settings: Any) -> Node:
+    return _unpool(b, rank, gradient, None, average_geometry(rank, *settings))
 
 
 def _adaptive_pool(rank: int, b: Builder, gradient: Node, _: Node, places: Node | None = None) -> Node:
@@ -187,13 +189,13 @@ for _rank in (2, 3):
 
 
 @lowers(gradients.pause, free=True, effects=True)
-def pause(b: Builder, handed: Sequence[Node], layouts: Any, views: Any) -> Node:
+def pause(b: Builder, handed: Sequence[Node], layouts: Sequence[Sizes], views: Sequence[object]) -> Node:
     node = b.add(gradients.pause, handed, layouts, views, shape=(), dtype=torch.bool)
     node.meta.update(spec=b.results, level=Level.RUNTIME, has_effect=True, operators=("hand over",))
     return node
 
 
-def _bernoulli(b: Builder, spec: Spec, chance: Any) -> Node:
+def _bernoulli(b: Builder, spec: Spec, chance: object) -> Node:
     if not isinstance(chance, (int, float)) or not 0 <= chance <= 1:
         raise Declined("the chance is not a number from 0 to 1")
     flips = b.add(gradients.bernoulli, spec.shape, spec.strides, chance, shape=spec.shape, dtype=torch.bool)

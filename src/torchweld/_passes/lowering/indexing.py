@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -47,7 +46,7 @@ def index(b: Builder, x: Node, indices: Sequence[Node | None]) -> Node:
 
 
 @lowers(aten.embedding)
-def embedding(b: Builder, table: Node, indices: Node, *_: Any) -> Node:
+def embedding(b: Builder, table: Node, indices: Node, *_: object) -> Node:
     return _index(b, table, [indices], wraps=False)
 
 
@@ -58,7 +57,7 @@ def index_select(b: Builder, x: Node, axis: int, indices: Node) -> Node:
 
 
 @lowers(aten.gather)
-def gather(b: Builder, x: Node, axis: int, indices: Node, **_: Any) -> Node:
+def gather(b: Builder, x: Node, axis: int, indices: Node, **_: object) -> Node:
     shape = shape_of(indices)
     if len(shape) != len(shape_of(x)) or not shape:
         raise Declined("needs integer indices into a tensor with axes")

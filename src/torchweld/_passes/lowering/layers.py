@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.fx import Node
 from ..._ir import compute, movement
 from ..._ir.compute import SUM, ConvGeometry, PoolGeometry
 from ..._ir.graph import Size, dtype_of, shape_of
-from .builder import Builder, Declined, lowers
+from .builder import Builder, Declined, PerAxis, lowers
 
 aten = torch.ops.aten
 
@@ -23,7 +23,15 @@ def require_float(b: Builder, *inputs: Node | None) -> None:
         raise Declined("needs inputs of one floating-point dtype")
 
 
-def _contract(b: Builder, op: Any, x: Node, weight: Node, bias: Node | None, shape: Sequence[Size], *rest: Any) -> Node:
+def _contract(
+    b: Builder,
+    op: Callable[..., object],
+    x: Node,
+    weight: Node,
+    bias: Node | None,
+    shape: Sequence[Size],
+    *rest: ConvGeometry,
+) -> Node:
     return b.add(op, x, weight, bias, SUM.to(b.result.dtype), [], *rest, shape=shape, dtype=b.result.dtype)
 
 
@@ -47,7 +55,7 @@ def product(b: Builder, left: Node, right: Node) -> Node:
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default)
-def product_and_sum(b: Builder, addend: Node, left: Node, right: Node, *, beta: Any = 1, alpha: Any = 1) -> Node:
+def product_and_sum(b: Builder, addend: Node, left: Node, right: Node, *, beta: float = 1, alpha: float = 1) -> Node:
     require_float(b, addend, left, right)
     is_bias = shape_of(addend) == b.result.shape[-1:] and len(shape_of(right)) == 2
     if is_bias and alpha == 1 and beta == 1:
@@ -59,7 +67,7 @@ def product_and_sum(b: Builder, addend: Node, left: Node, right: Node, *, beta: 
     return b.map(lambda total, alpha, x, beta: total * alpha + x * beta, product(b, left, right), alpha, addend, beta)
 
 
-def per_axis(values: Sequence[Size] | int, rank: int) -> tuple[Size, ...]:
+def per_axis(values: PerAxis, rank: int) -> tuple[Size, ...]:
     listed = (values,) if isinstance(values, int) else tuple(values)
     return listed * rank if len(listed) == 1 else listed
 
@@ -84,7 +92,7 @@ def convolution(
     transposed: bool,
     output_padding: Sequence[Size],
     groups: Size,
-    *_: Any,
+    *_: object,
 ) -> Node:
     require_float(b, x, weight, bias)
     first, second, *taps = shape_of(weight)
@@ -103,6 +111,12 @@ def convolution(
     return _contract(b, compute.conv, x, weight, bias, b.result.shape, geometry)
 
 
+def require_attention_dtypes(b: Builder, mask: Node | None, *inputs: Node) -> None:
+    require_float(b, *inputs)
+    if mask and not dtype_of(mask).is_floating_point:
+        raise Declined("the mask is not additive")
+
+
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu)
 def attention(
     b: Builder,
@@ -115,9 +129,7 @@ def attention(
     attn_mask: Node | None = None,
     scale: float | None = None,
 ) -> list[Node | None]:
-    require_float(b, query, key, value)
-    if attn_mask and not dtype_of(attn_mask).is_floating_point:
-        raise Declined("the mask is not additive")
+    require_attention_dtypes(b, attn_mask, query, key, value)
     args, log_sum_exp = (query, key, value, attn_mask, scale, causal), None
     if b.is_read(1):  # mostly by the backward operator, whose rule has no use for it
         log_sum_exp = b.add(compute.log_sum_exp, *args, shape=b.results[1].shape, dtype=b.results[1].dtype)
@@ -125,46 +137,46 @@ def attention(
     return [b.add_result(compute.attention, *args), log_sum_exp]
 
 
-def _pool(b: Builder, kinds: Sequence[str], rank: int, x: Node, geometry: PoolGeometry | None) -> Any:
+def max_geometry(
+    rank: int, taps: PerAxis, stride: PerAxis = (), padding: PerAxis = 0, dilation: PerAxis = 1, ceil_mode: bool = False
+) -> PoolGeometry:
+    """From the settings of ATen's max pools."""
+    taps, stride, padding, dilation = (per_axis(each, rank) for each in (taps, stride or taps, padding, dilation))
+    return PoolGeometry(taps, stride, padding, dilation, ceil_mode)
+
+
+def average_geometry(
+    rank: int,
+    taps: PerAxis,
+    stride: PerAxis = (),
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> PoolGeometry:
+    """From the settings of ATen's average pools."""
+    geometry = max_geometry(rank, taps, stride, padding, 1, ceil_mode)
+    return geometry._replace(counts_padding=counts_padding, divisor=divisor)
+
+
+def _pool(b: Builder, kind: str, rank: int, x: Node, geometry: PoolGeometry | None) -> Node:
     require_float(b)
     batched, size = b.reshape(x, (1, *shape_of(x))[-rank - 2 :]), b.result.shape[-rank:]
-    shape = (*shape_of(batched)[:2], *size)
-    pooled = [
-        b.add(
-            compute.pool,
-            batched,
-            kind,
-            size,
-            geometry,
-            shape=shape,
-            dtype=torch.int64 if kind == "argmax" else dtype_of(x),
-        )
-        for kind in kinds
-    ]
-    results = [b.reshape(node, b.result.shape) for node in pooled]
-    return results if len(results) > 1 else results[0]
+    shape, dtype = (*shape_of(batched)[:2], *size), torch.int64 if kind == "argmax" else dtype_of(x)
+    return b.reshape(b.add(compute.pool, batched, kind, size, geometry, shape=shape, dtype=dtype), b.result.shape)
 
 
-def _max_pool(
-    rank: int, b: Builder, x: Node, taps: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
-) -> Any:
-    sizes: Any = [per_axis(each, rank) for each in (taps, stride or taps, padding, dilation)]
-    return _pool(b, ("max", "argmax"), rank, x, PoolGeometry(*sizes, ceil))  # type: ignore[call-arg]
+def _max_pool(rank: int, is_adaptive: bool, b: Builder, x: Node, *settings: Any) -> list[Node]:
+    geometry = None if is_adaptive else max_geometry(rank, *settings)
+    return [_pool(b, kind, rank, x, geometry) for kind in ("max", "argmax")]
 
 
-def _average_pool(
-    rank: int, b: Builder, x: Node, taps: Any, stride: Any = (), padding: Any = 0, ceil: bool = False, *rest: Any
-) -> Any:
-    sizes: Any = [per_axis(each, rank) for each in (taps, stride or taps, padding, 1)]
-    return _pool(b, ("mean",), rank, x, PoolGeometry(*sizes, ceil, *rest))  # type: ignore[call-arg]
-
-
-def _adaptive_pool(kinds: Sequence[str], rank: int, b: Builder, x: Node, _: Any) -> Any:
-    return _pool(b, kinds, rank, x, None)
+def _average_pool(rank: int, is_adaptive: bool, b: Builder, x: Node, *settings: Any) -> Node:
+    return _pool(b, "mean", rank, x, None if is_adaptive else average_geometry(rank, *settings))
 
 
 for _rank in (2, 3):
-    lowers(getattr(aten, f"max_pool{_rank}d_with_indices"))(partial(_max_pool, _rank))
-    lowers(getattr(aten, f"avg_pool{_rank}d"))(partial(_average_pool, _rank))
-    lowers(getattr(aten, f"_adaptive_avg_pool{_rank}d"))(partial(_adaptive_pool, ("mean",), _rank))
-    lowers(getattr(aten, f"adaptive_max_pool{_rank}d"))(partial(_adaptive_pool, ("max", "argmax"), _rank))
+    lowers(getattr(aten, f"max_pool{_rank}d_with_indices"))(partial(_max_pool, _rank, False))
+    lowers(getattr(aten, f"adaptive_max_pool{_rank}d"))(partial(_max_pool, _rank, True))
+    lowers(getattr(aten, f"avg_pool{_rank}d"))(partial(_average_pool, _rank, False))
+    lowers(getattr(aten, f"_adaptive_avg_pool{_rank}d"))(partial(_average_pool, _rank, True))

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch.fx import Node
 
-from ..._codegen.formula import Formula, apply
+from ..._codegen.formula import Formula, Term, apply
 from ..._ir.graph import Size, dtype_of, shape_of
 from .builder import Builder, Declined, lowers
 
 aten = torch.ops.aten
 _mean = partial(apply, "mean")
+_Affine = Node | None  # a norm may lack its weight or its bias
 _LONGEST_ROW = 2.0**28  # whose sum of squares is shown not to overflow
 
 
@@ -26,16 +26,16 @@ def _require_dtypes(x: Node, *parameters: Node | None) -> None:
         raise Declined("needs a floating-point input, and parameters in its dtype or in float32")
 
 
-def _inverse_root(variance: Formula, eps: Any) -> Formula:
+def _inverse_root(variance: Formula, eps: Term) -> Formula:
     return 1 / apply("sqrt", variance + eps)
 
 
-def _scale(mean: Formula, variance: Formula, eps: Any) -> Formula:
+def _scale(mean: Formula, variance: Formula, eps: Term) -> Formula:
     """Where torch's sum of squares may overflow, its order decides between zero and NaN. Such calls go to eager."""
     return apply("unless_infinite", _inverse_root(variance, eps), (mean * mean + variance) * _LONGEST_ROW)
 
 
-def _scale_of(x: Formula, eps: Any) -> Formula:
+def _scale_of(x: Formula, eps: Term) -> Formula:
     centred = x - _mean(x)
     return _scale(_mean(x), _mean(centred * centred), eps)
 
@@ -45,11 +45,13 @@ def _affine(x: Formula, weight: Formula | None, bias: Formula | None) -> Formula
     return x if bias is None else x + bias
 
 
-def _normalized(x: Formula, weight: Formula | None, bias: Formula | None, eps: Any) -> Formula:
+def _normalized(x: Formula, weight: Formula | None, bias: Formula | None, eps: Term) -> Formula:
     return _affine((x - _mean(x)) * _scale_of(x, eps), weight, bias)
 
 
-def _with_statistics(b: Builder, x: Node, weight: Any, bias: Any, eps: Any, axes: Sequence[int]) -> list[Node]:
+def _with_statistics(
+    b: Builder, x: Node, weight: _Affine, bias: _Affine, eps: float, axes: Sequence[int]
+) -> list[Node]:
     _require_dtypes(x, weight, bias)
     statistics = (lambda value, _: _mean(value), _scale_of)
     return [
@@ -62,26 +64,26 @@ def _with_statistics(b: Builder, x: Node, weight: Any, bias: Any, eps: Any, axes
 
 
 @lowers(aten.native_layer_norm)
-def layer_norm(b: Builder, x: Node, shape: Sequence[Size], weight: Any, bias: Any, eps: float) -> list[Node]:
+def layer_norm(b: Builder, x: Node, shape: Sequence[Size], weight: _Affine, bias: _Affine, eps: float) -> list[Node]:
     rank = len(shape_of(x))
     return _with_statistics(b, x, weight, bias, eps, range(rank - len(shape), rank))
 
 
-def per_channel(b: Builder, x: Node, vector: Node | None) -> Any:
-    return vector and b.reshape(vector, (math.prod(shape_of(vector)), *[1] * (len(shape_of(x)) - 2)))
+def per_channel(b: Builder, x: Node, vector: Node) -> Node:
+    return b.reshape(vector, (math.prod(shape_of(vector)), *[1] * (len(shape_of(x)) - 2)))
 
 
 @lowers(aten._native_batch_norm_legit.no_stats)
 def batch_norm_of_batch(
-    b: Builder, x: Node, weight: Any, bias: Any, training: bool, _: float, eps: float
+    b: Builder, x: Node, weight: _Affine, bias: _Affine, training: bool, _: float, eps: float
 ) -> list[Node]:
     axes = (0, *range(2, len(shape_of(x))))
-    return _with_statistics(b, x, per_channel(b, x, weight), per_channel(b, x, bias), eps, axes)
+    return _with_statistics(b, x, weight and per_channel(b, x, weight), bias and per_channel(b, x, bias), eps, axes)
 
 
 @lowers(aten._native_batch_norm_legit_no_training)
 def batch_norm_of_running(
-    b: Builder, x: Node, weight: Any, bias: Any, mean: Node, variance: Node, _: float, eps: float
+    b: Builder, x: Node, weight: _Affine, bias: _Affine, mean: Node, variance: Node, _: float, eps: float
 ) -> list[Node]:
     _require_dtypes(x, weight, bias, mean, variance)
     wide = partial(b.map, dtype=torch.float32)
@@ -93,8 +95,15 @@ def batch_norm_of_running(
 
 @lowers(aten.native_batch_norm.default)
 def batch_norm(
-    b: Builder, x: Node, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
-) -> Any:
+    b: Builder,
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    mean: Node,
+    variance: Node,
+    training: bool,
+    *rest: float,
+) -> list[Node]:
     if training:
         return batch_norm_of_batch(b, x, weight, bias, training, *rest)
     return batch_norm_of_running(b, x, weight, bias, mean, variance, *rest)
@@ -102,7 +111,15 @@ def batch_norm(
 
 @lowers(aten.native_group_norm)
 def group_norm(
-    b: Builder, x: Node, weight: Any, bias: Any, batch: Size, channels: Size, _: Size, groups: Size, eps: float
+    b: Builder,
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    batch: Size,
+    channels: Size,
+    _: Size,
+    groups: Size,
+    eps: float,
 ) -> list[Node]:
     """Averages over space first and over each group second, so that vectors are full in either layout."""
     _require_dtypes(x, weight, bias)
@@ -110,7 +127,7 @@ def group_norm(
     space, grouped = range(2, len(shape)), (batch, groups, channels // groups)
     wide = partial(b.map, dtype=torch.float32)
 
-    def group_mean(function: Any, *inputs: Node) -> Node:
+    def group_mean(function: Callable[..., Formula], *inputs: Node) -> Node:
         by_channel = wide(lambda *terms: _mean(function(*terms)), *inputs, axes=space, collapse=True) if space else None
         return wide(_mean, b.reshape(by_channel or wide(function, *inputs), grouped), axes=(2,))
 
@@ -120,7 +137,7 @@ def group_norm(
     mean = group_mean(lambda value: value, x)
     variance = group_mean(lambda value, mean: (value - mean) * (value - mean), x, spread(mean))
     inverse = wide(_scale, mean, variance, eps)
-    parameters = (per_channel(b, x, vector) for vector in (weight, bias))
+    parameters = (vector and per_channel(b, x, vector) for vector in (weight, bias))
     result = b.map(
         lambda v, m, scale, *rest: _affine((v - m) * scale, *rest), x, spread(mean), spread(inverse), *parameters
     )

@@ -5,35 +5,41 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch.fx import Node
 
-from ..._codegen.formula import Formula, apply, operand, select
+from ..._codegen.formula import Formula, Term, apply, operand, select
 from ..._ir.graph import Size, dtype_of, shape_of
-from .builder import Builder, Declined, lowers, positive_axes, working_dtype
+from .builder import Axes, Builder, Declined, lowers, positive_axes, working_dtype
 from .dry_run import dry_run
 
 aten = torch.ops.aten
 _WIDE = torch.float64
 
 
-def _axes(axes: Any, x: Node) -> tuple[int, ...]:
+def _axes(axes: Axes, x: Node) -> tuple[int, ...]:
     if not shape_of(x):
         raise Declined("reduces a tensor with no axes")
     return positive_axes(axes, x)
 
 
-def _reduce(b: Builder, function: Callable[..., Formula], x: Node, axes: Any, *others: Any, **options: Any) -> Node:
-    return b.reshape(b.map(function, x, *others, axes=_axes(axes, x), collapse=True, **options), b.result.shape)
+def _reduce(
+    b: Builder,
+    function: Callable[..., Formula],
+    x: Node,
+    axes: Axes,
+    *others: object,
+    working: torch.dtype | None = None,
+) -> Node:
+    return b.reshape(b.map(function, x, *others, axes=_axes(axes, x), collapse=True, working=working), b.result.shape)
 
 
-def _plain(kind: str, b: Builder, x: Node, axes: Any = None, keepdim: bool = False, **_: Any) -> Node:
+def _plain(kind: str, b: Builder, x: Node, axes: Axes = None, keepdim: bool = False, **_: object) -> Node:
     return _reduce(b, partial(apply, kind), x, axes)
 
 
-def _logical(kind: str, b: Builder, x: Node, axes: Any = None, keepdim: bool = False) -> Node:
+def _logical(kind: str, b: Builder, x: Node, axes: Axes = None, keepdim: bool = False) -> Node:
     if axes == []:
         raise Declined("reduces no axes")
     return _reduce(b, partial(apply, kind), x, axes, working=torch.bool)
@@ -67,14 +73,16 @@ for _kind, _extreme, _place, _test in (
     lowers(_test)(partial(_logical, _kind))
 
 
-def _count(axes: Any, x: Node) -> Size:
+def _count(axes: Axes, x: Node) -> Size:
     return math.prod(shape_of(x)[axis] for axis in _axes(axes, x))
 
 
-def _spread(is_root: bool, b: Builder, x: Node, axes: Any = None, *, correction: Any = None, **_: Any) -> Node:
+def _spread(
+    is_root: bool, b: Builder, x: Node, axes: Axes = None, *, correction: float | None = None, **_: object
+) -> Node:
     """The variance or its root. In float64, as torch does it, so that no square overflows or vanishes."""
 
-    def corrected(value: Formula, freedom: Any) -> Formula:
+    def corrected(value: Formula, freedom: Term) -> Formula:
         limited = apply("at_least", freedom, 0).to(_WIDE) if isinstance(freedom, Formula) else max(freedom, 0)
         centred = value.to(_WIDE) - apply("mean", value.to(_WIDE))
         variance = apply("sum", centred * centred) / limited
@@ -83,7 +91,9 @@ def _spread(is_root: bool, b: Builder, x: Node, axes: Any = None, *, correction:
     return _reduce(b, corrected, x, axes, _count(axes, x) - (1 if correction is None else correction))
 
 
-def _spread_and_mean(is_root: bool, b: Builder, x: Node, axes: Any = None, **options: Any) -> list[Node]:
+def _spread_and_mean(
+    is_root: bool, b: Builder, x: Node, axes: Axes = None, correction: float | None = None, **_: object
+) -> list[Node]:
     def running_mean(value: Formula, last: Formula) -> Formula:
         """torch updates the mean value by value, so any value after an infinite one makes it NaN."""
         infinities = [apply("abs", each).eq(math.inf).to(each.dtype) for each in (value, last)]
@@ -92,7 +102,7 @@ def _spread_and_mean(is_root: bool, b: Builder, x: Node, axes: Any = None, **opt
     last = x
     for axis in _axes(axes, x):
         last = b.narrow(last, axis, shape_of(x)[axis] - 1, 1)
-    return [_spread(is_root, b, x, axes, **options), _reduce(b, running_mean, x, axes, last)]
+    return [_spread(is_root, b, x, axes, correction=correction), _reduce(b, running_mean, x, axes, last)]
 
 
 lowers(aten.var.correction)(partial(_spread, False))
@@ -102,7 +112,7 @@ lowers(aten.std_mean.correction)(partial(_spread_and_mean, True))
 
 
 @lowers(aten.linalg_vector_norm)
-def vector_norm(b: Builder, x: Node, order: float = 2, axes: Any = None, keepdim: bool = False, **_: Any) -> Node:
+def vector_norm(b: Builder, x: Node, order: float = 2, axes: Axes = None, keepdim: bool = False, **_: object) -> Node:
     def norm(value: Formula) -> Formula:
         size = apply("abs", value)
         if order and _count(axes, x) == 1:  # torch takes no power then, so nothing overflows
@@ -130,7 +140,7 @@ def softmax(b: Builder, x: Node, axis: int, half_to_float: bool) -> Node:
 
 
 @lowers(aten._safe_softmax)
-def safe_softmax(b: Builder, x: Node, axis: int, dtype: Any = None) -> Node:
+def safe_softmax(b: Builder, x: Node, axis: int, dtype: torch.dtype | None = None) -> Node:
     dry_run(b, x, axis, dtype)
     return b.map(lambda v: select(apply("amax", v).eq(-math.inf), 0, _softmax(v)), x, axes=_axes(axis, x))
 

@@ -12,21 +12,21 @@ from torch.fx import Node
 from ..._codegen.formula import DTYPES
 from ..._ir import compute, movement
 from ..._ir.arguments import ContractionArgs
-from ..._ir.graph import Level, Size, dtype_of, level_of, shape_of
+from ..._ir.graph import Level, Size, Sizes, dtype_of, level_of, shape_of
 from .builder import Builder, Declined, lowers
 
 aten = torch.ops.aten
 
 
 @lowers(aten.clone, aten.alias, aten.detach, aten.lift_fresh, aten.lift_fresh_copy, free=True)
-def same(b: Builder, x: Node, **_: Any) -> Node:
+def same(b: Builder, x: Node, **_: object) -> Node:
     if dtype_of(x).is_complex:
         raise Declined("no kernel for complex numbers")  # the copy may resolve a lazy conjugate
     return x
 
 
 @lowers(aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze, free=True)
-def reshape(b: Builder, x: Node, *_: Any) -> Node:
+def reshape(b: Builder, x: Node, *_: object) -> Node:
     shape, layer = b.result.shape, x.all_input_nodes[0] if x.target is movement.reshape else x
     is_product = layer.target is compute.linear and b.is_only_reader() and shape[-1:] == shape_of(layer)[-1:]
     if not (is_product and 2 < len(shape) <= 5 and shape != shape_of(layer)):
@@ -53,7 +53,7 @@ def transpose(b: Builder, x: Node, first: int = 0, second: int = -1) -> Node:
 
 
 @lowers(aten.expand, free=True)
-def expand(b: Builder, x: Node, *_: Any, **__: Any) -> Node:
+def expand(b: Builder, x: Node, *_: object, **__: object) -> Node:
     return b.expand(x, b.result.shape)
 
 
@@ -70,7 +70,7 @@ def select(b: Builder, x: Node, axis: int, index: Size) -> Node:
 
 
 @lowers(aten.split, aten.unsafe_split, aten.split_with_sizes, free=True)
-def split(b: Builder, x: Node, _: Any, axis: int = 0) -> list[Node]:
+def split(b: Builder, x: Node, _: object, axis: int = 0) -> list[Node]:
     axis %= len(shape_of(x))
     sizes = [spec.shape[axis] for spec in b.results]
     return [b.narrow(x, axis, start, size) for start, size in zip(itertools.accumulate(sizes, initial=0), sizes)]
@@ -82,7 +82,7 @@ def unbind(b: Builder, x: Node, axis: int = 0) -> list[Node]:
 
 
 @lowers(movement.restride, free=True)
-def restride(b: Builder, x: Node, layout: Any, shape: Any, strides: Any, offset: Size) -> Node:
+def restride(b: Builder, x: Node, layout: Sizes, shape: Sizes, strides: Sizes, offset: Size) -> Node:
     moves = any(size != 1 and old != new for size, old, new in zip(shape, layout, strides))
     if tuple(shape) == shape_of(x) and offset == 0 and not moves:
         return x
@@ -90,7 +90,7 @@ def restride(b: Builder, x: Node, layout: Any, shape: Any, strides: Any, offset:
 
 
 @lowers(movement.overwrite)
-def overwrite(b: Builder, *args: Any) -> Node:
+def overwrite(b: Builder, *args: object) -> Node:
     return b.add_result(movement.overwrite, *args)
 
 
@@ -112,23 +112,23 @@ def repeat(b: Builder, x: Node, counts: Sequence[Size]) -> Node:
     return b.reshape(b.expand(spaced, [size for pair in zip(counts, shape) for size in pair]), b.result.shape)
 
 
-def _fill(b: Builder, value: Any) -> Node:
+def _fill(b: Builder, value: float) -> Node:
     return b.expand(b.scalar(value, b.result.dtype), b.result.shape)
 
 
 @lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, free=True)
 @lowers(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided, aten.empty_permuted)
-def zeros(b: Builder, *_: Any, **__: Any) -> Node:
+def zeros(b: Builder, *_: object, **__: object) -> Node:
     return _fill(b, 0)
 
 
 @lowers(aten.ones, aten.ones_like, aten.new_ones, free=True)
-def ones(b: Builder, *_: Any, **__: Any) -> Node:
+def ones(b: Builder, *_: object, **__: object) -> Node:
     return _fill(b, 1)
 
 
 @lowers(aten.full, aten.full_like, aten.new_full, aten.fill.Scalar, free=True)
-def full(b: Builder, *args: Any, **_: Any) -> Node:
+def full(b: Builder, *args: Any, **_: object) -> Node:
     return _fill(b, args[-1])
 
 
