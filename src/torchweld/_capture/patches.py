@@ -28,11 +28,11 @@ class _Thread(threading.local):
     is_tracing = False
 
 
-_thread = _Thread()
+tracing_thread = _Thread()
 
 
 def is_tracing() -> bool:
-    return _thread.is_tracing
+    return tracing_thread.is_tracing
 
 
 def unpatched(value: Any) -> Any:
@@ -47,7 +47,7 @@ def _patched(owner: Any, name: str, replace: Callable[[Any], Any]) -> Iterator[N
     replacement = replace(real)
 
     def by_thread(*args: Any, **kwargs: Any) -> Any:
-        return (replacement if _thread.is_tracing else real)(*args, **kwargs)
+        return (replacement if tracing_thread.is_tracing else real)(*args, **kwargs)
 
     vars(by_thread)[_REPLACED] = own
     setattr(owner, name, by_thread)
@@ -105,25 +105,31 @@ def patched_torch() -> Iterator[None]:
     with ExitStack() as stack:
         for patch in patches:
             stack.enter_context(_patched(*patch))
-        stack.callback(setattr, _thread, "is_tracing", _thread.is_tracing)
-        _thread.is_tracing = True
+        stack.callback(setattr, tracing_thread, "is_tracing", tracing_thread.is_tracing)
+        tracing_thread.is_tracing = True
         yield
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
-    is_size = _thread.is_tracing and type(value) in _NUMBERS
+    is_size = tracing_thread.is_tracing and type(value) in _NUMBERS
     return builtins.isinstance(_NUMBERS[type(value)] if is_size else value, kinds)
 
 
-vars(_isinstance)[_REPLACED] = ABSENT
+def _len(value: Any) -> Any:
+    is_fake = tracing_thread.is_tracing and type(value) is FakeTensor and value.dim() > 0
+    return value.shape[0] if is_fake else builtins.len(value)
+
+
+SIZE_BUILTINS: dict[str, Callable[..., object]] = {"isinstance": _isinstance, "len": _len}
+vars(_isinstance)[_REPLACED] = vars(_len)[_REPLACED] = ABSENT
 
 
 @contextmanager
-def sizes_are_ints(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """Makes `isinstance(size, int)` true of a symbolic size in the code that has these globals."""
+def sizes_are_ints(namespaces: Iterable[dict[str, object]]) -> Iterator[None]:
+    """In the code that has these globals, a symbolic size passes for an int, and `len(tensor)` stays symbolic."""
     with ExitStack() as stack:
         for namespace in namespaces:
-            if "isinstance" not in namespace:
-                namespace["isinstance"] = _isinstance
-                stack.callback(namespace.pop, "isinstance")
+            for name in SIZE_BUILTINS.keys() - namespace.keys():
+                namespace[name] = SIZE_BUILTINS[name]
+                stack.callback(namespace.pop, name)
         yield

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import types
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._guards import TracingContext
@@ -14,15 +15,18 @@ from .._backends.constants import RunInEager
 from .._capture.errors import Uncapturable
 from .._integrations import transformers
 from .._settings import Settings
+from .budget import Budget
+from .changes import FIRST_CALL, differences
 from .compiled import Compiled
 from .first_call import EagerCall, NeedsEagerRun
 from .io.arguments import check_tensor
+from .keys import Input
 from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, is_transformed, isa_or_warn, timed
 from .strict import StrictMode
 
 _MAX_FLOAT_SETTINGS = 8
 # The graphs of `torch.compile`, each with the code that it was traced from. Dynamo keeps them alive.
-_user_graphs: weakref.WeakKeyDictionary[DynamoGraph, set[Any]] = weakref.WeakKeyDictionary()
+_user_graphs: weakref.WeakKeyDictionary[DynamoGraph, set[types.CodeType]] = weakref.WeakKeyDictionary()
 
 
 class _WithModulePaths(Interpreter):
@@ -57,11 +61,18 @@ def _owners_of(root: torch.nn.Module | None, tensors: dict[int, torch.Tensor]) -
     return {position: paths.get(id(tensor), []) for position, tensor in tensors.items()}
 
 
+class _Key(NamedTuple):
+    """One graph serves every instance of a class, so the weights are part of the key."""
+
+    floats: str
+    weights: tuple[int, ...]  # their ids
+
+
 class DynamoGraph:
     def __init__(
         self,
         graph: GraphModule,
-        examples: Sequence[Any],
+        examples: Sequence[object],
         settings: Settings,
         root: torch.nn.Module | None = None,
         strict_mode: StrictMode | None = None,
@@ -69,14 +80,16 @@ class DynamoGraph:
         self._root = None if root is None else weakref.ref(root)
         self.strict_mode = strict_mode or StrictMode()
         self.settings, self.python = settings, PythonRuns(self.strict_mode)
-        self.compiled: dict[tuple[Any, ...], Compiled] = {}
+        self.compiled: dict[_Key, Compiled] = {}
         self._graph, self._floats = graph, _unwrap_floats(graph)
         self._state = [at for at, value in enumerate(examples) if _is_weight(value) and at not in self._floats]
         self._buffers = {
             at: weakref.ref(examples[at]) for at in self._state if not isinstance(examples[at], torch.nn.Parameter)
         }
         self._uncapturable = "" if settings.isa else NO_ISA
-        self._float_settings: set[str] = set()
+        self._float_settings: dict[str, dict[str, str]] = {}  # for each key's floats, their names and values
+        self._cause = _cause_of_recompile()  # of the next first trace
+        self._budget, self._most_instances = Budget(), 0  # for weights that are replaced
 
     def __call__(self, *given: Any) -> Any:
         values = (
@@ -88,7 +101,7 @@ class DynamoGraph:
                 compiled, inputs, state = self._compiled_for(values)
                 return timed(compiled, inputs, state)
             except NeedsEagerRun as need:
-                cause = str(need)
+                cause = self._cause if str(need) == FIRST_CALL else str(need)
             except (RunInEager, Uncapturable) as error:
                 reason = self._note(error)
         # Outside the handlers, so that an error of eager's comes alone.
@@ -112,7 +125,7 @@ class DynamoGraph:
             self._uncapturable = str(reason)
         return str(reason)
 
-    def _compiled_for(self, values: Sequence[Any]) -> tuple[Compiled, list[Any], list[torch.Tensor]]:
+    def _compiled_for(self, values: Sequence[Any]) -> tuple[Compiled, list[Input], list[torch.Tensor]]:
         # A buffer that is replaced from call to call is no constant.
         for at in [at for at, buffer in self._buffers.items() if buffer() is not values[at]]:
             self._buffers.pop(at)
@@ -131,15 +144,35 @@ class DynamoGraph:
                 continue
             inputs.append(value)
             places.append(at)
-        # One graph serves every instance of a class, so the weights are part of the key.
-        key = repr(baked), *map(id, state)
-        compiled = self.compiled.get(key) or self._compile(key, [*places, *weights], baked, state)
+        key = _Key(repr(baked), tuple(map(id, state)))
+        compiled = self.compiled.get(key)
+        if compiled is None:
+            self._permit(key, baked)
+            return self._compile(key, [*places, *weights], baked, state), inputs, state
+        self._budget.calls += 1
         return compiled, inputs, state
 
-    def _compile(self, key: Any, places: list[int], baked: dict[int, Any], state: Sequence[torch.Tensor]) -> Compiled:
-        if key[0] not in self._float_settings and len(self._float_settings) >= _MAX_FLOAT_SETTINGS:
+    def _permit(self, key: _Key, baked: dict[int, float]) -> None:
+        """Raises RunInEager if another Compiled would not pay, and else notes why it is needed."""
+        is_new = key.floats not in self._float_settings
+        if is_new and len(self._float_settings) >= _MAX_FLOAT_SETTINGS:
             raise RunInEager("a float argument keeps changing")
-        self._float_settings.add(key[0])
+        if not self._budget.permits():
+            raise RunInEager("the weights keep being replaced, and more captures would not pay")
+        placeholders = self._graph.graph.find_nodes(op="placeholder")
+        texts = {_name_of(placeholders[at]): repr(value) for at, value in baked.items()}
+        if self._float_settings:
+            changes = differences(list(self._float_settings.values())[-1], texts) if is_new else ()
+            self._cause = changes[0] if changes else "the graph is called with other weights"
+        self._float_settings[key.floats] = texts
+
+    def forget(self, key: _Key) -> None:
+        """One of its weights has died. Layers that share this graph are replaced together, so they share the cost."""
+        self._most_instances = max(self._most_instances, len(self.compiled))
+        if self.compiled.pop(key, None):
+            self._budget.spend(1 / self._most_instances)
+
+    def _compile(self, key: _Key, places: list[int], baked: dict[int, float], state: list[torch.Tensor]) -> Compiled:
         graph, weights = self._graph, dict(zip(places[len(places) - len(state) :], state))
         owners = _owners_of(self._root() if self._root else None, weights)
 
@@ -156,12 +189,26 @@ class DynamoGraph:
         return compiled
 
 
-def _forget(graph: weakref.ref[DynamoGraph], key: Any) -> None:
+def _forget(graph: weakref.ref[DynamoGraph], key: _Key) -> None:
     if alive := graph():
-        alive.compiled.pop(key, None)
+        alive.forget(key)
 
 
-def _is_weight(example: Any) -> bool:
+def _name_of(placeholder: Node) -> str:
+    """Dynamo calls `self.scale` l_self_scale, and `scale` l_scale_."""
+    return placeholder.name.removeprefix("l_").rstrip("_").replace("self_", "self.", 1)
+
+
+def _cause_of_recompile() -> str:
+    """While Dynamo compiles a frame, it has the guard that failed, such as "0/0: self.scale == 2  # a comment"."""
+    from torch._dynamo.utils import get_metrics_context  # late, since importing Dynamo patches torch
+
+    failure = get_metrics_context()._metrics.get("recompile_reason") or ""
+    guard = failure.partition(": ")[2].partition("\n")[0].partition("  #")[0].strip()
+    return f"Dynamo's guard has failed: {guard}" if guard else FIRST_CALL
+
+
+def _is_weight(example: object) -> bool:
     return isinstance(example, torch.nn.Parameter) or bool(getattr(example, "_dynamo_static_input_type", None))
 
 
@@ -178,7 +225,7 @@ def _unwrap_floats(graph: GraphModule) -> set[int]:
     return positions
 
 
-def compile_graph(graph: GraphModule, example_inputs: Sequence[Any]) -> Any:
+def compile_graph(graph: GraphModule, example_inputs: Sequence[object]) -> DynamoGraph:
     transformers.keep_collector_by_thread()
     runner = DynamoGraph(graph, example_inputs, Settings(isa_or_warn()))
     _user_graphs[runner] = set(TracingContext.get_traced_code() or ())
@@ -195,8 +242,8 @@ def graphs_of(model: torch.nn.Module) -> list[tuple[DynamoGraph, list[Compiled]]
     code = {getattr(type(module).forward, "__code__", None) for module in model.modules()}
     found = []
     for graph, origin in list(_user_graphs.items()) if is_compiled(model) else ():
-        weighted = any(len(key) > 1 for key in graph.compiled)
-        compiled = [each for key, each in graph.compiled.items() if own.issuperset(key[1:])]
+        weighted = any(key.weights for key in graph.compiled)
+        compiled = [each for key, each in graph.compiled.items() if own.issuperset(key.weights)]
         if compiled if weighted else code & origin:
             found.append((graph, compiled))
     return found

@@ -1,25 +1,31 @@
-"""A module's captures, each for one kind of arguments and one Python state, and the limit on their number."""
+"""A module's captures, each for one kind of arguments and one Python state, and the budget for more."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from .._capture.errors import Uncapturable
+from .._runtime.forks import new_lock
 from . import hooks
+from .budget import Budget
+from .changes import FIRST_CALL, differences
 from .clone import is_wrapped
 from .compiled import Compiled
 from .guards.observer import structure_of
 from .guards.state import StateGuard
+from .module_function import ModuleFunction
+from .observed_call import ObservedCall
 
-# Past this many captures for changed attributes or arguments, Dynamo takes over, and makes numbers into inputs.
-_MAX_CAPTURES = 16
-_FAILED_TRACE = 4  # counts as this many
-_KEPT_STATES = 4  # for each kind of arguments
+_MAX_CAPTURES = 64
+_FAILED_TRACE = 3  # costs as much as this many more captures
+_OTHER_WEIGHTS = 0.5  # another checkpoint is likelier to stay than another value
+_NAMED_CHANGES = 3
 
 
 @dataclass(eq=False)
@@ -27,10 +33,29 @@ class Capture:
     guard: StateGuard
     state: Sequence[torch.Tensor]
     call: Compiled | Uncapturable
+    arguments: dict[str, str]  # for the log
     known_tensors: frozenset[int] = frozenset()  # the ids of those that forward can reach by itself
 
+    def extend(self, call: ObservedCall) -> None:
+        """Other sizes or modes may take another branch, which reads more."""
+        compiled = self.call
+        if not isinstance(compiled, Compiled) or not isinstance(compiled.function, ModuleFunction):
+            return  # another thread has given it up
+        if self.guard is not call.guard:
+            self.guard = self.guard.joined(call.guard)
+            compiled.function.update(call.tree, self.guard)
+        compiled.function.user_globals |= call.user_globals
+        compiled.reads_strides |= call.reads_strides
+        self.known_tensors |= call.known_tensors
+        call.eager.checking = functools.partial(call.checking, self.guard)
 
-def _why_in_python(modules: Sequence[nn.Module], replaced: Any) -> str:
+
+class _Structure(NamedTuple):
+    guard: StateGuard
+    why_in_python: str
+
+
+def _why_in_python(modules: Sequence[nn.Module], replaced: Callable[..., object] | None) -> str:
     if any(map(hooks.has_effects, modules[1:])):
         return "a submodule has hooks, which run in Python"
     if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
@@ -45,19 +70,35 @@ def _why_in_python(modules: Sequence[nn.Module], replaced: Any) -> str:
 
 
 class CaptureTable:
-    """Any thread may read it; one at a time may change it."""
+    """Any thread may read it; whoever changes it holds its lock."""
 
-    def __init__(self, module: nn.Module, replaced: Any) -> None:
+    def __init__(self, module: nn.Module, replaced: Callable[..., object] | None) -> None:
         self._module, self._replaced = module, replaced
         self._entries: dict[Hashable, list[Capture]] = {}
-        self._structure: tuple[StateGuard, str] | None = None
-        self._parameters: list[int] = []
-        self._captures = 0
+        self._structure: _Structure | None = None
+        self.budget, self.lock = Budget(), new_lock()
 
     def find(self, key: Hashable) -> Capture | None:
-        for entry in self._entries.get(key, ()):
-            if entry.guard.holds():
-                return entry
+        table = self._entries
+        entries = table.get(key)
+        if not entries:
+            return None
+        if entries[0].guard.holds():
+            return entries[0]
+        found = next((entry for entry in entries[1:] if entry.guard.holds()), None) or self._with_equal_lists(entries)
+        if found:  # if another thread has added an entry since, this table is no longer in use
+            table[key] = [found, *(entry for entry in entries if entry is not found)]
+        return found
+
+    def _with_equal_lists(self, entries: Sequence[Capture]) -> Capture | None:
+        """Code that switches back to an earlier state often builds its lists anew."""
+        for entry in entries:
+            guard = entry.guard
+            if moved := guard.moved_to_equal_lists():
+                with self.lock:
+                    if entry.guard is guard:
+                        entry.guard = moved
+                        return entry
         return None
 
     def entries(self) -> list[Capture]:
@@ -67,25 +108,24 @@ class CaptureTable:
         """For each kind of arguments, the entry that a call would take now."""
         return [entry for key in list(self._entries) if (entry := self.find(key))]
 
-    def cause_of_miss(self, key: Hashable) -> str:
+    def cause_of_miss(self, key: Hashable, arguments: dict[str, str]) -> str:
         if entries := self._entries.get(key):
-            return f"{entries[0].guard.change()} has changed"
-        return "other arguments" if self._entries else "the first call with these arguments, attributes and weights"
+            return entries[0].guard.describe_change()
+        if not self._entries:
+            return FIRST_CALL
+        fewest = min((differences(entry.arguments, arguments) for entry in reversed(self.entries())), key=len)
+        return "; ".join(fewest[:_NAMED_CHANGES]) or "the arguments' order, structure or identity has changed"
 
     def why_in_python(self) -> str:
         """If the module itself must run in Python, while its submodules may still be compiled."""
         known = self._structure
-        if known is None or not known[0].holds():
+        if known is None or not known.guard.holds():
             reads = structure_of(self._module)
-            known = self._structure = reads.finish()[0], _why_in_python(reads.modules, self._replaced)
-            parameters = [id(tensor) for tensor, _ in reads.tensors if isinstance(tensor, nn.Parameter)]
-            if parameters != self._parameters and any(isinstance(entry.call, Compiled) for entry in self.entries()):
-                self._captures = 0  # another checkpoint, not a value that keeps changing
-            self._parameters = parameters
-        return known[1]
+            known = self._structure = _Structure(reads.finish().guard, _why_in_python(reads.modules, self._replaced))
+        return known.why_in_python
 
-    def is_full(self) -> bool:
-        return self._captures >= _MAX_CAPTURES
+    def permits_another(self) -> bool:
+        return sum(map(len, self._entries.values())) < _MAX_CAPTURES and self.budget.permits()
 
     def add(self, key: Hashable, entry: Capture) -> Capture:
         present = set(map(id, entry.state))
@@ -94,11 +134,15 @@ class CaptureTable:
             other: [old for old in entries if present.issuperset(map(id, old.state))]
             for other, entries in self._entries.items()
         }
-        kept[key] = [entry, *kept.get(key, ())][:_KEPT_STATES]
+        has_other_weights = kept != self._entries
+        kept[key] = [entry, *kept.get(key, ())]
         self._entries = {other: entries for other, entries in kept.items() if entries}
-        self._captures += 1
+        self.budget.spend(_OTHER_WEIGHTS if has_other_weights else 1)
+        for old in self.entries():
+            if old is not entry and isinstance(old.call, Compiled):
+                old.call.release_outdated(old.state)
         return entry
 
     def give_up(self, entry: Capture, reason: Uncapturable) -> None:
         entry.call = reason
-        self._captures += _FAILED_TRACE - 1
+        self.budget.spend(_FAILED_TRACE)

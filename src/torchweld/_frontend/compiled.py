@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import gc
 import logging
-import operator
 import warnings
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 
 from .._backends.constants import RunInEager
 from .._capture.errors import TraceFailed, Uncapturable
-from .._capture.symbols import Place, memory_order, sizes_of
+from .._capture.symbols import Place, sizes_of
 from .._capture.trace import Function, Output, Trace, flatten, trace
 from .._ir.sizes import SizeValues
 from .._plan.executable import Executable
@@ -23,45 +22,22 @@ from .._plan.running import check_writes, plain_torch, run_plan
 from .._runtime.forks import new_lock
 from .._settings import Settings
 from .._training.trainer import Trainer
+from .budget import OVER_BUDGET, Budget, StepBudget
+from .changes import FIRST_CALL, differences
 from .comparison import difference
 from .edge_sizes import edge_inputs
 from .error_meter import ErrorMeter
 from .first_call import EagerCall, NeedsEagerRun
 from .io.caches import Outcome
 from .io.result_layouts import follow_eager_layouts
+from .keys import Key, Kind, key_of
 from .strict import StrictMode
-from .variant import Variant, Weights, description_of
+from .variant import Variant, Weights
 
-MAX_TRACES = 32
+MAX_TRACES = 64
 _LARGE_GRAPH = 400
+_OTHER_WEIGHTS = "a weight's dtype, shape or layout has changed"
 _log = logging.getLogger("torchweld")
-_needs_gradient = operator.attrgetter("requires_grad")
-
-
-def _key_of(inputs: Sequence[Any], state: Sequence[torch.Tensor], trainer: Trainer) -> tuple[Any, ...]:
-    """All that a plan is made for. The modes come first."""
-    grad, autocast = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
-    if grad:
-        trainer.check_usable()
-    modes = (
-        tuple(map(_needs_gradient, state)) if grad else None,
-        autocast and torch.get_autocast_dtype("cpu"),
-        torch.get_default_dtype(),
-        torch._C._get_deterministic_algorithms(),
-        # While they are being trained, weights are read at each call, however they were written.
-        tuple(map(description_of, state)) if trainer.in_train_mode or (grad and trainer.expected) else None,
-    )
-    geometry = [
-        value if type(value) is int else (value.dtype, value.is_cpu, value.requires_grad, value.shape, value.stride())
-        for value in inputs
-    ]
-    return modes, torch.get_num_threads(), *geometry
-
-
-def _kind_of(modes: tuple[Any, ...], inputs: Sequence[Any]) -> tuple[Any, ...]:
-    """All that a trace is made for, but sizes."""
-    kinds = (None if type(x) is int else (x.dtype, x.is_cpu, x.requires_grad, memory_order(x)) for x in inputs)
-    return modes, *kinds
 
 
 class Compiled:
@@ -74,38 +50,43 @@ class Compiled:
         settings: Settings,
         strict_mode: StrictMode | None = None,
         trains: bool = False,
+        budget: Budget | None = None,
     ) -> None:
         self.name, self.settings, self.strict_mode = name, settings, strict_mode or StrictMode()
-        self.function = function
+        self.function, self.budget = function, budget or Budget()
         self.reads_strides = False  # so it can tell an input with gaps from the dense one that a trace sees
         self.meter = ErrorMeter(settings.accuracy, name) if settings.accuracy else None
         self.variants: list[Variant] = []
         self.latest: Variant | None = None  # of the last call
         self.lock = new_lock()
-        self._trainer = Trainer(function, name, self.strict_mode, trains)
+        self._steps = StepBudget(self.strict_mode)
+        self._trainer = Trainer(function, name, self._steps, trains)
+        self._has_traced = False  # whoever made this has paid for the first trace
 
     def __call__(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Any:
         """`inputs` are tensors and ints. `state` is the same tensors at every call, though their values may change.
 
         After NeedsEagerRun, the caller runs the function in eager and passes that run to `capture`.
         """
-        key = _key_of(inputs, state, self._trainer)
+        key = key_of(inputs, state, self._trainer)
         found = self._find(key, inputs, state)
         if not found:
             with self.lock:
                 found = self._prepare(key, inputs, state)
         variant, weights, plan = found
         values, meter = variant.values_of(inputs, state), self.meter
-        learns = key[0][-1] is not None and torch.is_grad_enabled()
-        if meter and meter.wants_eager(variant, weights, values, len(inputs), learns):
-            raise NeedsEagerRun()
+        if meter:
+            learns = key.modes.trained_weights is not None and key.modes.gradients is not None
+            if meter.wants_eager(variant, weights, values, len(inputs), learns):
+                raise NeedsEagerRun()
+        self.budget.calls += 1
         leaves = self._run(variant, plan, values, len(inputs))
         if meter and meter.wants_repeat(variant, plan):
             raise NeedsEagerRun()
         return variant.build(leaves)
 
     def _find(
-        self, key: tuple[Any, ...], inputs: Sequence[Any], state: Sequence[torch.Tensor]
+        self, key: Key, inputs: Sequence[Any], state: Sequence[torch.Tensor]
     ) -> tuple[Variant, Weights, Plan] | None:
         for variant in self.variants:
             weights, plan = variant.weights, variant.executable.plans.get(key)
@@ -135,15 +116,16 @@ class Compiled:
         """Traces the call that eager has just run, and checks the trace against it. Gives the call's result."""
         inputs, state = eager.inputs, eager.state
         eager.check_forms()
-        key = _key_of(inputs, state, self._trainer)
+        key = key_of(inputs, state, self._trainer)
+        kind = key.kind(inputs)
         with self.lock:
-            variant, sizes = self._admitting(key[0], inputs, state) or self._trace(key[0], eager, cause)
+            variant, sizes = self._admitting(kind, inputs, state) or self._trace(kind, eager, cause)
             variant.gaps.compare(inputs, sizes, flatten(eager.result)[0])
             found = self._plan(key, variant, sizes, inputs, state)
             result = self._check(*found, eager)
             variant.gaps.accept(inputs)
             variant.executable.keep(key, found[2])
-        if key[0][-1] is None and not self.settings.observations:
+        if key.modes.trained_weights is None and not self.settings.observations:
             self.prepare_edges(inputs, state)
         return result
 
@@ -192,6 +174,15 @@ class Compiled:
             for variant in self.variants:
                 variant.retarget(settings)
 
+    def release_outdated(self, state: Sequence[torch.Tensor]) -> None:
+        """Frees the packed copies of weights that have changed since. The traces stay."""
+        with self.lock:
+            for variant in self.variants:
+                tensors = variant.constants_among(variant.kind.inputs, state)
+                if variant.weights and not variant.weights.guard.holds(tensors):
+                    variant.weights = None
+                    variant.executable = Executable(variant.graph, self.settings)
+
     def found_tensors(self) -> list[torch.Tensor]:
         return [tensor for variant in self.variants for tensor in variant.trace.found]
 
@@ -199,7 +190,7 @@ class Compiled:
         """Plans for sizes on the other side of one. Gives the inputs of those that need a capture first."""
         uncaptured = []
         for edge in edge_inputs(inputs, self.latest.trace.guard) if self.latest else ():
-            key = _key_of(edge, state, self._trainer)
+            key = key_of(edge, state, self._trainer)
             try:
                 with self.lock, suppress(RunInEager):  # the model need not take such sizes
                     if not self._find(key, edge, state):
@@ -208,12 +199,13 @@ class Compiled:
                 uncaptured.append(edge)
         return uncaptured
 
-    def _prepare(
-        self, key: tuple[Any, ...], inputs: Sequence[Any], state: Sequence[torch.Tensor]
-    ) -> tuple[Variant, Weights, Plan]:
-        admitting = self._admitting(key[0], inputs, state)
+    def _prepare(self, key: Key, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> tuple[Variant, Weights, Plan]:
+        kind = key.kind(inputs)
+        admitting = self._admitting(kind, inputs, state)
         if admitting is None:
-            raise NeedsEagerRun(self._cause(_kind_of(key[0], inputs), inputs))
+            if self._is_on_budget() and (len(self.variants) >= MAX_TRACES or not self.budget.permits()):
+                raise RunInEager(OVER_BUDGET)
+            raise NeedsEagerRun(self._cause(kind, inputs))
         found = self._plan(key, *admitting, inputs, state)
         # Fake tensors accept strides that real tensors refuse.
         if not found[0].gaps.knows(inputs):
@@ -222,7 +214,7 @@ class Compiled:
         return found
 
     def _plan(
-        self, key: Hashable, variant: Variant, sizes: SizeValues, inputs: Sequence[Any], state: Sequence[torch.Tensor]
+        self, key: Key, variant: Variant, sizes: SizeValues, inputs: Sequence[Any], state: Sequence[torch.Tensor]
     ) -> tuple[Variant, Weights, Plan]:
         if variant.mismatch:
             raise RunInEager(variant.mismatch)
@@ -232,21 +224,30 @@ class Compiled:
         variant.outdated = None
         return variant, weights, plan
 
-    def _similar(self, kind: Hashable) -> list[Variant]:
+    def _is_on_budget(self) -> bool:
+        """The captures of warm-up and of calibration were asked for. A strict model refuses others by itself."""
+        is_asked_for = self.strict_mode.is_warming_up or self.settings.observations is not None
+        return self._has_traced and not is_asked_for and not self.strict_mode.is_strict
+
+    def _similar(self, kind: Kind) -> list[Variant]:
         return [variant for variant in self.variants if variant.kind == kind]
 
     def _admitting(
-        self, modes: tuple[Any, ...], inputs: Sequence[Any], state: Sequence[torch.Tensor]
+        self, kind: Kind, inputs: Sequence[Any], state: Sequence[torch.Tensor]
     ) -> tuple[Variant, SizeValues] | None:
         self.variants = [each for each in self.variants if each.describes(state)]
-        for variant in self._similar(_kind_of(modes, inputs)):
+        for variant in self._similar(kind):
             if sizes := variant.trace.guard.admit(inputs):
                 return variant, sizes
         return None
 
-    def _trace(self, modes: tuple[Any, ...], eager: EagerCall, cause: str) -> tuple[Variant, SizeValues]:
-        inputs, state, kind = eager.inputs, eager.state, _kind_of(modes, eager.inputs)
+    def _trace(self, kind: Kind, eager: EagerCall, cause: str) -> tuple[Variant, SizeValues]:
+        inputs, state = eager.inputs, eager.state
         self.strict_mode.count_capture(self.name, cause)
+        if self._is_on_budget():
+            self.budget.spend()
+        self._has_traced = True
+        self._steps.left += 1
         varying = _varying(inputs, self._similar(kind), getattr(self.function, "cached", ()))
 
         def checked_trace(varying: Collection[Place]) -> Trace:
@@ -262,7 +263,7 @@ class Compiled:
             traced = checked_trace(())
         _take_from_eager(traced, eager.result)
         follow_eager_layouts(traced, inputs, flatten(eager.result)[0])
-        if modes[-1] is not None:
+        if kind.modes.trained_weights is not None:
             traced.release_constants(range(len(inputs), len(inputs) + len(state)))
         variant = Variant(traced, kind, len(inputs), state, self.settings)
         if len(traced.graph.nodes) > _LARGE_GRAPH:
@@ -270,16 +271,13 @@ class Compiled:
         self.variants = [*self.variants[1 - MAX_TRACES :], variant]
         return variant, traced.guard.admit(inputs) or SizeValues({})
 
-    def _cause(self, kind: Any, inputs: Sequence[Any]) -> str:
+    def _cause(self, kind: Kind, inputs: Sequence[Any]) -> str:
         if similar := self._similar(kind):
             return similar[-1].trace.guard.objection(inputs)
         if not self.variants:
-            return "the first call with these arguments, attributes and weights"
-        earlier: Any = self.variants[-1].kind
-        changed = next((at for at, (now, before) in enumerate(zip(kind, earlier)) if now != before), 0)
-        if changed:
-            return f"input {changed - 1} has another dtype, rank, layout or need of a gradient"
-        return "gradients, autocast or the default dtype were switched"
+            return _OTHER_WEIGHTS if self._has_traced else FIRST_CALL
+        changes = differences((self.latest or self.variants[-1]).kind.texts(), kind.texts())
+        return changes[0] if changes else _OTHER_WEIGHTS
 
 
 def _take_from_eager(traced: Trace, result: Any) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
-import functools
 import sys
 import types
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import nn
@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 
 from .._backends.constants import RunInEager
 from .._capture.errors import NeedsPython, Uncapturable
-from .._capture.patches import is_tracing
+from .._capture.patches import tracing_thread
 from .._integrations import transformers
 from .._runtime.forks import new_lock
 from .._settings import Settings
@@ -29,12 +29,16 @@ from .dynamo import under_dynamo
 from .first_call import NeedsEagerRun
 from .guards.observer import structure_of
 from .guards.watches import are_same
-from .io import arguments
+from .io.arguments import Arguments
 from .io.caches import Outcome
+from .keys import Input
 from .module_function import ModuleFunction
 from .observed_call import ObservedCall
 from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, is_transformed, isa_or_warn, thread, timed
 from .strict import StrictMode
+
+Method: TypeAlias = Callable[..., Any]
+Reason: TypeAlias = Uncapturable | RunInEager
 
 NOT_RUN = object()
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # set while Dynamo watches for frames
@@ -44,17 +48,17 @@ class Attempt(NamedTuple):
     """Of a call on a capture."""
 
     result: Any  # or NOT_RUN
-    reason: Uncapturable | RunInEager | None
+    reason: Reason | None
     compiled: Compiled | None = None
 
 
-def _bare(error: Uncapturable | RunInEager) -> Uncapturable | RunInEager:
+def _bare(error: Reason) -> Reason:
     """Without the frames, which hold the call's tensors."""
     return type(error)(str(error))
 
 
 class Forward(StandsForForward):
-    def __init__(self, module: nn.Module, replaced: Any, settings: Settings) -> None:
+    def __init__(self, module: nn.Module, replaced: Method | None, settings: Settings) -> None:
         self.module, self.replaced, self.settings = module, replaced, settings
         self.strict_mode = StrictMode()
         self.python = PythonRuns(self.strict_mode)
@@ -62,10 +66,10 @@ class Forward(StandsForForward):
         self.captures = CaptureTable(module, replaced)
         self._set_up = ""  # why the last observed call stayed in eager, if it changed Python state
         self._lock = new_lock()
-        self._under_dynamo: Callable[..., Any] | None = None
+        self._under_dynamo: Method | None = None
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def __wrapped__(self) -> Method:
         """The module's own forward. Under this name `inspect.signature` follows it, as `generate` needs."""
         return self.replaced or types.MethodType(type(self.module).forward, self.module)
 
@@ -78,17 +82,17 @@ class Forward(StandsForForward):
         return _on_this_cpu, (self.module, self.replaced, self.settings)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or is_tracing() or thread.all_eager:
+        if torch.compiler.is_dynamo_compiling() or tracing_thread.is_tracing or thread.all_eager:
             if self.replaced is None:
                 return type(self.module).forward(self.module, *args, **kwargs)
             return self.replaced(*args, **kwargs)
         return self._route(args, kwargs) if _frame_callback() is None else self._route_unwatched(args, kwargs)
 
     @torch._disable_dynamo  # unlike torch.compiler.disable, it does not import Dynamo until it is called
-    def _route_unwatched(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _route_unwatched(self, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         return self._route(args, kwargs)
 
-    def _route(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _route(self, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         if self.settings.isa is None or is_transformed():
             return self.python.run(
                 TRANSFORMED if self.settings.isa else NO_ISA, self.__wrapped__, args, kwargs, all_eager=True
@@ -102,131 +106,117 @@ class Forward(StandsForForward):
             return self.python.run(str(reason), self.__wrapped__, args, kwargs)
         return self.python.run(_reason_of(reason), self._dynamo(), args, kwargs)
 
-    def _attempt(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Attempt:
+    def _attempt(self, args: Sequence[object], kwargs: dict[str, object]) -> Attempt:
+        """Runs the call on its capture, which is made first if need be. Or else says why there is none."""
         if transformers.collects_from(self.module):
             return Attempt(NOT_RUN, NeedsPython("a module around it runs in Python, and collects its hidden states"))
-        containers: list[Any] = []
         try:
-            tensors, key = arguments.split_simple(args, kwargs)
-            if key is None:
-                tensors, _, key = arguments.split(args, kwargs, containers)
+            given = Arguments(args, kwargs)
         except (RunInEager, NeedsPython) as error:
-            in_python = self.captures.why_in_python()
-            return Attempt(NOT_RUN, NeedsPython(in_python) if in_python else _bare(error))
-        except Uncapturable as error:
-            tensors, key = [], str(error)
-        entry = self.captures.find(key)
-        if entry and not entry.known_tensors.isdisjoint(map(id, tensors)):  # forward may ask `x is self.default`
-            key = key, *(id(each) in entry.known_tensors and id(each) for each in tensors)
+            return self._in_python() or Attempt(NOT_RUN, _bare(error))
+        key, entry = given.key, self.captures.find(given.key)
+        if entry and not entry.known_tensors.isdisjoint(map(id, given.inputs)):  # forward may ask `x is self.default`
+            key = key, *(id(each) in entry.known_tensors and id(each) for each in given.inputs)
             entry = self.captures.find(key)
-        if entry is None:
-            if in_python := self.captures.why_in_python():
-                return Attempt(NOT_RUN, NeedsPython(in_python))
-            if self.captures.is_full():
-                return Attempt(NOT_RUN, Uncapturable("attributes or arguments keep changing"))
-            attempt = self._first_call(key, self.captures.cause_of_miss(key), args, kwargs, containers)
-        elif not isinstance(compiled := entry.call, Compiled):
-            return Attempt(NOT_RUN, compiled)
-        else:
-            cause = None
-            try:
-                result = timed(compiled, tensors, entry.state)
-                attempt = Attempt(result.apply(containers) if type(result) is Outcome else result, None, compiled)
-            except RunInEager as error:
-                return Attempt(NOT_RUN, _bare(error), compiled)
-            except NeedsEagerRun as need:
-                cause = str(need)
-            if cause is not None:  # outside the handler, so that an error of eager's comes alone
-                attempt = self._first_call(key, cause, args, kwargs, containers)
+        attempt = self._run(key, entry, given) if entry else self._after_a_miss(key, given)
         if self.strict_mode.is_warming_up and attempt.compiled and not attempt.reason:
-            self._capture_edges(key, attempt.compiled, tensors)
+            self._capture_edges(key, attempt.compiled, given.inputs)
         return attempt
 
-    def _first_call(
-        self, key: Hashable, cause: str, args: Sequence[Any], kwargs: dict[str, Any], containers: list[Any]
-    ) -> Attempt:
+    def _in_python(self) -> Attempt | None:
+        reason = self.captures.why_in_python()
+        return Attempt(NOT_RUN, NeedsPython(reason)) if reason else None
+
+    def _run(self, key: Hashable, entry: Capture, given: Arguments) -> Attempt:
+        compiled = entry.call
+        if not isinstance(compiled, Compiled):
+            return Attempt(NOT_RUN, compiled)
+        try:
+            inputs, state = given.inputs, entry.state
+            result = timed(compiled, inputs, state) if thread.in_python_run else compiled(inputs, state)
+            return Attempt(result.apply(given.containers) if type(result) is Outcome else result, None, compiled)
+        except RunInEager as error:
+            return Attempt(NOT_RUN, _bare(error), compiled)
+        except NeedsEagerRun as need:
+            cause = str(need)
+        return self._first_call(key, cause, given)  # outside the handler, so that an error of eager's comes alone
+
+    def _after_a_miss(self, key: Hashable, given: Arguments) -> Attempt:
+        if in_python := self._in_python():
+            return in_python
+        if not self.captures.permits_another():
+            return Attempt(NOT_RUN, Uncapturable("attributes or arguments keep changing"))
+        return self._first_call(key, self.captures.cause_of_miss(key, given.texts()), given)
+
+    def _first_call(self, key: Hashable, cause: str, given: Arguments) -> Attempt:
         """Runs the call in eager, and then captures it if that is safe."""
         if cause:
             self.strict_mode.permit_capture(type(self.module).__name__, cause)
-        call = timed(ObservedCall, self.module, self.__wrapped__, args, kwargs)
-        with self._lock:
+        call = timed(ObservedCall, self.module, self.__wrapped__, given)
+        with self.captures.lock:
             entry = self._entry_for(key, call)
-        reason: Uncapturable | RunInEager
-        compiled = entry.call if entry and isinstance(entry.call, Compiled) else None
-        if entry is None:
-            reason = NeedsPython(str(call.reason))
-        elif compiled is None:
-            reason = entry.call  # type: ignore[assignment]
-        else:
-            try:
-                result = timed(compiled.capture, call.eager, cause)
-                if result is call.eager.result:
-                    return Attempt(call.result, None, compiled)
-                return Attempt(result.apply(containers) if type(result) is Outcome else result, None, compiled)
-            except RunInEager as error:
-                reason = _bare(error)
-            except Uncapturable as error:
-                self.captures.give_up(entry, reason := call.verdict(error))
-        if not isinstance(reason, RunInEager):
+        attempt = self._capture(entry, call, cause) if entry else Attempt(call.result, NeedsPython(str(call.reason)))
+        if attempt.reason is None:
+            return attempt
+        if isinstance(attempt.reason, Uncapturable):
             if call.undo():
-                return Attempt(NOT_RUN, reason)
+                return Attempt(NOT_RUN, attempt.reason)
             self.strict_mode.put_off += 1
-        self.python.add_time(_reason_of(reason), call.eager.seconds)
-        return Attempt(call.result, reason, compiled)
+        self.python.add_time(_reason_of(attempt.reason), call.eager.seconds)
+        return attempt
+
+    def _capture(self, entry: Capture, call: ObservedCall, cause: str) -> Attempt:
+        compiled = entry.call
+        if not isinstance(compiled, Compiled):
+            return Attempt(call.result, compiled)
+        try:
+            result = timed(compiled.capture, call.eager, cause)
+        except RunInEager as error:
+            return Attempt(call.result, _bare(error), compiled)
+        except Uncapturable as error:
+            self.captures.give_up(entry, reason := call.verdict(error))
+            return Attempt(call.result, reason, compiled)
+        if result is call.eager.result:
+            return Attempt(call.result, None, compiled)
+        return Attempt(result.apply(call.given.containers) if type(result) is Outcome else result, None, compiled)
 
     def _entry_for(self, key: Hashable, call: ObservedCall) -> Capture | None:
         """None after one call that changed Python state, which may only have filled a cache."""
         earlier, self._set_up = self._set_up, str(call.reason) if call.changed else ""
-        state = call.tree.tensors
-        if call.changed and not earlier and not call.has_objects:
+        state, has_objects, captures = call.tree.tensors, bool(call.given.reason), self.captures
+        if call.changed and not earlier and not has_objects:
             return None
         if call.reason:
-            guard = structure_of(self.module).finish()[0] if call.changed or call.has_objects else call.guard
-            return self.captures.add(key, Capture(guard, state, call.reason))
+            guard = structure_of(self.module).finish().guard if call.changed or has_objects else call.guard
+            return captures.add(key, Capture(guard, state, call.reason, call.texts))
         self.python.seconds.pop(earlier, None)  # the earlier call was part of this capture, and no fallback
-        entry = self.captures.find(key)
+        entry = captures.find(key)
         if entry is None or not isinstance(entry.call, Compiled) or not are_same(entry.state, state):
-            function = ModuleFunction(call.tree, call.template, call.guard)
-            compiled = Compiled(function, type(self.module).__name__, self.settings, self.strict_mode, self._trains())
-            entry = self.captures.add(key, Capture(call.guard, state, compiled))
-        self._extend(entry, call)
+            function, name = ModuleFunction(call.tree, call.template, call.guard), type(self.module).__name__
+            compiled = Compiled(function, name, self.settings, self.strict_mode, self._trains(), captures.budget)
+            entry = captures.add(key, Capture(call.guard, state, compiled, call.texts))
+        entry.extend(call)
         return entry
 
-    @staticmethod
-    def _extend(entry: Capture, call: ObservedCall) -> None:
-        """Other sizes or modes may take another branch, which reads more."""
-        compiled: Any = entry.call
-        if entry.guard is not call.guard:
-            entry.guard = entry.guard.joined(call.guard)
-            compiled.function.update(call.tree, entry.guard)
-        compiled.function.user_globals |= call.user_globals
-        compiled.reads_strides |= call.reads_strides
-        entry.known_tensors |= call.known_tensors
-        call.eager.checking = functools.partial(call.checking, entry.guard)
-
-    def _capture_edges(self, key: Hashable, compiled: Compiled, inputs: Sequence[Any]) -> None:
+    def _capture_edges(self, key: Hashable, compiled: Compiled, inputs: Sequence[Input]) -> None:
         entry, function = self.captures.find(key), compiled.function
         if entry is None or not isinstance(function, ModuleFunction):
             return
         for edge in compiled.prepare_edges(inputs, entry.state):
             with suppress(Exception):  # the model need not take such sizes
-                call = ObservedCall(self.module, self.__wrapped__, *function.template.fill(edge))
+                call = ObservedCall(self.module, self.__wrapped__, Arguments(*function.template.fill(edge)))
                 if not call.reason and are_same(entry.state, call.tree.tensors):
-                    with self._lock:
-                        self._extend(entry, call)
+                    with self.captures.lock:
+                        entry.extend(call)
                     compiled.capture(call.eager, "a size of one, or of more than one, in warmup")
 
     def _trains(self) -> bool:
         return any(module.training for module in self.module.modules())
 
-    def _dynamo(self) -> Callable[..., Any]:
-        def backend(graph: GraphModule, examples: Sequence[Any]) -> DynamoGraph:
-            self.dynamo_graphs.append(DynamoGraph(graph, examples, self.settings, self.module, self.strict_mode))
-            return self.dynamo_graphs[-1]
-
+    def _dynamo(self) -> Method:
         with self._lock:
             if self._under_dynamo is None:
-                self._under_dynamo = under_dynamo(self.__wrapped__, backend)
+                self._under_dynamo = under_dynamo(self.__wrapped__, _backend_for(self))
             return self._under_dynamo
 
     def compiled(self) -> list[Compiled]:
@@ -255,12 +245,25 @@ class Forward(StandsForForward):
         self.captures = CaptureTable(self.module, self.replaced)
 
 
-def _reason_of(reason: Uncapturable | RunInEager | None) -> str:
+def _backend_for(owner: Forward) -> Callable[[GraphModule, Sequence[object]], Method]:
+    """Dynamo keeps a backend and its graphs as long as the code that they came from, so it gets weak references."""
+    forward = weakref.proxy(owner)
+
+    def backend(graph: GraphModule, examples: Sequence[object]) -> Method:
+        own = DynamoGraph(graph, examples, forward.settings, forward.module, forward.strict_mode)
+        forward.dynamo_graphs.append(own)
+        proxy = weakref.proxy(own)
+        return lambda *values: proxy(*values)
+
+    return backend
+
+
+def _reason_of(reason: Reason | None) -> str:
     is_for_dynamo = not isinstance(reason, (NeedsPython, RunInEager))
     return f"between Dynamo's graphs, since {reason}" if is_for_dynamo else str(reason)
 
 
-def _on_this_cpu(module: nn.Module, replaced: Any, settings: Settings) -> Forward:
+def _on_this_cpu(module: nn.Module, replaced: Method | None, settings: Settings) -> Forward:
     """A pickled model may be opened on another machine."""
     return Forward(module, replaced, replace(settings, isa=isa_or_warn()))
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from .._capture.errors import Uncapturable
 from .._capture.patches import sizes_are_ints
@@ -18,7 +17,7 @@ from .clone import ModuleTree, is_wrapped, with_tensors
 from .guards.state import StateGuard
 from .guards.watches import are_same
 from .io import caches
-from .io.arguments import Template
+from .io.arguments import Flat, Template
 from .torch_layers import keep_eager_behaviour
 
 
@@ -54,7 +53,7 @@ class ModuleFunction:
         """An eager call has changed nothing. It may still have stored a value that was there already."""
         keep_eager_behaviour(module)
         _follow_modules(module, module_path)
-        tree, (given, structure) = ModuleTree(module), pytree.tree_flatten((args, kwargs), caches.is_leaf)
+        tree, given = ModuleTree(module), Flat.of(args, kwargs)
         attributes = list(tree.leaves())
         try:
             with sizes_are_ints(self.user_globals.values()):
@@ -63,8 +62,7 @@ class ModuleFunction:
             left_fakes = self.guard.remove_fakes()
         if left_fakes or not are_same(list(tree.leaves()), attributes):
             raise Uncapturable("forward changes Python state, such as an attribute or a list")
-        left, left_structure = pytree.tree_flatten((args, kwargs), caches.is_leaf)
-        if left_structure != structure or any(now is not before for now, before in zip(left, given)):
+        if not given.matches(Flat.of(args, kwargs)):
             raise Uncapturable("forward changes a list or a dict among its arguments")
         return result
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +17,8 @@ from .first_call import EagerCall
 from .guards.observer import Observer
 from .guards.state import StateGuard
 from .guards.watches import are_same, change_of, is_plain
-from .io import arguments, caches
+from .io import caches
+from .io.arguments import Arguments
 from .python_runs import thread
 
 _READS_VALUES = frozenset({"tolist", "numpy", "asarray", "array"})  # which no operator shows
@@ -28,28 +28,17 @@ _READS_STRIDES = frozenset({"stride", "is_contiguous", "dim_order"})
 class ObservedCall:
     """The call has run once this is made. Eager's error, if there is one, is raised."""
 
-    def __init__(self, module: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> None:
-        self._containers: list[Any] = []
-        given, structure = pytree.tree_flatten((args, kwargs), caches.is_leaf)
-        objects, in_arguments = [], None
-        try:
-            inputs, self.template, _ = arguments.split(args, kwargs, self._containers)
-        except Uncapturable as error:  # it is watched all the same, since Dynamo misses some effects
-            inputs, self.template = [], arguments.Template((), [])
-            objects, in_arguments = given, type(error)(str(error))
-        self.has_objects = bool(objects)
+    def __init__(self, module: nn.Module, forward: Callable[..., object], given: Arguments) -> None:
+        self.given, self.template, self.texts = given, given.template, given.texts()
         self.tree = ModuleTree(module)
-        self.eager = EagerCall(inputs, self.tree.tensors)
+        self.eager = EagerCall(given.inputs, self.tree.tensors)
         self._observer = Observer(module, on_reason=_compile_submodules)
-        self._tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+        self._tensors = [value for value in given.inputs if isinstance(value, torch.Tensor)]
         attributes = [dict(vars(tensor)) for tensor in self._tensors]
-        self._run(forward, args, kwargs, objects)
+        self._run(forward)
         self.result = self.eager.result
-        left, left_structure = pytree.tree_flatten((args, kwargs), caches.is_leaf)
-        self._kept_arguments = left_structure == structure and are_same(left, given)
-        self.reason = (
-            self._observer.reason or in_arguments or self._reason_in_tensors(attributes) or self._other_reason(module)
-        )
+        self._kept_arguments = given.are_unchanged()
+        self.reason = self._observer.reason or self._reason_in_arguments(attributes) or self._other_reason(module)
         self._is_watched_whole = self._observer.reason is None
         self.guard, changes = self._observer.reads.finish()
         self.changed = change_of(changes[0]) if changes else ""
@@ -80,13 +69,16 @@ class ObservedCall:
         return bool(self._observer.user_reads & _READS_STRIDES)
 
     @property
-    def user_globals(self) -> dict[int, dict[str, Any]]:
+    def user_globals(self) -> dict[int, dict[str, object]]:
         return self._observer.user_globals
 
-    def _run(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Any, objects: Sequence[Any]) -> None:
-        def watched() -> Any:
-            with self._observer.watching(objects):
-                return forward(*args, **kwargs)
+    def _run(self, forward: Callable[..., object]) -> None:
+        given = self.given
+
+        def watched() -> object:
+            # Objects that no graph can take are watched all the same, since Dynamo misses some effects.
+            with self._observer.watching(given.flat.leaves if given.reason else ()):
+                return forward(*given.args, **given.kwargs)
 
         thread.all_eager = True
         try:
@@ -94,8 +86,10 @@ class ObservedCall:
         finally:
             thread.all_eager = False
 
-    def _reason_in_tensors(self, attributes: list[dict[str, Any]]) -> Uncapturable | None:
+    def _reason_in_arguments(self, attributes: list[dict[str, object]]) -> Uncapturable | None:
         """A graph's inputs and results are values alone, with no Python attributes."""
+        if self.given.reason:
+            return Uncapturable(self.given.reason)
         reads = self._observer.reads
         for tensor, before in zip(self._tensors, attributes):
             if vars(tensor).keys() != before.keys() or not are_same(vars(tensor).values(), before.values()):
@@ -122,7 +116,7 @@ class ObservedCall:
                 reads.watch_form(tensor)
                 if names & _READS_VALUES:
                     reads.watch_values(tensor)
-            self.eager.result = caches.outcome_of(self.result, self._containers)
+            self.eager.result = caches.outcome_of(self.result, self.given.containers)
         except Uncapturable as reason:
             return type(reason)(str(reason))
         return None
@@ -143,7 +137,7 @@ class ObservedCall:
             return False
         if not self.eager.wrote_nothing(reads.tensors) or not self.eager.rewind_generator():
             return False
-        self.template.fill(self.eager.inputs, dict(enumerate(self._containers)))
+        self.template.fill(self.eager.inputs, dict(enumerate(self.given.containers)))
         return True
 
 

@@ -6,8 +6,8 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch.utils._device import DeviceContext
@@ -15,8 +15,11 @@ from torch.utils._device import DeviceContext
 from .._codegen.isa import Isa, select_isa
 from .strict import StrictMode
 
+_Result = TypeVar("_Result")
+
 
 class _Thread(threading.local):
+    in_python_run = False
     inner_seconds = 0.0  # spent in other timings since the innermost Python run began
     all_eager = False  # submodules must not compile either
 
@@ -37,20 +40,20 @@ class PythonRuns:
     def run(
         self,
         reason: str,
-        function: Callable[..., Any],
-        args: Any,
-        kwargs: Any,
+        function: Callable[..., _Result],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
         all_eager: bool = False,
         may_be_bad: bool = False,
-    ) -> Any:
+    ) -> _Result:
         """Records the call's time under the reason, less what compiled graphs and other runs inside it record.
 
         If the input `may_be_bad`, a strict model runs it too, so that eager's error comes before its own.
         """
         if not may_be_bad:
             self._strict_mode.permit_fallback(reason)
-        outer, was_eager = thread.inner_seconds, thread.all_eager
-        thread.inner_seconds, thread.all_eager = 0.0, all_eager or was_eager
+        outer, was_eager, was_in_run = thread.inner_seconds, thread.all_eager, thread.in_python_run
+        thread.inner_seconds, thread.all_eager, thread.in_python_run = 0.0, all_eager or was_eager, True
         started = time.perf_counter()
         try:
             result = function(*args, **kwargs)
@@ -60,9 +63,10 @@ class PythonRuns:
             return result
         finally:
             thread.inner_seconds, thread.all_eager = outer + time.perf_counter() - started, was_eager
+            thread.in_python_run = was_in_run
 
 
-def timed(function: Callable[..., Any], *args: Any) -> Any:
+def timed(function: Callable[..., _Result], *args: object) -> _Result:
     """Runs a compiled call, whose time its plan records."""
     started = time.perf_counter()
     result = function(*args)

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ..._capture.errors import NeedsPython, Uncapturable
-from ..._capture.patches import ABSENT
+from ..._capture.patches import ABSENT, SIZE_BUILTINS
 from .. import hooks
 from . import known
 from .bytecode import Block, blocks_of
@@ -68,7 +68,7 @@ class Observer:
         # These four are of the user's own code.
         self.path = Path()
         self.user_reads: set[str] = set()  # the names of attributes
-        self.user_globals: dict[int, dict[str, Any]] = {}  # where it calls isinstance
+        self.user_globals: dict[int, dict[str, Any]] = {}  # where it calls isinstance or len
         self.catches_errors = False
         self._on_reason = on_reason
         self._steppers: dict[tuple[int, bool], Callable[..., Any]] = {}
@@ -181,7 +181,7 @@ class Observer:
     def _take_own(self, frame: types.FrameType, block: Block) -> None:
         self.path.add(frame, block)
         self.catches_errors |= blocks_of(frame.f_code).catches_errors
-        if "isinstance" in block.globals:
+        if not SIZE_BUILTINS.keys().isdisjoint(block.globals):
             self.user_globals[id(frame.f_globals)] = frame.f_globals
         for *owner, name in block.reads:
             if name in known.TENSOR_INTERNALS and _may_be_tensor(frame, owner):

@@ -14,7 +14,7 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -48,6 +48,11 @@ def _name_of(value: Any) -> str:
     named = value if isinstance(value, (type, types.BuiltinFunctionType)) else type(value)
     name = ".".join(filter(None, (named.__module__ if named.__module__ != "builtins" else "", named.__name__)))
     return name if named is value else f"an object of type {name}"
+
+
+class Found(NamedTuple):
+    guard: StateGuard  # for the state as it was found
+    changes: list[Watch]  # the parts of it that the code has changed
 
 
 class Reads:
@@ -298,7 +303,6 @@ class Reads:
             items = self._watches.setdefault(id(container), Items(route.label, container, kind)).values()
             self._pending += [(item, route) for item in items if type(item) not in _PLAIN]
 
-    def finish(self) -> tuple[StateGuard, list[Watch]]:
-        """The guard for the state as it was found, and the parts of it that the code has changed."""
+    def finish(self) -> Found:
         watches = self._watches | {(id(watch.versioned), watch.names): watch for watch in self.namespaces.watches()}
-        return StateGuard(watches, self._classes), [watch for watch in watches.values() if not watch.holds()]
+        return Found(StateGuard(watches, self._classes), [watch for watch in watches.values() if not watch.holds()])

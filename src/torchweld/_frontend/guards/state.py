@@ -2,26 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator
+import itertools
+import operator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from ..._capture.symbols import SYMBOLIC, FakeTensor
-from . import tripwires
-from .watches import Watch, change_of
+from . import equal_lists, tripwires
+from .watches import Items, Names, Watch, change_of, describe_change
+
+_FIRST_REST = 32  # checks, after which the restless dicts are tried on the wire again
 
 
 class _QuickCheck:
-    """Dicts that are seldom touched go on a tripwire. The other watches are asked one by one."""
+    """Dicts that are seldom touched go on a tripwire. Lists are compared all at once, and the rest one by one."""
 
     def __init__(self, watches: Collection[Watch], restless: set[int], instances: list[object]) -> None:
-        self.wired = [each for each in watches if each.versioned is not None and id(each.versioned) not in restless]
-        self.asked = [each for each in watches if each.versioned is None or id(each.versioned) in restless]
-        self.dicts = list({id(each.versioned): each.versioned for each in self.wired}.values())
-        self.wire = tripwires.on_objects(self.dicts, instances)  # type: ignore[arg-type]
+        wired = {id(each.versioned): each.versioned for each in watches if each.versioned is not None}
+        self.dicts = [items for key, items in wired.items() if key not in restless]
+        self.has_restless = bool(restless)
+        self.wire = tripwires.on_objects(self.dicts, instances)
+        self.unwired = [each for each in watches if each.versioned is None or id(each.versioned) in restless]
+        self.others = [each for each in self.unwired if not _is_on_list(each)]
+        self.lists = [each.container for each in self.unwired if isinstance(each, Items) and _is_on_list(each)]
+        seen = [each.values() for each in self.unwired if _is_on_list(each)]
+        self._lengths, self._items = list(map(len, seen)), list(itertools.chain(*seen))
+
+    def has_same_lists(self) -> bool:
+        items = itertools.chain.from_iterable(self.lists)
+        return list(map(len, self.lists)) == self._lengths and all(map(operator.is_, items, self._items))
+
+    def touched(self) -> set[int]:
+        return {id(self.dicts[at]) for at in self.wire.changed(len(self.dicts))}
+
+    def suspects(self, watches: Iterable[Watch], touched: set[int]) -> list[Watch]:
+        """The others still hold, if they did when the wire was set."""
+        untouched = set(map(id, self.dicts)) - touched
+        return [each for each in watches if id(each.versioned) not in untouched]
+
+
+def _is_on_list(watch: Watch) -> bool:
+    return type(watch) is Items and type(watch.container) is list
 
 
 class StateGuard:
@@ -31,43 +55,75 @@ class StateGuard:
         self._quick: _QuickCheck | None = None
         self._tripped: set[int] = set()
         self._restless: set[int] = set()
+        self._rest = self._rest_left = _FIRST_REST
         self._failed: Watch | None = None  # at the last check, so it is likely to fail again
+        self._list_holders: list[Hashable] | None = None  # the keys of the watches that saw a list
 
     def holds(self) -> bool:
         if self._failed is not None and not self._failed.holds():
             return False
         self._failed, quick = None, self._quick
-        if quick is None or not quick.wire.is_intact():
+        if quick is None or not quick.wire.is_intact() or (quick.has_restless and self._has_rested()):
             return self._holds_after_a_trip(quick)
-        for watch in quick.asked:
+        for watch in quick.others if not quick.lists or quick.has_same_lists() else quick.unwired:
             if not watch.holds():
                 self._failed = watch
                 return False
         return True
 
+    def _has_rested(self) -> bool:
+        """A few switches between training and evaluation must not keep every module off the wire for good."""
+        self._rest_left -= 1
+        if self._rest_left > 0:
+            return False
+        self._rest = self._rest_left = 2 * self._rest
+        self._tripped, self._restless = set(), set()
+        return True
+
     def _holds_after_a_trip(self, tripped: _QuickCheck | None) -> bool:
         watches: Collection[Watch] = self._watches.values()
         if tripped:
-            touched = {id(tripped.dicts[at]) for at in tripped.wire.changed(len(tripped.dicts))}
-            watches = [each for each in tripped.wired if id(each.versioned) in touched] + tripped.asked
+            touched = tripped.touched()
+            watches = tripped.suspects(watches, touched)
             # Setting the wire costs many checks, so a dict that trips it twice, as a script's globals do, comes off it.
-            self._restless |= self._tripped & touched
-            self._tripped |= touched
+            self._restless = self._restless | (self._tripped & touched)
+            self._tripped = self._tripped | touched
         instances = [instance for instance, _ in self._classes.values()]
         quick = (
             _QuickCheck(self._watches.values(), self._restless, instances) if tripwires.has_dict_versions() else None
         )
-        if tripped and {id(tripped.dicts[at]) for at in tripped.wire.changed(len(tripped.dicts))} != touched:
+        if tripped and tripped.touched() != touched:
             watches = self._watches.values()  # another thread has made a change before the new wire was set
-        self._failed = next((watch for watch in watches if not watch.holds()), None)
-        if self._failed is not None or any(type(instance) is not kind for instance, kind in self._classes.values()):
+        self._failed = failed = next((watch for watch in watches if not watch.holds()), None)
+        if failed is not None or any(type(instance) is not kind for instance, kind in self._classes.values()):
             return False
         self._quick = quick
         return True
 
+    def moved_to_equal_lists(self) -> StateGuard | None:
+        """After `holds` has failed: a guard that does hold, if the only change is that equal lists replaced others."""
+        failed = self._failed
+        if not isinstance(failed, Names) or not failed.has_an_equal_list():
+            return None
+        if self._list_holders is None:
+            self._list_holders = equal_lists.holders_among(self._watches)
+        watches = equal_lists.moved(self._watches, self._list_holders)
+        if watches is None:
+            return None
+        guard = StateGuard(watches, self._classes)
+        guard._list_holders = self._list_holders
+        if guard._holds_after_a_trip(self._quick):
+            return guard
+        if guard._failed in self._watches.values():  # the next miss is found sooner there
+            self._failed = guard._failed
+        return None
+
     def change(self) -> str:
         """What has changed, if the guard does not hold."""
         return change_of(self._failed) if self._failed is not None else "an object's class"
+
+    def describe_change(self) -> str:
+        return describe_change(self._failed) if self._failed is not None else "an object's class has changed"
 
     def joined(self, other: StateGuard) -> StateGuard:
         """Both must hold at present."""
@@ -97,7 +153,7 @@ class StateGuard:
                 watch.restore()
 
 
-def _has_fakes(tree: Any) -> bool:
+def _has_fakes(tree: object) -> bool:
     leaves = pytree.tree_leaves(tree)
     numbers = (part for leaf in leaves for part in (leaf if type(leaf) is torch.Size else (leaf,)))
     return any(isinstance(leaf, (FakeTensor, *SYMBOLIC)) for leaf in numbers)

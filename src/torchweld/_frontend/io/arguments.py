@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +13,12 @@ from ..._backends.constants import RunInEager
 from ..._capture.adapters import is_in_host_memory
 from ..._capture.errors import NeedsPython, Uncapturable
 from ..._capture.trace import PLAIN_TYPES
+from ..changes import text_of
+from ..guards.watches import are_same
 from . import caches
 
-_SIMPLE = frozenset({torch.Tensor, type(None), bool, int, float, str})
+_PLAIN = frozenset({type(None), bool, int, float, str})
+_SIMPLE = _PLAIN | {torch.Tensor}
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -29,8 +33,8 @@ class CacheSlot(NamedTuple):
 
 
 class Template(NamedTuple):
-    structure: Any  # a TreeSpec, or for flat arguments the keywords
-    leaves: list[Any]
+    structure: pytree.TreeSpec | tuple[str, ...]  # for flat arguments, the keywords
+    leaves: list[object]
     cached: frozenset[int] = frozenset()  # the positions of the tensors and ints that caches hold
 
     def fill(
@@ -62,59 +66,108 @@ def check_tensor(tensor: torch.Tensor) -> None:
         raise RunInEager("an argument is not a plain, dense CPU tensor")
 
 
-def split_simple(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], Hashable]:
-    """The tensors and the key that `split` gives, sooner. The key is None unless the arguments are flat and plain."""
-    tensors: list[torch.Tensor] = []
-    key: list[Any] = [tuple(kwargs)]
-    for leaf in (*args, *kwargs.values()):
-        kind = type(leaf)
-        if kind is torch.Tensor:
-            for earlier in tensors:
-                if earlier is leaf:
-                    return [], None
-            check_tensor(leaf)
-            key.append((len(tensors), *leaf.__dict__) if leaf.__dict__ else len(tensors))
-            tensors.append(leaf)
-        elif kind in _SIMPLE:
-            key.append(repr(leaf))
-        else:
-            return [], None
-    return tensors, tuple(key)
+class Flat(NamedTuple):
+    """The leaves of some arguments at one moment."""
+
+    leaves: list[object]
+    structure: pytree.TreeSpec | tuple[str, ...]  # as in a Template
+
+    @staticmethod
+    def of(args: Sequence[object], kwargs: dict[str, object]) -> Flat:
+        leaves = [*args, *kwargs.values()]
+        if all(kind in _SIMPLE or caches.is_cache(kind) for kind in map(type, leaves)):
+            return Flat(leaves, tuple(kwargs))
+        return Flat(*pytree.tree_flatten((args, kwargs), is_leaf=caches.is_leaf))
+
+    def matches(self, other: Flat) -> bool:
+        return self.structure == other.structure and are_same(self.leaves, other.leaves)
 
 
-def split(
-    args: Sequence[Any], kwargs: dict[str, Any], containers: list[Any] | None = None
-) -> tuple[list[Any], Template, Hashable]:
-    """The tensors, each once; how to put the arguments together again; and a key for all but their values.
+class Arguments:
+    """One call's arguments, taken apart. Raises RunInEager or NeedsPython for those that Dynamo cannot take either."""
 
-    Caches are taken apart only if there is a list for their `containers`. Their ints are then among the tensors.
-    """
-    leaves: list[Any] = [*args, *kwargs.values()]
-    structure: Any = tuple(kwargs)
-    if not all(kind in _SIMPLE or caches.is_cache(kind) for kind in map(type, leaves)):
-        leaves, structure = pytree.tree_flatten((args, kwargs), is_leaf=caches.is_leaf)
-    contents, cached = caches.Contents(), set[int]()
-    key: list[Any] = [structure if isinstance(structure, tuple) else _key_of(structure)]
-    for index, leaf in enumerate(leaves):
-        if isinstance(leaf, torch.Tensor):
-            leaves[index] = slot = Slot(contents.describe(leaf))
-            key.append((slot.position, *vars(leaf)) if vars(leaf) else slot.position)
-        elif isinstance(leaf, PLAIN_TYPES):
-            key.append(repr(leaf))  # which tells 1 from 1.0 and True, and makes NaN equal to itself
-        elif containers is not None and caches.is_cache(type(leaf)):  # type: ignore[arg-type]
-            first = len(contents.values)
-            key.append(contents.describe(leaf))
-            leaves[index] = CacheSlot(key[-1])
-            cached.update(range(first, len(contents.values)))
-        else:
-            # A module that takes a tokenizer's output only unpacks it for a submodule, which is compiled whole.
-            reason = NeedsPython if isinstance(leaf, Mapping) else Uncapturable
-            raise reason(f"an argument is an object of type {type(leaf).__name__}")
-    for position in contents.positions.values():
-        check_tensor(contents.values[position])
-    if containers is not None:
-        containers += contents.containers
-    return contents.values, Template(structure, leaves, frozenset(cached)), tuple(key)
+    inputs: list[Any]  # the tensors, each once, and the ints that caches hold
+    key: Hashable  # for all but the inputs' values
+    containers: Sequence[object] = ()  # the parts of the caches
+    reason = ""  # why no graph can take these arguments
+
+    def __init__(self, args: Sequence[object], kwargs: dict[str, object]) -> None:
+        self.args, self.kwargs = args, kwargs
+        # For flat and plain arguments, this gives the same as `_split`, and sooner.
+        inputs: list[Any] = []
+        ids: set[int] = set()
+        key: list[Hashable] = [tuple(kwargs)]
+        for leaf in (*args, *kwargs.values()):
+            if type(leaf) is torch.Tensor and id(leaf) not in ids:
+                check_tensor(leaf)
+                key.append((len(ids), *leaf.__dict__) if leaf.__dict__ else len(ids))
+                ids.add(id(leaf))
+                inputs.append(leaf)
+            elif type(leaf) in _PLAIN:
+                key.append(repr(leaf))
+            else:
+                self.template = self._split()
+                return
+        self.inputs, self.key = inputs, tuple(key)
+
+    @functools.cached_property
+    def flat(self) -> Flat:
+        return Flat.of(self.args, self.kwargs)
+
+    @functools.cached_property
+    def template(self) -> Template:
+        return self._split()
+
+    def _split(self) -> Template:
+        try:
+            return self._split_leaves(list(self.flat.leaves), self.flat.structure)
+        except NeedsPython:
+            raise
+        except Uncapturable as error:
+            self.inputs, self.key, self.reason = [], str(error), str(error)
+            return Template((), [])
+
+    def _split_leaves(self, leaves: list[object], structure: pytree.TreeSpec | tuple[str, ...]) -> Template:
+        contents, cached = caches.Contents(), set[int]()
+        key: list[Hashable] = [structure if isinstance(structure, tuple) else _key_of(structure)]
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, torch.Tensor):
+                leaves[index] = slot = Slot(contents.describe(leaf))
+                key.append((slot.position, *vars(leaf)) if vars(leaf) else slot.position)
+            elif isinstance(leaf, PLAIN_TYPES):
+                key.append(repr(leaf))  # which tells 1 from 1.0 and True, and makes NaN equal to itself
+            elif caches.is_cache(type(leaf)):  # type: ignore[arg-type]
+                first = len(contents.values)
+                key.append(form := contents.describe(leaf))
+                leaves[index] = CacheSlot(form)
+                cached.update(range(first, len(contents.values)))
+            else:
+                # A module that takes a tokenizer's output only unpacks it for a submodule, which is compiled whole.
+                reason = NeedsPython if isinstance(leaf, Mapping) else Uncapturable
+                raise reason(f"an argument is an object of type {type(leaf).__name__}")
+        for position in contents.positions.values():
+            check_tensor(contents.values[position])
+        self.inputs, self.key, self.containers = contents.values, tuple(key), contents.containers
+        return Template(structure, leaves, frozenset(cached))
+
+    def are_unchanged(self) -> bool:
+        """Whether the lists and dicts among them still hold what they held when `flat` was first read."""
+        return self.flat.matches(Flat.of(self.args, self.kwargs))
+
+    def texts(self) -> dict[str, str]:
+        """Each argument's name and value, for the log."""
+        named = (*enumerate(self.args), *self.kwargs.items())
+        return {f"argument {name}": self._text_of(value) for name, value in named}
+
+    def _text_of(self, value: object) -> str:
+        if isinstance(value, torch.Tensor):
+            return "a tensor"
+        if caches.is_cache(type(value)) and not self.reason:  # type: ignore[arg-type]
+            return repr(caches.Contents().describe(value))
+        leaves, structure = pytree.tree_flatten(value, is_leaf=caches.is_leaf)
+        if structure.is_leaf():
+            return text_of(value) or f"an object of type {type(value).__name__}"
+        return text_of(value) or f"{type(value).__name__}({', '.join(map(self._text_of, leaves))})"
 
 
 def _key_of(structure: pytree.TreeSpec) -> Hashable:
