@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._device.accelerated import linear_relu
+from ._device.layers import linear_relu
 from ._device.memory import NAME
 
 

@@ -122,9 +122,8 @@ class Configuration:
         if position == len(self._observed):
             if self.loaded and position >= len(self.loaded):
                 raise self.mismatch(f"it has no entry {position}, for a {name}")
-            entry = (
-                self.loaded[position] if self.loaded else CalibrationEntry(position, name)
-            )  # the user's edits carry over
+            # The user's edits carry over.
+            entry = self.loaded[position] if self.loaded else CalibrationEntry(position, name)
             entry = dataclasses.replace(entry, inputs_uint8_used=[False], outputs_uint8_used=[False])
             self.check_name(entry, name)
             self._observed.append((entry, _OBSERVERS[entry.algorithm](), _OBSERVERS[entry.algorithm]()))

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from .._amp.configure import CalibrationEntry
 from .._amp.switches import mixing_now, switches
-from . import convolution, shortcuts
+from . import layers
+from .deferred import with_joining
 from .inference import infer_output
-from .layers import host_isa, run_layer
 from .memory import (
     InternalBuffer,
     buffer_of,
@@ -24,8 +24,18 @@ from .memory import (
     on_host,
 )
 from .operands import any_internal, are_float32, tensors_in
-from .plain import Kernel, plain_kernel
-from .precision import int8_name, is_observed, is_updating_weights, keeps_float32, narrowed, observe, precision_of
+from .operators import Kernel, Operator
+from .plain import plain_kernel
+from .precision import (
+    Precision,
+    int8_name,
+    is_observed,
+    is_updating_weights,
+    keeps_float32,
+    narrowed,
+    observe,
+    precision_of,
+)
 
 aten = torch.ops.aten
 _F32, _BF16 = torch.float32, torch.bfloat16
@@ -62,7 +72,7 @@ def _contiguous(tensor: Tensor) -> Tensor:
     return in_any_layout(tensor).contiguous()
 
 
-def _operator(op: Any) -> Kernel:
+def _operator(op: Operator) -> Kernel:
     plain, any_layout, optimizers_use = plain_kernel(op), op in _ANY_LAYOUT, op in _OPTIMIZERS_USE
     is_product, is_3d = op in _PRODUCTS, "pool3d" in op.__name__
     is_norm = op in (aten.native_batch_norm.default, aten.native_layer_norm.default)  # whose weights stay in fp32
@@ -117,9 +127,14 @@ def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 
 def _update_buffer(
-    op: Any, target: Tensor, buffer: InternalBuffer, precision: Any, args: Sequence[Any], kwargs: Any
+    op: Operator,
+    target: Tensor,
+    buffer: InternalBuffer,
+    precision: Precision,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
 ) -> None:
-    """`held` is the target's part of what its memory holds."""
+    """`buffer` is the target's part of its memory's."""
     materialize_all()
     memory = memory_of(target)
     whole = memory.buffer
@@ -136,7 +151,7 @@ def _update_buffer(
     memory.store(narrowed(real, precision if stays_narrow else _F32), memory.reported_strides)
 
 
-def _in_place(op: Any) -> Kernel:
+def _in_place(op: Operator) -> Kernel:
     """A plain tensor stays in fp32, so the caller's own are never rounded."""
     plain = plain_kernel(op)
 
@@ -165,33 +180,6 @@ def _in_place(op: Any) -> Kernel:
     return kernel
 
 
-def _linear_or(general: Kernel, op: Any) -> Kernel:
-    """A linear layer arrives as a product with its weight transposed. In fp32 the CPU's own kernel serves."""
-    plain = plain_kernel(op)
-
-    def kernel(*args: Any, **kwargs: Any) -> Tensor:
-        if switches.mixing.dtype is None:
-            return plain(*args, **kwargs)
-        *bias, x, matrix = args
-        is_linear = matrix.dim() == 2 and matrix.stride(0) == 1 and all(b.shape == matrix.shape[1:] for b in bias)
-        usable = is_linear and not kwargs and mixing_now().dtype and host_isa() and are_float32(args)
-        reported = infer_output(op, args, {}) if usable else None
-        if not reported:
-            return general(*args, **kwargs)
-        return run_layer("Linear", x, matrix.t(), bias[0] if bias else None, None, reported[0])
-
-    return kernel
-
-
-def linear_relu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """One kernel for both. It takes no gradient."""
-    usable = switches.auto_dnnl and host_isa() and are_float32(tensors_in([x, weight, bias])) and x.dim() <= 5
-    reported = infer_output(aten.linear.default, (x, weight, bias), {}) if usable else None
-    if not reported:
-        return torch.relu(torch.nn.functional.linear(x, weight, bias))
-    return run_layer("LinearFuseEltwise", x, weight, bias, None, reported[0], relu=True)
-
-
 def _clone(x: Tensor, **kwargs: Any) -> Tensor:
     buffer = buffer_of(x) if switches.auto_dnnl else None
     reported = infer_output(aten.clone.default, (x,), kwargs) if buffer else None
@@ -200,11 +188,10 @@ def _clone(x: Tensor, **kwargs: Any) -> Tensor:
     return from_buffer(buffer._replace(tensor=buffer.tensor.clone()), reported[0].strides)
 
 
-def kernels() -> dict[Any, Kernel]:
+def kernels() -> dict[Operator, Kernel]:
     table = {op: _operator(op) for op in (*_ANY_LAYOUT, *_ROW_MAJOR, *_PRODUCTS)}
-    table |= {op: _linear_or(table[op], op) for op in (aten.mm.default, aten.addmm.default)}
+    table |= {op: layers.linear_or(table[op], op) for op in (aten.mm.default, aten.addmm.default)}
     table[aten.native_batch_norm.default] = _batch_norm(table[aten.native_batch_norm.default])
     table |= {op: _in_place(op) for op in _IN_PLACE}
-    arithmetic = [*(getattr(aten, name).default for name in _ACTIVATIONS.split()), aten.add.Tensor, aten.mul.Tensor]
-    table |= {op: shortcuts.elementwise(op, table[op], plain_kernel(op)) for op in (*arithmetic, *_IN_PLACE)}
-    return table | convolution.kernels() | {aten.clone.default: _clone}
+    table = {op: with_joining(op, kernel) for op, kernel in table.items()}
+    return table | layers.kernels() | {aten.clone.default: _clone}

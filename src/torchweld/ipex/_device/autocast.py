@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from .memory import NAME
-from .operators import BACKEND_KEY, with_kernel_for
-from .plain import Kernel
+from .operators import BACKEND_KEY, Kernel, Operator, with_kernel_for
 
 _KEY = f"Autocast{BACKEND_KEY}"
 _LOWERED = {
@@ -32,7 +31,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     return value.to(dtype) if is_eligible else value
 
 
-def _casting(op: Any, lowers: bool) -> Kernel:
+def _casting(op: Operator, lowers: bool) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         dtype = torch.get_autocast_dtype(NAME) if lowers else torch.float32
         with _without(_KEY):

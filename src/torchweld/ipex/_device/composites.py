@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .autocast import uncast
 from .memory import CPU, device
-from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten
-from .plain import Kernel, plain_kernel
+from .operators import AUTOGRAD_KEY, BACKEND_KEY, Kernel, Operator, aten
+from .plain import plain_kernel
 
 _CHOOSING = (
     *(aten.lstm.input, aten.lstm.data, aten.gru.input, aten.gru.data, aten.lstm_cell.default, aten.gru_cell.default),
@@ -25,7 +25,7 @@ def _moved(value: Any, target: torch.device) -> Any:
     return value.to(target) if isinstance(value, Tensor) else value
 
 
-def _by_way_of_cpu(op: Any) -> Kernel:
+def _by_way_of_cpu(op: Operator) -> Kernel:
     """With copies, which autograd and tracers can follow."""
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -34,12 +34,12 @@ def _by_way_of_cpu(op: Any) -> Kernel:
     return uncast(kernel)
 
 
-def _made_dense(op: Any) -> Kernel:
+def _made_dense(op: Operator) -> Kernel:
     """A gradient must be on its weight's device, which has no sparse tensors."""
     return lambda *args: op(*_moved(args, CPU)).to_dense().to(device())
 
 
-def kernels() -> dict[Any, Kernel]:
+def kernels() -> dict[Operator, Kernel]:
     bag_backward = plain_kernel(aten._embedding_bag_backward.default)
     return {aten._embedding_bag_backward.default: lambda *args: bag_backward(*args).to_dense().to(device())}
 

@@ -1,140 +1,121 @@
-"""Convolution and linear layers on the engines, one at a time. Weights are packed once, until they are written to."""
+"""Convolution and linear layers on generated kernels. A weight is packed once, until it is written to."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Hashable, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._codegen.dots import int8_dot
-from ..._codegen.formula import Formula, apply, operand
-from ..._codegen.isa import Isa
-from ..._frontend.python_runs import isa_or_warn
-from ..._ir import compute
-from ..._ir.compute import SUM, ConvGeometry
-from ..._ir.graph import Spec
-from ..._plan.plan import Plan
-from ..._plan.single import Single
-from ..._quant import scales
-from ..._settings import Settings
 from .._amp.configure import CalibrationEntry
-from .._amp.switches import mixing_now
-from .memory import BYTE_ZERO, CPU, InternalBuffer, Memory, from_buffer, memory_of, on_host, stored
+from .._amp.int8 import input_range
+from .._amp.switches import mixing_now, switches
+from .deferred import can_wait, defer
+from .inference import OperatorCall, infer_call
+from .lowered import WEIGHT_AT, Chain, LayerPrecision, PackedWeight, host_isa, run_lowered
+from .memory import CPU, adopted, from_buffer, in_any_layout, memory_of, on_host
+from .operands import are_float32, tensors_in
+from .operators import Kernel, Operator, aten
+from .plain import plain_kernel
 from .precision import narrowed, observe, precision_of
 
-_F32 = torch.float32
 
-
-@functools.cache
-def host_isa() -> Isa | None:
-    return isa_or_warn()
-
-
-class _Packed:
-    """One weight in one precision, with a plan for each input."""
-
-    def __init__(self, weight: Tensor, dtype: torch.dtype, geometry: ConvGeometry | None, per_tensor: bool) -> None:
-        isa, groups = host_isa(), geometry.groups if geometry else 1
-        assert isa
-        if geometry and geometry.transposed:
-            weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-        if dtype == torch.int8:
-            dot = int8_dot(isa, weight.shape[1])
-            units = scales.filter_steps(weight, None, groups, dot.largest_weight, dot.chain)
-            self.units = units.max().expand_as(units) if per_tensor else units
-            weight = scales.rounded_weight(weight, None, groups, dot.largest_weight, self.units)
-        self.single = Single(compute.conv if geometry else compute.linear, weight.to(dtype), Settings(isa))
-
-
-def packed(
-    weight: Tensor, dtype: torch.dtype, geometry: ConvGeometry | None, per_tensor: bool, zero_point: int = 0
-) -> _Packed:
-    """Each `zero_point` of an int8 input needs its own plans."""
-    derived = {} if weight.is_cpu else _derived_from(memory_of(weight))
-    place = weight.storage_offset(), weight.shape, weight.stride(), weight.is_neg()
-    key = *place, dtype, geometry, per_tensor, zero_point
+def _packed(weight: Tensor) -> PackedWeight:
+    if weight.is_cpu:  # its writes are unseen
+        return PackedWeight(weight)
+    memory = memory_of(weight)
+    if memory.is_exposed:  # a write through its address shows only in its bytes
+        now = torch.empty(0, dtype=torch.uint8, device=CPU).set_(memory.plain())
+        if "bytes" not in memory.derived or not torch.equal(memory.derived["bytes"], now):
+            memory.derived = {"bytes": now.clone()}
+    derived, key = memory.derived, (weight.storage_offset(), weight.shape, weight.stride(), weight.is_neg())
     if key not in derived:
-        derived[key] = _Packed(on_host(weight), dtype, geometry, per_tensor)
-        weight.untyped_storage()._was_packed = True  # type: ignore[attr-defined]
+        derived[key], memory.was_packed = PackedWeight(on_host(weight).resolve_neg()), True
     return derived[key]
 
 
-def _derived_from(memory: Memory) -> dict[Hashable, Any]:
-    """A write through the memory's address shows only in its bytes."""
-    if memory.is_exposed:
-        now = torch.empty(0, dtype=torch.uint8, device=CPU).set_(memory.plain())
-        before = memory.derived.get("bytes")
-        if before is None or not torch.equal(before, now):
-            memory.derived = {"bytes": now.clone()}
-    return memory.derived
-
-
-def serves_one_call(weight: Tensor) -> bool:
+def _serves_one_call(weight: Tensor) -> bool:
     """Whether a packed copy would be outdated before the next call, as in a training loop."""
-    if weight.is_cpu or not weight.is_leaf:
+    if weight.is_cpu or not (weight if weight._base is None else weight._base).is_leaf:
         return True
-    was_written = hasattr(weight.untyped_storage(), "_was_packed") and not memory_of(weight).derived
-    return was_written and weight.requires_grad and torch.is_grad_enabled()
+    memory = memory_of(weight)
+    return memory.was_packed and not memory.derived and weight.requires_grad and torch.is_grad_enabled()
 
 
-def _plan_layer(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    geometry: ConvGeometry | None,
-    shape: Sequence[int],
-    precision: torch.dtype | CalibrationEntry,
-    relu: bool = False,
-) -> tuple[Plan, list[Any]]:
-    """Gives the plan's tensors too. With no geometry the layer is linear. An entry stands for int8."""
-    trailing = [1] * (len(shape) - 2) if geometry else []
-    source, total = stored(x), SUM
-    operands: list[Tensor] = []
-    options: dict[str, Any] = {}
-
-    def term(tensor: Tensor) -> Formula:
-        operands.append(tensor)
-        return operand(len(operands), _F32)
-
-    if isinstance(precision, CalibrationEntry):
-        source = (
-            source
-            if source.scale
-            else InternalBuffer.quantized(source.real(), precision.inputs_scale[0], precision.inputs_uint8_used[0])
-        )
-        weights = packed(weight, torch.int8, geometry, precision.weight_granularity == "per_tensor", source.zero_point)
-        total = total * term((weights.units / cast(float, source.scale)).view(-1, *trailing))
-        options = {"zero_point": source.zero_point}
-    else:
-        weights = packed(weight, precision, geometry, False)
-        source = InternalBuffer(source.real()) if source.scale else source
-    total = total if bias is None else total + term(stored(bias).real().view(-1, *trailing))
-    total = apply("at_least", total, 0) if relu else total
-    if not isinstance(precision, CalibrationEntry):
-        total = total.to(precision)
-    elif not precision.outputs_uint8_used[0]:  # or else the values must first show whether they need a sign
-        scale = term(torch.tensor(precision.outputs_scale[0], dtype=_F32, device="cpu"))
-        total = Formula("byte", torch.uint8, (apply("fma", total, scale, BYTE_ZERO),))
-    rest = (geometry,) if geometry else ()
-    plan = weights.single.plan(source.tensor, total, operands, rest, Spec(tuple(shape), total.dtype), options)
-    return plan, [None, source.tensor, *operands]
+def _lowerable(op: Operator, args: Sequence[Any]) -> OperatorCall | None:
+    """The call, if generated kernels take it."""
+    call = infer_call(op, args) if switches.auto_dnnl and host_isa() and are_float32(tensors_in(args)) else None
+    return call if call and all(0 not in result.shape for result in call.results if result) else None
 
 
-def run_layer(
-    name: str, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Any, reported: Any, relu: bool = False
-) -> Tensor:
-    mixing = mixing_now()
+def _host_tensors(args: Sequence[Any]) -> list[Tensor]:
+    return [in_any_layout(tensor).resolve_neg() for tensor in tensors_in(args)]
+
+
+def _run_layer(name: str, chain: Chain, args: Sequence[Any]) -> Tensor:
+    """In the precision that is in force. `name` is the layer's in a calibration file."""
+    at, mixing, tensors = WEIGHT_AT[chain[0].op], mixing_now(), _host_tensors(args)
+    x, weight = args[at - 1], args[at]
     precision = precision_of(mixing, name, x, weight)
-    plan, tensors = _plan_layer(x, weight, bias, geometry, reported.shape, precision, relu)
-    result = plan.run(tensors)[0]
-    if not isinstance(precision, CalibrationEntry):
-        buffer = InternalBuffer(result)
-    elif precision.outputs_uint8_used[0]:
-        buffer = narrowed(result, precision)
+    inner: LayerPrecision
+    if isinstance(precision, CalibrationEntry):
+        inner = input_range(precision, precision.inputs_uint8_used[0] and bool(tensors[at - 1].min() >= 0))
     else:
-        buffer = InternalBuffer(result, precision.outputs_scale[0])
-    observe(mixing, name, x, buffer.tensor)
-    return from_buffer(buffer, reported.strides)
+        inner = precision
+    packs = isinstance(precision, CalibrationEntry) or not _serves_one_call(weight)
+    (result,) = run_lowered(chain, tensors, _packed(weight) if packs else None, inner)
+    observe(mixing, name, x, result)
+    return from_buffer(narrowed(result, precision), chain[-1].result.strides)
+
+
+def _convolution(*args: Any) -> Tensor:
+    """In fp32 and without gradients it is deferred, so that what follows can join it."""
+    x, weight, _, _, _, _, transposed, *_ = args
+    is_mixed, is_changing = mixing_now().dtype is not None, _serves_one_call(weight)
+    pays = is_mixed or transposed or not is_changing
+    call = _lowerable(aten.convolution.default, args[:9]) if pays and 3 <= x.dim() <= 5 else None
+    if call is None:
+        return plain_kernel(aten._convolution.default)(*args)
+    if is_mixed or is_changing or torch.is_grad_enabled() or not can_wait(tensors_in(args[:3])):
+        return _run_layer("Convolution", (call,), args[:3])
+    return defer(call, _host_tensors(args[:3]), _packed(weight))
+
+
+def _convolution_backward(*args: Any) -> Sequence[Tensor | None]:
+    """A plain convolution in fp32 keeps the CPU's kernel, since IPEX's users assert bit-equal gradients."""
+    op, (*_, transposed, _, _, wanted) = aten.convolution_backward.default, args
+    may_differ = transposed or switches.mixing.dtype == torch.bfloat16
+    call = _lowerable(op, args) if may_differ and any(wanted) else None
+    if call is None:
+        return plain_kernel(op)(*args)
+    results = iter(run_lowered((call,), _host_tensors(args)))
+    return tuple(adopted(next(results), is_dil=True) if is_wanted else None for is_wanted in wanted)
+
+
+def linear_or(general: Kernel, op: Operator) -> Kernel:
+    """A linear layer arrives as a product with its weight transposed. In fp32 the CPU's own kernel serves."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        if mixing_now().dtype is None or kwargs:
+            return general(*args, **kwargs)
+        *bias, _, matrix = args
+        is_linear = matrix.dim() == 2 and matrix.stride(0) == 1 and all(b.shape == matrix.shape[1:] for b in bias)
+        call = _lowerable(op, args) if is_linear else None
+        return _run_layer("Linear", (call,), args) if call else general(*args)
+
+    return kernel
+
+
+def linear_relu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """One kernel for both. It takes no gradient."""
+    if x.dim() and x.numel():
+        args = [*([] if bias is None else [bias]), x.reshape(-1, x.shape[-1]), weight.t()]
+        product = _lowerable(aten.mm.default if bias is None else aten.addmm.default, args)
+        if product and (relu := infer_call(aten.relu.default, [product.result], chained_at=0)):
+            return aten._unsafe_view(_run_layer("LinearFuseEltwise", (product, relu), args), (*x.shape[:-1], -1))
+    return torch.relu(torch.nn.functional.linear(x, weight, bias))
+
+
+def kernels() -> dict[Operator, Kernel]:
+    return {aten._convolution.default: _convolution, aten.convolution_backward.default: _convolution_backward}

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
+from .operators import Kernel, Operator
+
 NAME = "dpcpp"
 CPU = torch.device("cpu")
 BYTE_ZERO = 128
@@ -20,7 +22,7 @@ _new_device_tensor = torch._C._acc.create_empty_tensor  # type: ignore[attr-defi
 _on_cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
-def with_cpu_kernel(op: Any) -> Any:
+def with_cpu_kernel(op: Operator) -> Kernel:
     """The CPU's kernel, to run on device tensors as they are. That suits operators that touch no values."""
     return functools.partial(op._handle.redispatch_boxed, _on_cpu)
 
@@ -53,9 +55,8 @@ class InternalBuffer(NamedTuple):
         if unsigned and real.min() < 0:
             scale, unsigned = scale / 2, False
         zero_point = 0 if unsigned else BYTE_ZERO
-        return InternalBuffer(
-            (real * scale).add_(zero_point).round_().clamp_(0, 255).to(torch.uint8), scale, zero_point
-        )
+        levels = (real * scale).add_(zero_point).round_().clamp_(0, 255)
+        return InternalBuffer(levels.to(torch.uint8), scale, zero_point)
 
     def real(self) -> Tensor:
         values = self.tensor.float()
@@ -81,16 +82,16 @@ def materialize_all() -> None:
 
 
 class Memory:
-    """All aliases of a device tensor have one Memory. A held tensor always reports float32."""
+    """All aliases of a device tensor have one Memory. A tensor with an internal buffer always reports float32."""
 
-    reorders = 0  # how often any held tensor has been turned plain
+    reorders = 0  # how often any internal buffer has been turned plain
     # Most memories keep most of these defaults, and every operator makes one.
     is_plain = True  # the host memory is up to date
-    is_internal = False  # there are held values, or a promise of them
+    is_internal = False  # there is an internal buffer, or a promise of one
     is_exposed = False  # the user has its address, and may write there unseen
+    was_packed = False  # as a weight, at any time
     deferred: Promise | None = None
-    float32_shape: torch.Size | None = None  # of those values, if they are in fp32
-    reported_strides: tuple[int, ...] = ()  # with which they belong in the host memory
+    reported_strides: tuple[int, ...] = ()  # with which its values belong in the host memory
     described: tuple[Sequence[int], Sequence[int]] | None = None  # the result that made it, under auto-dnnl
     alias: tuple[Any, Tensor] | None = None  # a geometry, and a CPU tensor with it that only kernels see
     _buffer: InternalBuffer | None = None
@@ -124,7 +125,7 @@ class Memory:
         if buffer := self._buffer:
             self.plain()
             self.described = buffer.tensor.shape, self.reported_strides
-            self._buffer, self.is_internal, self.float32_shape = None, False, None
+            self._buffer, self.is_internal = None, False
         self.derived = {}
         return self.host
 
@@ -133,11 +134,10 @@ class Memory:
         values = buffer.tensor
         self._buffer, self.reported_strides, self.derived = buffer, reported_strides, {}
         self.is_internal, self.is_plain, self.described = True, False, (values.shape, values.stride())
-        self.float32_shape = values.shape if values.dtype == torch.float32 else None
 
-    def defer(self, promise: Promise, shape: torch.Size, reported_strides: tuple[int, ...]) -> None:
+    def defer(self, promise: Promise, reported_strides: tuple[int, ...]) -> None:
         """For a new memory, or under the lock of the promise that this one replaces."""
-        self.deferred, self.float32_shape, self.reported_strides = promise, shape, reported_strides
+        self.deferred, self.reported_strides = promise, reported_strides
         self.is_internal, self.is_plain, self.derived = True, False, {}
         waiting.add(weakref.ref(self, waiting.discard))
 
@@ -166,14 +166,6 @@ def owned_memory(value: Any) -> Memory | None:
     is_dense = isinstance(value, Tensor) and not value.is_cpu and value.layout is torch.strided
     memory = getattr(value.untyped_storage(), "_memory", None) if is_dense else None
     return None if memory is None or memory.is_exposed else memory
-
-
-def whole_float32(value: Any) -> Memory | None:
-    """The memory of a tensor that is all of it, if that holds fp32 values or will."""
-    memory = owned_memory(value)
-    if memory is None or memory.float32_shape != value.shape or value.stride() != memory.reported_strides:
-        return None
-    return memory if value.dtype == torch.float32 and not (value.is_neg() or value.storage_offset()) else None
 
 
 def device_storage(host: UntypedStorage) -> UntypedStorage:
@@ -276,7 +268,7 @@ def from_buffer(buffer: InternalBuffer, strides: tuple[int, ...]) -> Tensor:
 
 
 def buffer_of(tensor: Tensor) -> InternalBuffer | None:
-    """The tensor's own values in what its memory holds, if they can be had from there without a reorder."""
+    """The tensor's own values in its memory's internal buffer, if they can be had from there without a reorder."""
     memory = None if tensor.is_cpu else memory_of(tensor)
     if memory is None or memory.buffer is None or tensor.dtype != torch.float32 or tensor.is_neg():
         return None

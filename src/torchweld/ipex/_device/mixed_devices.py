@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .memory import CPU, device
-from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten, parameters, takes_two_tensors, with_kernel_for
-from .plain import Kernel, as_tensor, rewrapping
+from .operators import AUTOGRAD_KEY, BACKEND_KEY, Kernel, Operator, aten, parameters, takes_two_tensors, with_kernel_for
+from .plain import as_tensor, rewrapping
 from .tiny import ready_number
 
 # These cross devices by design, or take a tensor that must stay on the CPU.
@@ -37,7 +37,7 @@ def _needs_gradient(args: Any) -> bool:
     return False
 
 
-def _takes_several_tensors(op: Any) -> bool:
+def _takes_several_tensors(op: Operator) -> bool:
     kinds = [str(parameter.type) for parameter in parameters(op)]
     return sum(2 if kind.startswith("List[") else 1 for kind in kinds if "Tensor" in kind) > 1
 
@@ -49,7 +49,7 @@ def _keys_of_ordinary_calls() -> set[int]:
     return {(autograd | backend).raw_repr(), (autograd | backend | cpu_autograd | cpu).raw_repr()}
 
 
-def _with_moves(op: Any, backend: Kernel | None, ordinary: set[int]) -> Kernel:
+def _with_moves(op: Operator, backend: Kernel | None, ordinary: set[int]) -> Kernel:
     boxed = torch.library.get_kernel(op, AUTOGRAD_KEY).call_boxed
     original, in_place = rewrapping(op, boxed, skipped=1), parameters(op)[0].is_write
     shortcut = None if any(parameter.alias_info for parameter in parameters(op)) else backend
@@ -99,7 +99,7 @@ def _convolution_by(inner: Kernel) -> Kernel:
     return lambda *args: (op if torch._C._is_tracing() else inner)(*args, False, False, False, False)
 
 
-def register(library: torch.library.Library, kernels: Mapping[Any, Kernel]) -> None:
+def register(library: torch.library.Library, kernels: Mapping[Operator, Kernel]) -> None:
     ordinary = _keys_of_ordinary_calls()
     kernels = {**kernels, aten.convolution.default: _convolution_by(kernels[aten._convolution.default])}
     for op in with_kernel_for("Autograd"):

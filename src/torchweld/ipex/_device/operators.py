@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import torch
+
+Operator: TypeAlias = torch._ops.OpOverload
+Kernel: TypeAlias = Callable[..., Any]
 
 aten = torch.ops.aten
 BACKEND_KEY = "PrivateUse1"
@@ -19,21 +22,21 @@ def _names() -> list[str]:
     return [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
 
 
-def with_kernel_for(key: str) -> Iterator[Any]:
+def with_kernel_for(key: str) -> Iterator[Operator]:
     for name in _names():
         if has_kernel(name, key):
             packet, _, overload = name.removeprefix("aten::").partition(".")
             yield getattr(getattr(aten, packet), overload or "default")
 
 
-def parameters(op: Any) -> list[Any]:
+def parameters(op: Operator) -> list[torch.Argument]:
     return op._schema.arguments
 
 
-def takes_numbers_as_tensors(op: Any) -> bool:
+def takes_numbers_as_tensors(op: Operator) -> bool:
     return op.namespace == "aten" and torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
 
 
-def takes_two_tensors(op: Any) -> bool:
+def takes_two_tensors(op: Operator) -> bool:
     """And nothing else by position."""
     return [str(each.type) for each in parameters(op) if not each.kwarg_only] == ["Tensor", "Tensor"]

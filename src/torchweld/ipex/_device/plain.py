@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +10,8 @@ from torch import Tensor
 
 from .._amp.switches import switches
 from .memory import CPU, borrowed, follow_host, is_ours, memory_of, on_device, on_host, set_geometry
-from .operators import parameters, takes_numbers_as_tensors
+from .operators import Kernel, Operator, parameters, takes_numbers_as_tensors
 
-Kernel = Callable[..., Any]
 # Each kind of number: one of that kind, and the dtype that holds it exactly.
 _NUMBERS: dict[type, tuple[Any, torch.dtype]] = {
     **dict.fromkeys((bool, torch.SymBool), (True, torch.bool)),
@@ -63,7 +61,7 @@ def as_tensor(number: complex, partner: Tensor) -> Tensor:
     return exact if torch.result_type(partner, exact) == promoted else exact.to(promoted)
 
 
-def rewrapping(op: Any, function: Kernel, skipped: int = 0) -> Kernel:
+def rewrapping(op: Operator, function: Kernel, skipped: int = 0) -> Kernel:
     """`function` takes `skipped` arguments, and then the operator's."""
     places = [at for at, p in enumerate(parameters(op), skipped) if str(p.type) in ("Tensor", "Optional[Tensor]")]
     if len(places) < 2:
@@ -130,7 +128,7 @@ def _writing(call: Kernel, written: list[tuple[int, str]]) -> Kernel:
 
 
 @functools.cache
-def plain_kernel(op: Any) -> Kernel:
+def plain_kernel(op: Operator) -> Kernel:
     call, names = op._op if takes_numbers_as_tensors(op) else rewrapping(op, op._op), [p.name for p in parameters(op)]
     hidden = _STATISTICS if op.overloadpacket.__name__ in _WRITE_STATISTICS else ()
     written = [(at, p.name) for at, p in enumerate(parameters(op)) if p.is_write or p.name in hidden]

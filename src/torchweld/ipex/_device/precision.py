@@ -11,6 +11,7 @@ from torch import Tensor
 from .._amp.configure import CalibrationEntry
 from .._amp.switches import Mixing
 from .memory import InternalBuffer, memory_of, stored
+from .operators import Operator
 
 aten = torch.ops.aten
 Precision = torch.dtype | CalibrationEntry  # an entry stands for int8, with its scales
@@ -26,7 +27,7 @@ _INT8_NAMES = {
 }
 
 
-def int8_name(op: Any, args: Sequence[Any]) -> str | None:
+def int8_name(op: Operator, args: Sequence[Any]) -> str | None:
     if op is aten.mean.dim:  # torch's adaptive pooling to one pixel
         return "AdaptiveAvgPool2d" if args[0].dim() in (3, 4) and args[1:] == ([-1, -2], True) else None
     return _INT8_NAMES.get(op)

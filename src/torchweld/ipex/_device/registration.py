@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ..._capture import adapters
 from .._amp.switches import switches
-from . import accelerated, autocast, backend, composites, inductor, mixed_devices, shortcuts, storages, tiny, transforms
+from . import accelerated, autocast, backend, composites, deferred, inductor, mixed_devices, storages, tiny, transforms
 from .memory import CPU, NAME, borrowed, is_ours, memory_of, on_device, on_host, with_cpu_kernel
-from .operators import AUTOGRAD_KEY, BACKEND_KEY, aten, has_kernel, with_kernel_for
-from .plain import Kernel, as_tensor, plain_kernel, up
+from .operators import AUTOGRAD_KEY, BACKEND_KEY, Kernel, Operator, aten, has_kernel, with_kernel_for
+from .plain import as_tensor, plain_kernel, up
 
-# These touch no values, so held data stays held.
+# These touch no values, so an internal buffer stays as it is.
 _GEOMETRY_ONLY = (
     *(aten.view.default, aten.as_strided.default, aten._reshape_alias.default, aten.unfold.default),
     *(aten.view_as_real.default, aten.view_as_complex.default, aten.set_.source_Tensor, aten.is_set_to.default),
@@ -46,11 +46,11 @@ def _can_share_data(a: Tensor, b: Tensor) -> bool:
     return a.layout == b.layout == torch.strided and {a.device.type, b.device.type} <= {"cpu", NAME}
 
 
-def _any_operator(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _any_operator(op: Operator, *args: Any, **kwargs: Any) -> Any:
     return plain_kernel(op)(*args, **kwargs)
 
 
-def _kernels() -> dict[Any, Kernel]:
+def _kernels() -> dict[Operator, Kernel]:
     # By name, since composite kernels outrank a fallback, and a Python fallback fails under a dispatch mode.
     own = [
         op for op in with_kernel_for("CPU") if not (op.is_view or has_kernel(op.name(), "CompositeImplicitAutograd"))
@@ -83,7 +83,7 @@ def register() -> list[torch.library.Library]:
         operators.impl("_has_compatible_shallow_copy_type", _can_share_data, key)
     mixed_devices.register(operators, kernels)
     composites.register(operators)
-    shortcuts.register(operators)
+    deferred.register(operators)
     autocast.register(operators, fallbacks)
     storages.register()
     inductor.register()

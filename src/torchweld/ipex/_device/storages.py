@@ -9,8 +9,7 @@ from torch import Tensor, UntypedStorage
 
 from . import addresses
 from .memory import CPU, NAME, device_storage, follow_host, is_ours, memory_of_storage, set_geometry
-from .operators import aten
-from .plain import Kernel
+from .operators import Kernel, Operator, aten
 
 _READS = "__getitem__", "clone", "new", "tolist", "_write_file"
 _WRITES = "__setitem__", "fill_", "copy_", "resize_", "_byteswap", "_set_from_file"
@@ -63,7 +62,7 @@ def _set_storage(x: Tensor, storage: UntypedStorage, offset: int = 0, size: Any 
     return set_geometry(x, storage, offset, size, stride)
 
 
-def kernels() -> dict[Any, Kernel]:
+def kernels() -> dict[Operator, Kernel]:
     return {
         aten.set_.default: lambda x: _set_storage(x, device_storage(UntypedStorage())),
         aten.set_.source_Storage: _set_storage,

@@ -10,15 +10,14 @@ from torch import Tensor
 
 from .._amp.switches import switches
 from .memory import CPU, adopted
-from .operators import aten, parameters, takes_numbers_as_tensors, takes_two_tensors
-from .plain import Kernel
+from .operators import Kernel, Operator, aten, parameters, takes_numbers_as_tensors, takes_two_tensors
 
 _PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.mv.default, aten.dot.default
 _REDUCTIONS = aten.sum.dim_IntList, aten.mean.dim
 _is_autocasting, _in_inference_mode = torch._C._is_any_autocast_enabled, torch.is_inference_mode_enabled
 
 
-def _method_of(op: Any) -> Any:
+def _method_of(op: Operator) -> Any:
     """The tensor's method for the operator, which is quicker to call. None if it may choose another overload."""
     given = [each for each in parameters(op) if not each.kwarg_only]
     gives_tensor = [str(result.type) for result in op._schema.returns] == ["Tensor"]
@@ -102,7 +101,7 @@ def _of_any(method: Any, general: Kernel, settings: tuple[type, ...], in_place: 
     return kernel
 
 
-def with_shortcut(op: Any, general: Kernel) -> Kernel:
+def with_shortcut(op: Operator, general: Kernel) -> Kernel:
     method, in_place = _method_of(op), op._schema.is_mutable
     if method is None:
         return general

@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch.fx import Node
 
 from ..._ir import compute, movement
-from ..._ir.graph import Level, arguments, level_of, shape_of
+from ..._ir.arguments import ContractionArgs, ConvArgs, MapReduceArgs, PermuteArgs, PoolArgs, ViewArgs
+from ..._ir.graph import Level, level_of, shape_of
 from ..._plan.plan import Placement
 
 _PART_OF_A_LAYER = ("convolution", "addmm", "mm", "bmm", "batch_norm", "constant_pad_nd", "to int8", "to bf16")
@@ -26,7 +27,7 @@ def fused_onto(layer: Node) -> list[str]:
     fused = "_".join(
         _SPELLINGS.get(name, name) for name in names if name not in _PART_OF_A_LAYER and " merged" not in name
     )
-    if not any(level_of(operand) is Level.RUNTIME for operand in arguments(layer)[4]):
+    if not any(level_of(operand) is Level.RUNTIME for operand in ContractionArgs(layer).operands):
         fused = fused.replace("sum", "add")  # a sum is with another tensor
     parts = fused.replace("sigmoid_mul", "swish").split("_") if fused else []
     # A step that begins as one of IPEX's fusions has its name, whatever arithmetic rides along.
@@ -34,11 +35,11 @@ def fused_onto(layer: Node) -> list[str]:
 
 
 def _is_channel_shuffle(node: Node) -> bool:
-    node = arguments(node)[0] if node.target is movement.reshape else node
-    if node.target is not movement.permute or node.args[1] != (0, 2, 1, 3, 4):
+    node = ViewArgs(node).x if node.target is movement.reshape else node
+    if node.target is not movement.permute or PermuteArgs(node).order != (0, 2, 1, 3, 4):
         return False
-    split = arguments(node)[0]
-    return split.target is movement.reshape and shape_of(arguments(split)[0])[2:] == shape_of(split)[3:]
+    split = ViewArgs(node).x
+    return split.target is movement.reshape and shape_of(ViewArgs(split).x)[2:] == shape_of(split)[3:]
 
 
 def kind_of(step: Placement, fuses: bool) -> str:
@@ -46,7 +47,8 @@ def kind_of(step: Placement, fuses: bool) -> str:
     if step.operators == ("copy",):
         return "ipex::shuffle_2d" if fuses and _is_channel_shuffle(node) else "aten::contiguous"
     if node.target is compute.conv:
-        names = [f"conv{'_transpose' * arguments(node)[5].transposed}{len(shape_of(node)) - 2}d", *fused_onto(node)]
+        family = "conv_transpose" if ConvArgs(node).geometry.transposed else "conv"
+        names = [f"{family}{len(shape_of(node)) - 2}d", *fused_onto(node)]
     elif node.target in compute.CONTRACTIONS:
         names = [node.target.__name__, *fused_onto(node)]  # type: ignore[union-attr]
     else:
@@ -61,11 +63,11 @@ def entry_name(node: Node) -> str | None:
     if node.target is compute.linear:
         return "LinearFuseEltwise" if fused_onto(node) else "Linear"
     if node.target is compute.pool:
-        _, kind, _, geometry = arguments(node)
-        return {"max": "MaxPooling", "mean": "AvgPool2d" if geometry else "AdaptiveAvgPool2d"}.get(kind)
+        pool = PoolArgs(node)
+        return {"max": "MaxPooling", "mean": "AvgPool2d" if pool.geometry else "AdaptiveAvgPool2d"}.get(pool.kind)
     if node.target is not compute.map_reduce:
         return None
-    last, (_, _, shape, axes, _) = _short(node.meta["operators"][-1]), arguments(node)
-    if last == "mean" and len(shape) == 4 and tuple(axes) == (2, 3):
+    last, args = _short(node.meta["operators"][-1]), MapReduceArgs(node)
+    if last == "mean" and len(args.shape) == 4 and tuple(args.axes) == (2, 3):
         return "AdaptiveAvgPool2d"
     return {"relu": "Relu", "batch_norm": "BatchNorm"}.get(last)

@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..._ir import compute, movement
-from ..._ir.graph import Level, add_node, arguments, level_of, shape_of
-from ..._passes.choices import Choice, groups_of, has_constant_weights
-from ..._quant.recipe import Layer
+from ..._ir.arguments import ContractionArgs, PoolArgs, ViewArgs
+from ..._ir.graph import Level, add_node, level_of, results_of
+from ..._passes.choices import has_constant_weights
 from ..._settings import Settings
-from .._amp.configure import FULL_SCALE, CalibrationEntry, Cursor
+from .._amp.configure import CalibrationEntry, Cursor
+from .._amp.int8 import choose_int8, input_range
 from .kinds import entry_name
 
 
@@ -31,7 +32,7 @@ class EntryChooser:
         self._operators: WeakKeyDictionary[Graph, _Operators] = WeakKeyDictionary()
 
     def __call__(self, graph: Graph, settings: Settings) -> None:
-        results = [_before_views(node) for node, _ in arguments(graph.output_node())[0]]
+        results = [_before_views(node) for node, _ in results_of(graph)]
         steps = [node for node in graph.nodes if node.op == "call_function" and level_of(node) is Level.RUNTIME]
         named = {node: name for node in steps if (name := entry_name(node))}
         last = next((at for at, node in enumerate(named) if results == [node]), None)
@@ -66,28 +67,17 @@ class EntryChooser:
 
 def _before_views(node: Node) -> Node:
     while node.target in (movement.reshape, movement.permute):
-        node = arguments(node)[0]
+        node = ViewArgs(node).x
     return node
 
 
 def _is_never_negative(node: Node) -> bool:
     node = _before_views(node)
     if node.target is compute.pool:
-        return _is_never_negative(arguments(node)[0])
+        return _is_never_negative(PoolArgs(node).x)
     return node.op == "call_function" and tuple(node.meta["operators"][-1:]) == ("relu",)
-
-
-def _input_range(node: Node, entry: CalibrationEntry) -> tuple[float, float]:
-    """A scale marked uint8 reaches twice as far, and needs no sign after a ReLU."""
-    if not entry.inputs_uint8_used[0]:
-        reach = FULL_SCALE / entry.inputs_scale[0]
-        return -reach, reach
-    reach = 2 * FULL_SCALE / entry.inputs_scale[0]
-    return 0.0 if _is_never_negative(arguments(node)[0]) else -reach, reach
 
 
 def _choose(node: Node, entry: CalibrationEntry) -> None:
     if node.target in (compute.conv, compute.linear) and has_constant_weights(node):
-        shape = shape_of(arguments(node)[1])
-        low, high, mean = ((value,) * (shape[1] * groups_of(node)) for value in (*_input_range(node, entry), 0.0))
-        node.meta["choice"] = Choice("int8", "static", Layer("int8", "static", shape, low, high, mean))
+        choose_int8(node, input_range(entry, _is_never_negative(ContractionArgs(node).x)))
