@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from . import _torch
 from ._frontend import backend, figures, timings
 from ._frontend.clone import independent_copy
 from ._frontend.drivers import drivers_of, install_drivers
@@ -62,7 +63,7 @@ def optimize(
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("optimize cannot read TorchScript: pass the module that it was scripted or traced from")
     _check_options(dtype, calibration is not None, recipe is not None, max_error, metric, observer, engine)
-    fast = independent_copy(getattr(model, "_orig_mod", model))
+    fast = independent_copy(getattr(model, _torch.COMPILED_ORIGINAL, model))
     if recipe is not None:
         recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
         check_recipe(recipe, fast)

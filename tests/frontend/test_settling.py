@@ -256,7 +256,8 @@ def test_an_equal_list_is_watched_in_place_of_the_old():
     fast = torchweld.optimize(net(lambda m, x: x * m.a[0] + m.b[0], a=[2], b=[2]))
     fast(X)
     first = fast.a
-    for fast.a, fast.b in (([2], fast.b), (fast.a, first), (fast.a, [2]), ([2], [2])):
+    for lists in (([2], fast.b), (fast.a, first), (fast.a, [2]), ([2], [2])):
+        fast.a, fast.b = lists
         assert_same(fast(X), X * 2 + 2)
     fast.b = first
     fast(X)
@@ -275,7 +276,8 @@ def test_an_equal_list_is_watched_in_place_of_the_old():
 @torch.no_grad()
 def test_equal_lists_must_be_shared_as_before():
     fast = torchweld.optimize(net(lambda m, x: x + (m.a is m.b[0]), a=[1], b=([1],)))
-    for fast.a, is_shared in (([1], False), (fast.b[0], True), ([1], False), (fast.b[0], True)):
+    for a, is_shared in (([1], False), (fast.b[0], True), ([1], False), (fast.b[0], True)):
+        fast.a = a
         assert_same(fast(X), X + is_shared)
     assert captures(fast) == 2
 

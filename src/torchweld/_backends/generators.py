@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from .. import _torch
 from .._capture import operators
 from .._runtime.forks import new_lock
+from .._torch import OpOverload, TorchDispatchMode
 
 T = TypeVar("T")
 
@@ -74,15 +74,17 @@ def drawing_again(state: torch.Tensor) -> Iterator[None]:
 
 
 def _names(op: OpOverload) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
+    return [argument.name for argument in _torch.schema_of(op).arguments]
 
 
 @functools.cache
 def _taking_generator(op: OpOverload) -> OpOverload | None:
     overloads = [op, *(getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())]
-    wanted = {(each.name, str(each.type)) for each in op._schema.arguments if each.name != "generator"}
+    wanted = {(each.name, str(each.type)) for each in _torch.schema_of(op).arguments if each.name != "generator"}
     for overload in overloads:
-        others = {(each.name, str(each.type)) for each in overload._schema.arguments if each.name != "generator"}
+        others = {
+            (each.name, str(each.type)) for each in _torch.schema_of(overload).arguments if each.name != "generator"
+        }
         if others == wanted and "generator" in _names(overload):
             return overload
     return None

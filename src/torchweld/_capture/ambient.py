@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch
 from .errors import NeedsPython
 from .patches import is_tracing, patched_torch
 from .symbols import FakeTensor
@@ -64,9 +65,7 @@ def _from_other_threads(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def tracing() -> Iterator[None]:
-    # Dynamo must not read the patches. Importing it is slow and patches torch, so that waits.
-    from torch._dynamo.convert_frame import compile_lock
-
+    compile_lock = _torch.dynamo().convert_frame.compile_lock  # Dynamo must not read the patches
     grad = torch.is_grad_enabled()
     with compile_lock, _interrupt_deferred(), patched_torch(), ExitStack() as stack:
         # Fake tensors log an error before they raise it.

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch._decomp import get_decompositions
-from torch._prims_common import suggest_memory_format
+
+from .._torch import get_decompositions, suggest_memory_format
 
 aten = torch.ops.aten
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import _torch
+
 # Autograd's nodes for views that keep the dtype, and that may be changed in place.
 _VIEW_NODES = {
     *("Alias", "AsStrided", "Diagonal", "Expand", "Permute", "ReshapeAlias", "Select", "Slice", "Squeeze"),
@@ -23,11 +25,6 @@ class OutputDependencies(NamedTuple):
     is_view: bool  # of its one parent
 
 
-def saved_tensors_have_hooks() -> bool:
-    """As under checkpointing, which counts and recomputes what eager saves for backward."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-
-
 def autograd_nodes(roots: Iterable[Any]) -> Iterator[Any]:
     seen, waiting = {None}, list(roots)
     while waiting:
@@ -41,7 +38,7 @@ def autograd_nodes(roots: Iterable[Any]) -> Iterator[Any]:
 def _is_view_of(tensor: Any, parent: Any) -> bool:
     edge = tensor.grad_fn, tensor.output_nr
     while edge != (parent.grad_fn, parent.output_nr):
-        if type(edge[0]).__name__.partition("Backward")[0] not in _VIEW_NODES or hasattr(edge[0], "_forward_cls"):
+        if type(edge[0]).__name__.partition("Backward")[0] not in _VIEW_NODES or _torch.function_behind(edge[0]):
             return False
         edge = edge[0].next_functions[0]
     return tensor.untyped_storage() is parent.untyped_storage()

@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import no_python_dispatcher
 from torch.fx.node import map_aggregate
-from torch.utils._python_dispatch import _disable_current_modes
 
 from .._ir.graph import leaves
 from .._ir.sizes import SizeValues
 from .._runtime.views import extent
+from .._torch import disable_current_modes, no_python_dispatcher
 from .symbols import SYMBOLIC, empty_in_order, memory_order
 
 aten = torch.ops.aten
@@ -61,7 +60,7 @@ def _has_plain_layout(tensor: torch.Tensor) -> bool:
 
 def _real_results(op: Any, args: Sequence[Any], kwargs: dict[str, Any], example: Example) -> list[Any]:
     """Empty if the operator takes neither zeros, as an index would, nor ones, as a divisor would."""
-    with _disable_current_modes(), no_python_dispatcher(), torch.no_grad():
+    with disable_current_modes(), no_python_dispatcher(), torch.no_grad():
         for filling in (0, 1):
             try:
                 real_args, real_kwargs = map_aggregate((args, kwargs), lambda value: _real(value, example, filling))  # type: ignore[misc]  # noqa: B023
@@ -101,7 +100,7 @@ def as_on_cpu(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any)
             bool(size == 1)  # a guard, since the kernel's choice may turn on it
     elif has_ones or not reals:
         return result
-    with _disable_current_modes(), no_python_dispatcher():
+    with disable_current_modes(), no_python_dispatcher():
         orders = iter(
             [memory_order(real) if _wrong_axes(real, fake, _at_hand) else None for real, fake in zip(reals, fakes)]
         )

@@ -6,7 +6,9 @@ import functools
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+
+from .. import _torch
+from .._torch import OpOverload
 
 aten = torch.ops.aten
 
@@ -23,17 +25,17 @@ def name_of(op: OpOverload) -> str:
 
 
 def is_mutable(op: OpOverload) -> bool:
-    return op._schema.is_mutable
+    return _torch.schema_of(op).is_mutable
 
 
 def bound_arguments(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
-    return {parameter.name: value for parameter, value in zip(op._schema.arguments, args)} | kwargs
+    return {parameter.name: value for parameter, value in zip(_torch.schema_of(op).arguments, args)} | kwargs
 
 
 @functools.cache
 def functional_twin(op: OpOverload) -> OpOverload | None:
     """The operator that returns what this one writes to its first argument, or to `out`."""
-    parameters = op._schema.arguments
+    parameters = _torch.schema_of(op).arguments
     written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
     if op.namespace != "aten" or written not in ([parameters[0].name], ["out"]):
         return None
@@ -42,7 +44,7 @@ def functional_twin(op: OpOverload) -> OpOverload | None:
     wanted = [(p.name, str(p.type)) for p in parameters if p.name != "out"]
     for packet in filter(None, (getattr(aten, stem, None), getattr(aten, f"{stem}_functional", None))):
         for twin in (getattr(packet, overload) for overload in packet.overloads()):
-            if not is_mutable(twin) and [(p.name, str(p.type)) for p in twin._schema.arguments] == wanted:
+            if not is_mutable(twin) and [(p.name, str(p.type)) for p in _torch.schema_of(twin).arguments] == wanted:
                 return twin
     return None
 
@@ -62,4 +64,4 @@ def is_random(op: OpOverload, arguments: dict[str, Any]) -> bool:
 
 def is_known(op: OpOverload) -> bool:
     """Whether the operator can be trusted to do nothing but compute its result."""
-    return op.namespace in ("aten", "prims", "torchweld") and bool(op._schema.returns)
+    return op.namespace in ("aten", "prims", "torchweld") and bool(_torch.schema_of(op).returns)

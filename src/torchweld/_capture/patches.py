@@ -12,8 +12,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.nn.modules import activation
 
+from .. import _torch
 from .._integrations import transformers
 from .generality import choosing_freely, deciding_flags, keeping_shape, matching_sizes
 from .symbols import SYMBOLIC, FakeTensor
@@ -95,8 +95,8 @@ def patched_torch() -> Iterator[None]:
     patches: list[tuple[Any, str, Callable[[Any], Any]]] = [
         (torch.compiler, "is_compiling", _for_libraries),
         # Or MultiheadAttention would be one opaque operator.
-        (activation, "_is_make_fx_tracing", lambda real: lambda: True),
-        (torch._C, "_select_conv_backend", choosing_freely),
+        (*_torch.IS_MAKE_FX_TRACING, lambda real: lambda: True),
+        (*_torch.SELECT_CONV_BACKEND, choosing_freely),
         (torch.nn.functional, "scaled_dot_product_attention", lambda real: matching_sizes(deciding_flags(real))),
         (FakeTensor, "reshape", keeping_shape),
         *((kind, name, _spelling_out) for kind in SYMBOLIC for name in ("__repr__", "__format__")),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
+from .. import _torch
 from .._ir import compute
 from .._ir.arguments import MapReduceArgs
 from .._ir.graph import Spec
@@ -28,7 +29,7 @@ def may_raise(node: Node) -> bool:
     if node.target is compute.map_reduce:
         return any(term.op in ("take", "nonzero") for term in MapReduceArgs(node).formula.terms)
     op = node.target
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or not node.all_input_nodes:
+    if not isinstance(op, _torch.OpOverload) or op.namespace != "aten" or not node.all_input_nodes:
         return False
     name, spec = name_of(op), node.meta["spec"]
     if name in _DIVISIONS and isinstance(spec, Spec) and not spec.dtype.is_floating_point:

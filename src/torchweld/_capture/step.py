@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
+from .. import _torch
+from .._torch import current_dispatch_mode
 from .dependencies import autograd_nodes
 from .errors import Uncapturable
 from .trace import Function, Output, Trace, flatten
@@ -27,14 +28,14 @@ class StepFunction:
     graded: tuple[int, ...]  # indices among the output's leaves
 
     def __call__(self, inputs: Sequence[Any], state: Sequence[torch.Tensor], module_path: list[str] | None) -> Any:
-        tracer = _get_current_dispatch_mode()
+        tracer = current_dispatch_mode()
         assert isinstance(tracer, Tracer)
         values = [value.clone() if at in self.forward.written else value for at, value in enumerate((*inputs, *state))]
         leaves, _ = flatten(self.function(values[: len(inputs)], values[len(inputs) :], module_path))
         results = [leaves[index] for index in self.graded]
         for node in autograd_nodes(result.grad_fn for result in results):
             _check_traceable(node)
-            path = tracer.paths_of_gradients.get(node._sequence_nr(), "")
+            path = tracer.paths_of_gradients.get(_torch.sequence_number_of(node), "")
             node.register_prehook(lambda _, path=path: tracer.module_path.__setitem__(-1, path))
         handed = [values[at] for at in self.forward.written] + [leaves[at] for at in result_indices(self.forward)]
         gradients = tracer.pause(handed, results)
@@ -55,6 +56,6 @@ def _laid_out_as(source: Any, gradient: torch.Tensor | None) -> torch.Tensor | N
 
 def _check_traceable(node: Any) -> None:
     """An operator's registered gradient is made of operators. A Function's may do anything."""
-    function = getattr(node, "_forward_cls", None)
+    function = _torch.function_behind(node)
     if function and not function.__module__.startswith(("torch._library.", "torchweld.")):
         raise Uncapturable(f"the backward of {function.__name__} is Python code")

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import fake_tensor
-from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.fx.node import map_aggregate
 
+from .. import _torch
 from .._ir.graph import Size, plain
 from .._ir.sizes import SizeValues
+from .._torch import enable_python_dispatcher, fake_tensor, shape_config
 from .errors import TraceFailed
 from .upsampling import whole_upsampling
 
@@ -131,9 +130,7 @@ class Symbols:
         if place not in self._varying or value < 1:
             self._fixed[place] = value
             return value
-        from torch._dynamo.source import ConstantSource  # late, since importing Dynamo patches torch
-
-        source = ConstantSource(f"input{place[0]}_{place[1]}")
+        source = _torch.dynamo().source.ConstantSource(f"input{place[0]}_{place[1]}")
         symbol = self._environment.create_symbol(value, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
         self._environment.constrain_symbol_range(symbol, 1, 1 << 62)  # type: ignore[arg-type]
         self._symbols[symbol] = place
@@ -145,7 +142,7 @@ class Symbols:
         may_tie = tensor.dim() == 4 and tensor.numel() > 0 and all(place in self._varying for place in places)
         shape = self._shapes.get(tuple(tensor.shape)) if may_tie else None
         if shape:
-            self._ties.update(zip(places, (size.node._expr for size in shape)))
+            self._ties.update(zip(places, (map(_torch.unsimplified_expression_of, shape))))
         else:
             shape = list(map(self.number, tensor.shape, places))
             self._shapes.update({tuple(tensor.shape): shape} if may_tie else {})

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils import _pytree as pytree
 
+from .. import _torch
 from .._ir.graph import Level
+from .._torch import pytree
 from .adapters import is_in_host_memory
 from .ambient import tracing
 from .composites import EagerComposites
@@ -111,7 +112,7 @@ class _TracedCall:
 
     def check_untraced_changes(self) -> None:
         """Python can change a tensor in ways that involve no operator."""
-        if any(tensor._backward_hooks or tensor.retains_grad for tensor in self.tracer.tensors()):
+        if any(_torch.gradient_hooks_of(tensor) or tensor.retains_grad for tensor in self.tracer.tensors()):
             raise NeedsPython("the model watches the gradient of one of its tensors")
         makers = {type(tensor.grad_fn).__name__ for tensor in self.tracer.tensors()}
         if self.tracer.hooks_saved_tensors or "CheckpointFunctionBackward" in makers:

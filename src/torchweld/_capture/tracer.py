@@ -14,18 +14,18 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.fx.node import map_aggregate
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from .. import _torch
 from .._codegen.formula import DTYPES
 from .._ir import gradients, movement
 from .._ir.graph import Level, Spec, add_node, leaves
 from .._ir.writes import INDEXED_WRITES
+from .._torch import TorchDispatchMode
 from . import operators
 from .adapters import is_adapted
 from .ambient import unfollowed
 from .copies import LayoutCopies
 from .decompositions import batch_norm_in_training, decompositions
-from .dependencies import saved_tensors_have_hooks
 from .errors import NeedsPython, TraceFailed, Uncapturable
 from .layouts import as_on_cpu
 from .overlap import may_overlap, overlaps_itself
@@ -150,8 +150,8 @@ class Tracer(TorchDispatchMode):
         return add_node(self.graph, target, as_expressions(args), spec, origin, as_expressions(kwargs))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.paths_of_gradients.setdefault(torch.autograd._get_sequence_nr() - 1, self.module_path[-1])
-        self.hooks_saved_tensors |= saved_tensors_have_hooks()
+        self.paths_of_gradients.setdefault(_torch.next_sequence_number() - 1, self.module_path[-1])
+        self.hooks_saved_tensors |= _torch.saved_tensors_have_hooks()
         try:
             with unfollowed():
                 return self._dispatch(func, args, kwargs)

@@ -9,7 +9,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._C import DispatchKey
+from torch import DispatchKey
+
+from .. import _torch
 
 _NAMES = """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
     _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d"""
@@ -31,8 +33,8 @@ def whole_upsampling() -> Iterator[None]:
         for packet in (getattr(torch.ops.aten, name) for name in _NAMES.split()):
             for overload in (packet.default, packet.vec):
                 stack.enter_context(mock.patch.dict(overload.py_kernels))
-                stack.callback(overload._dispatch_cache.clear)
-                overload._dispatch_cache.clear()
+                stack.callback(_torch.dispatch_cache_of(overload).clear)
+                _torch.dispatch_cache_of(overload).clear()
             for key in _DECOMPOSING_KEYS:
                 packet.default.py_kernels.pop(key, None)
                 packet.vec.py_kernels[key] = partial(_with_sizes, packet.default)

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import llvmlite.binding as llvm
 import torch
 
+from .. import _torch
 from . import cache, debug
 from .function import Function, writing
 from .isa import Isa
@@ -81,7 +82,7 @@ def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 @functools.cache
 def _loader() -> llvm.ExecutionEngine:
-    torch_library = ctypes.CDLL(torch._C.__file__)  # resolves to the OpenMP runtime that torch loaded
+    torch_library = ctypes.CDLL(_torch.LIBRARY_PATH)  # resolves to the OpenMP runtime that torch loaded
     for name in _OPENMP_NAMES:
         llvm.add_symbol(name, ctypes.cast(getattr(torch_library, name), ctypes.c_void_p).value)
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(llvm.get_process_triple(), "", ""))

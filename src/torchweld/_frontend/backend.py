@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._guards import TracingContext
 from torch.fx import GraphModule, Interpreter, Node
 
+from .. import _torch
 from .._backends.constants import RunInEager
 from .._capture.errors import Uncapturable
 from .._integrations import transformers
 from .._settings import Settings
+from .._torch import TracingContext
 from .budget import Budget
 from .changes import FIRST_CALL, differences
 from .compiled import Compiled
@@ -50,7 +51,7 @@ def _dotted(source: str) -> str:
     """L['self']._modules['a'].b, as a.b"""
     source = source.replace(".forward.module", "")  # the way through an optimized module's stand-in
     parts = source.replace("['", ".").replace("']", "").replace("[", ".").replace("]", "").split(".")
-    return ".".join(part for part in parts[2:] if part not in ("_modules", "__self__", "_module"))
+    return ".".join(part for part in parts[2:] if part not in (_torch.MODULES, "__self__", "_module"))
 
 
 def _owners_of(root: torch.nn.Module | None, tensors: dict[int, torch.Tensor]) -> dict[int, list[str]]:
@@ -200,16 +201,12 @@ def _name_of(placeholder: Node) -> str:
 
 
 def _cause_of_recompile() -> str:
-    """While Dynamo compiles a frame, it has the guard that failed, such as "0/0: self.scale == 2  # a comment"."""
-    from torch._dynamo.utils import get_metrics_context  # late, since importing Dynamo patches torch
-
-    failure = get_metrics_context()._metrics.get("recompile_reason") or ""
-    guard = failure.partition(": ")[2].partition("\n")[0].partition("  #")[0].strip()
+    guard = _torch.recompile_reason().partition(": ")[2].partition("\n")[0].partition("  #")[0].strip()
     return f"Dynamo's guard has failed: {guard}" if guard else FIRST_CALL
 
 
 def _is_weight(example: object) -> bool:
-    return isinstance(example, torch.nn.Parameter) or bool(getattr(example, "_dynamo_static_input_type", None))
+    return isinstance(example, torch.nn.Parameter) or _torch.is_static_input(example)
 
 
 def _unwrap_floats(graph: GraphModule) -> set[int]:
@@ -233,7 +230,9 @@ def compile_graph(graph: GraphModule, example_inputs: Sequence[object]) -> Dynam
 
 
 def is_compiled(model: torch.nn.Module) -> bool:
-    return any(hasattr(module, "_orig_mod") or module._compiled_call_impl for module in model.modules())
+    return any(
+        hasattr(module, _torch.COMPILED_ORIGINAL) or getattr(module, _torch.COMPILED_CALL) for module in model.modules()
+    )
 
 
 def graphs_of(model: torch.nn.Module) -> list[tuple[DynamoGraph, list[Compiled]]]:

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from .. import _torch
 from . import hooks
 
 # A second reference to the stand-in, by which it is found after the user has wrapped `forward`.
@@ -47,7 +48,7 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     attributes = {
         name: value
         for name, value in vars(module).items()
-        if name not in ("_compiled_call_impl", STAND_IN) and not isinstance(value, StandsForMethod)
+        if name not in (_torch.COMPILED_CALL, STAND_IN) and not isinstance(value, StandsForMethod)
     }
     if isinstance(attributes.get("forward"), StandsForForward):
         replaced = attributes.pop("forward").replaced
@@ -162,7 +163,7 @@ def independent_copy(root: nn.Module) -> nn.Module:
 
     def parts_with_objects(value: Any) -> Iterable[Any]:
         if id(value) in inside:
-            return [item for name, item in own_attributes(value).items() if name not in hooks.TABLES]
+            return [item for name, item in own_attributes(value).items() if name not in _torch.HOOK_TABLES]
         is_object = not isinstance(value, (type, types.ModuleType, types.FunctionType, torch.Tensor))
         attributes = vars(value).values() if is_object and type(value).__dictoffset__ else ()
         if is_object and type(value) not in (*_CONTAINERS, tuple):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch
 from .._backends.generators import may_rewind_generator
 from .._integrations import transformers
 
@@ -32,11 +33,7 @@ _thread = _Thread()
 @functools.cache
 def _spare_other_threads() -> None:
     """Around each frame, Dynamo sets the process's "is compiling" flag, and rewinds the generators of all threads."""
-    session, set_rng_state, setstate = (
-        torch.compiler._compile_session_context,  # type: ignore[attr-defined]
-        torch.random.set_rng_state,
-        random.setstate,
-    )
+    session, set_rng_state, setstate = _torch.COMPILE_SESSION.get(), torch.random.set_rng_state, random.setstate
 
     @functools.wraps(set_rng_state)
     def set_torchs_state(new_state: torch.Tensor) -> None:
@@ -49,7 +46,7 @@ def _spare_other_threads() -> None:
         if not is_skipped:
             setstate(state)
 
-    vars(torch.compiler)["_compile_session_context"] = lambda: nullcontext() if _thread.is_compiling else session()
+    _torch.COMPILE_SESSION.set(lambda: nullcontext() if _thread.is_compiling else session())
     vars(torch.random)["set_rng_state"], vars(random)["setstate"] = set_torchs_state, set_pythons_state
 
 
@@ -72,14 +69,14 @@ def under_dynamo(forward: Callable[..., Any], backend: Callable[..., Any]) -> Ca
     transformers.keep_collector_by_thread()
     _spare_other_threads()
     # Without isolation, all models of one library would share Dynamo's small limit on recompiles.
-    context: Any = torch._dynamo.optimize(backend, isolate_recompiles=True)
+    context: Any = _torch.dynamo().optimize(backend, isolate_recompiles=True)
     if hasattr(context, "callback"):  # unless the user has switched Dynamo off
         context.callback.__class__ = _noting_compiles(context.callback.__class__)
     compiled = context(forward)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            with torch._dynamo.config.patch(_SETTINGS):
+            with _torch.dynamo().config.patch(_SETTINGS):
                 return compiled(*args, **kwargs)
         finally:
             _thread.skips_setstate = False

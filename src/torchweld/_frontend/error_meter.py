@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import nn
 
+from .. import _torch
 from .._plan.plan import Plan
 from .._plan.running import plain_torch
 from .._quant.accuracy import Accuracy, Alarm, Figure, call_of
@@ -135,4 +136,4 @@ class ErrorMeter:
 
 
 def _versions(values: Sequence[Any], positions: Sequence[int]) -> list[int]:
-    return [values[at]._version for at in positions]
+    return [_torch.version_of(values[at]) for at in positions]

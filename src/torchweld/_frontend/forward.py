@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
+from .. import _torch
 from .._backends.constants import RunInEager
 from .._capture.errors import NeedsPython, Uncapturable
 from .._capture.patches import tracing_thread
@@ -41,7 +42,6 @@ Method: TypeAlias = Callable[..., Any]
 Reason: TypeAlias = Uncapturable | RunInEager
 
 NOT_RUN = object()
-_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # set while Dynamo watches for frames
 
 
 class Attempt(NamedTuple):
@@ -86,9 +86,9 @@ class Forward(StandsForForward):
             if self.replaced is None:
                 return type(self.module).forward(self.module, *args, **kwargs)
             return self.replaced(*args, **kwargs)
-        return self._route(args, kwargs) if _frame_callback() is None else self._route_unwatched(args, kwargs)
+        return self._route(args, kwargs) if _torch.frame_callback() is None else self._route_unwatched(args, kwargs)
 
-    @torch._disable_dynamo  # unlike torch.compiler.disable, it does not import Dynamo until it is called
+    @_torch.disable_dynamo
     def _route_unwatched(self, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         return self._route(args, kwargs)
 
@@ -272,7 +272,9 @@ def _is_worth_compiling(module: nn.Module) -> bool:
     """Alone, one of torch's layers with no weights is over before a compiled call has begun."""
     if type(module).forward is nn.Module.forward or isinstance(module, torch.jit.ScriptModule):
         return False
-    return not type(module).__module__.startswith("torch.nn.") or bool(module._modules or module._parameters)
+    return not type(module).__module__.startswith("torch.nn.") or any(
+        vars(module)[name] for name in (_torch.MODULES, _torch.PARAMETERS)
+    )
 
 
 def _stand_in(forward: Forward) -> None:

@@ -5,24 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from .. import _torch
 from .._integrations import transformers
 
-TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # These only recompute an attribute from the parameters.
 _WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    return [vars(module)[kind] for kind in TABLES]
-
-
-def global_hook_tables() -> list[dict[int, Any]]:
-    return [getattr(torch_module, f"_global{kind}") for kind in TABLES]
+    return [vars(module)[kind] for kind in _torch.HOOK_TABLES]
 
 
 def weight_hooks(module: nn.Module) -> list[Any]:
@@ -30,7 +25,10 @@ def weight_hooks(module: nn.Module) -> list[Any]:
 
 
 def recomputed_attributes(module: nn.Module) -> set[str]:
-    return {hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name for hook in weight_hooks(module)}
+    return {
+        _torch.pruned_name_of(hook) if isinstance(hook, BasePruningMethod) else hook.name
+        for hook in weight_hooks(module)
+    }
 
 
 def is_own_to_library(hook: Any) -> bool:
@@ -44,4 +42,4 @@ def _is_pure(hook: Any) -> bool:
 
 def has_effects(module: nn.Module) -> bool:
     own = (hook for table in hook_tables(module) for hook in table.values())
-    return any(global_hook_tables()) or not all(map(_is_pure, own))
+    return any(_torch.global_hook_tables()) or not all(map(_is_pure, own))

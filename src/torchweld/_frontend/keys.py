@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from .. import _torch
 from .._capture.symbols import memory_order
 from .._training.trainer import Trainer
 from .variant import description_of
@@ -80,7 +81,7 @@ def key_of(inputs: Sequence[Input], state: Sequence[torch.Tensor], trainer: Trai
         tuple(map(_needs_gradient, state)) if grad else None,
         torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None,
         torch.get_default_dtype(),
-        torch._C._get_deterministic_algorithms(),
+        _torch.is_deterministic(),
         tuple(map(description_of, state)) if trainer.in_train_mode or (grad and trainer.expected) else None,
     )
     geometry: list[Hashable] = []

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import _torch
 from .._capture.errors import Uncapturable
 from .._capture.patches import sizes_are_ints
 from . import hooks
@@ -45,7 +46,7 @@ class ModuleFunction:
         args, kwargs = self.template.fill(inputs, containers)
         forward = _forward if module_path is None else functools.partial(self._traced, module_path=module_path)
         # The copy shares configs and globals, which may have changed since the forward pass.
-        is_in_backward = torch._C._current_graph_task_id() != -1
+        is_in_backward = _torch.is_in_backward()
         with self.guard.as_recorded(but=self._copied) if is_in_backward else nullcontext():
             return caches.outcome_of(forward(module, args, kwargs), list(containers.values()))
 
@@ -68,7 +69,11 @@ class ModuleFunction:
 
 
 def _dicts_of(module: nn.Module) -> list[Any]:
-    return [vars(module), module._modules, module._parameters, module._buffers, *hooks.hook_tables(module)]
+    return [
+        vars(module),
+        *(vars(module)[name] for name in (_torch.MODULES, _torch.PARAMETERS, _torch.BUFFERS)),
+        *hooks.hook_tables(module),
+    ]
 
 
 def _forward(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -8,9 +8,9 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from .._capture.errors import NeedsPython, Uncapturable
+from .._torch import pytree
 from . import hooks
 from .clone import ModuleTree
 from .first_call import EagerCall

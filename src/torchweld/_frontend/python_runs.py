@@ -9,10 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
-import torch
-from torch.utils._device import DeviceContext
-
+from .. import _torch
 from .._codegen.isa import Isa, select_isa
+from .._torch import DeviceContext
 from .strict import StrictMode
 
 _Result = TypeVar("_Result")
@@ -77,17 +76,17 @@ def timed(function: Callable[..., _Result], *args: object) -> _Result:
 def is_transformed() -> bool:
     """Whether something is watching torch's operators, such as vmap or a tracer. Kernels would run behind its back."""
     return (
-        torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or (torch._C._len_torch_function_stack() > 0 and _has_function_mode())
-        or torch._C._is_tracing()
-        or torch.autograd.forward_ad._current_level >= 0
+        _torch.count_dispatch_modes() > 0
+        or _torch.are_transforms_active()
+        or (_torch.count_function_modes() > 0 and _has_function_mode())
+        or _torch.is_jit_tracing()
+        or _torch.is_in_forward_ad()
     )
 
 
 def _has_function_mode() -> bool:
     """`torch.device("cpu")` is such a mode too, and changes nothing."""
-    modes = torch.overrides._get_current_function_mode_stack()
+    modes = _torch.current_function_modes()
     return any(type(mode) is not DeviceContext or mode.device.type != "cpu" for mode in modes)
 
 

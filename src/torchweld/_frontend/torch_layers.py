@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from .._capture.errors import NeedsPython
 
 
@@ -37,12 +38,14 @@ def _has_fused_attention(attention: Any) -> bool:
 
 
 def _is_fusable(attention: Any) -> bool:
-    has_one_projection = attention._qkv_same_embed_dim and attention.in_proj_bias is not None
+    has_one_projection = _torch.has_one_projection(attention) and attention.in_proj_bias is not None
     return has_one_projection and attention.batch_first and attention.num_heads % 2 == 0
 
 
 def _has_fused_layer(layer: Any) -> bool:
-    has_hooks = any(module._forward_hooks or module._forward_pre_hooks for module in layer.modules())
+    has_hooks = any(
+        vars(module)[name] for module in layer.modules() for name in (_torch.FORWARD_PRE_HOOKS, _torch.FORWARD_HOOKS)
+    )
     if layer.training or has_hooks or not isinstance(layer.self_attn, nn.MultiheadAttention):
         return False
     return _is_fusable(layer.self_attn) and bool(layer.activation_relu_or_gelu) and layer.norm1.eps == layer.norm2.eps

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .. import _torch
+
 PACKAGE = "transformers"
 # The package through which its layers call their functions. Other packages of this name are a user's own.
 KERNELS = "kernels._internals kernels.layer"
@@ -25,7 +27,7 @@ def collects_from(module: torch.nn.Module) -> bool:
     if collector is None or not collector._active_collector.get():
         return False
     inner = (each for each in module.modules() if each is not module)
-    return any(is_collecting_hook(hook) for each in inner for hook in each._forward_hooks.values())
+    return any(is_collecting_hook(hook) for each in inner for hook in vars(each)[_torch.FORWARD_HOOKS].values())
 
 
 def keep_collector_by_thread() -> None:

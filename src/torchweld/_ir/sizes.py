@@ -12,8 +12,8 @@ import sympy
 import torch
 from torch.fx.immutable_collections import immutable_list
 from torch.fx.node import Node, map_aggregate
-from torch.utils._sympy.printers import PythonPrinter
 
+from .._torch import PythonPrinter
 from .graph import Size
 
 _LEAVES = frozenset({int, bool, float, type(None), Node})

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from .._runtime.undo import current_log
+from .._torch import OpOverload
 from .arguments import Arguments
 from .graph import Size, Sizes, shape_of
 from .movement import writable

@@ -10,13 +10,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from .._capture.operators import is_known
 from .._ir import compute, movement, writes
 from .._ir.graph import Level, add_node, leaves, level_of, nodes_of, results_of, shape_of, spec_of
 from .._ir.writes import OverwriteArgs, WriteArgs
+from .._torch import OpOverload
 
 _WRITES = (movement.overwrite, writes.indexed_write)
 _FUSIBLE = (compute.map_reduce, *compute.CONTRACTIONS)

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
+
+from .._torch import pytree
 
 LARGE_ERROR = 0.1
 

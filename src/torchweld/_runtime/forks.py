@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from .. import _torch
+
 _OMP_PAUSE_SOFT = 1
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 _registry = threading.RLock()
@@ -59,7 +61,7 @@ def prepare() -> None:
 
 def _end_threads_at_fork() -> None:
     """GNU OpenMP starts its threads again at the next parallel region, in the parent and in the child."""
-    end_threads = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+    end_threads = getattr(ctypes.CDLL(_torch.LIBRARY_PATH), "omp_pause_resource_all", None)
     if end_threads:
         os.register_at_fork(before=functools.partial(end_threads, _OMP_PAUSE_SOFT))
     else:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .. import _torch
 from .._backends.constants import Constants
 from .._codegen.formula import Formula
 from .._ir.graph import Spec, with_ancestors
@@ -20,7 +21,7 @@ from .packed import PackedWeights
 
 _SPELT_OUT = (
     *(type(None), int, float, complex, str, bytes, range, slice, enum.Enum),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch._ops.OpOverload),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, _torch.OpOverload),
 )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import _torch
 from .._backends.constants import RunInEager
 from .._codegen.isa import Isa
 from .._frontend.clone import STAND_IN
@@ -212,7 +213,7 @@ def _add_buffer(module: nn.Module, path: str, tensor: torch.Tensor) -> tuple[nn.
     """Under its old path, so that it can be read and reset as before."""
     *parents, name = path.split(".")
     for parent in parents:
-        if parent not in module._modules:
+        if parent not in vars(module)[_torch.MODULES]:
             module.add_module(parent, nn.Module())
         module = module.get_submodule(parent)
     module.register_buffer(name, tensor)

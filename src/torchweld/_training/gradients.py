@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch
 from .._backends.constants import RunInEager
 from .._capture.dependencies import OutputDependencies
 from .._capture.errors import Uncapturable
@@ -33,11 +34,11 @@ class TrainingCall:
 
     def watch(self, parent: torch.Tensor) -> None:
         parent.register_hook(lambda _: None).remove()  # makes the dict of hooks, which may outlive the tensor
-        self._parents.append((weakref.ref(parent), parent._backward_hooks))
+        self._parents.append((weakref.ref(parent), _torch.gradient_hooks_of(parent)))
 
     def shows_inner_gradients(self) -> bool:
         """Whether somebody may look at the gradient that flows from one result to another."""
-        asks_for_some = not torch.autograd._is_checkpoint_valid()  # as `torch.autograd.grad` does
+        asks_for_some = not _torch.wants_all_gradients()  # as `torch.autograd.grad` does
         return asks_for_some or any(hooks or getattr(ref(), "retains_grad", False) for ref, hooks in self._parents)
 
 
@@ -69,7 +70,7 @@ class CompiledBackward(torch.autograd.Function):
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    is_batched = torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._are_functorch_transforms_active()
+    is_batched = _torch.is_legacy_batched(tensor) or _torch.are_transforms_active()
     return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not is_batched
 
 
@@ -133,5 +134,7 @@ def check_differentiable(traced: Trace, values: Sequence[Any]) -> None:
         raise RunInEager("a global tensor is changed in place while gradients are on")
     reached = [output.sources for output in traced.dependencies]
     # Such a hook would be called with None when that result goes unused.
-    if any(values[at]._backward_hooks for at in frozenset().union(*reached) - frozenset.intersection(*reached)):
+    if any(
+        _torch.gradient_hooks_of(values[at]) for at in frozenset().union(*reached) - frozenset.intersection(*reached)
+    ):
         raise RunInEager("a tensor with a hook serves only some of the results")

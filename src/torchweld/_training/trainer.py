@@ -14,12 +14,12 @@ import torch
 
 from .._backends.constants import RunInEager
 from .._backends.generators import with_repeatable_draws
-from .._capture.dependencies import saved_tensors_have_hooks
 from .._capture.errors import Uncapturable
 from .._capture.step import StepFunction, result_indices
 from .._capture.trace import Function, Output, Trace
 from .._plan.plan import Plan
 from .._plan.running import leaves_of
+from .._torch import saved_tensors_have_hooks
 from .gradients import TrainingCall, check_differentiable, connect
 from .replay import Replay
 from .steps import Graded, JointGraphs, PausedStep

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
+from .. import _torch
 from .._frontend.forward import forwards_of
 from .._quant.files import RecipeError
 from .._quant.observers import Observations, Watched
 from .._quant.recipe import Layer, Recipe
 from .._settings import Settings
+from .._torch import pytree
 from .samples import Sample, copied, samples_of
 
 
@@ -92,6 +93,6 @@ def _layer_sizes(module: nn.Module) -> tuple[tuple[int, ...], int] | None:
     """The weight's shape as a recipe has it, and the input's channels, for torch's own layers."""
     if type(module) is nn.Linear:
         return (module.out_features, module.in_features), module.in_features
-    if isinstance(module, nn.modules.conv._ConvNd) and type(module).__module__.startswith("torch."):
+    if isinstance(module, _torch.ConvNd) and type(module).__module__.startswith("torch."):
         return (module.out_channels, module.in_channels // module.groups, *module.kernel_size), module.in_channels
     return None

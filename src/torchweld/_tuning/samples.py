@@ -9,9 +9,9 @@ import torch
 from rich.console import Console
 from rich.progress import track
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from .._frontend.forward import forwards_of
+from .._torch import pytree
 
 _T = TypeVar("_T")
 _MOST_RUNS = 8

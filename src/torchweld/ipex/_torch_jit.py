@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
+from .. import _torch
+from .._torch import pytree
 from ._device.memory import NAME
 from ._jit import scripted
 
@@ -54,7 +55,7 @@ def route_torch_jit() -> None:
 
     @functools.wraps(stock_to)
     def to(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        result, device = stock_to(module, *args, **kwargs), torch._C._nn._parse_to(*args, **kwargs)[0]
+        result, device = stock_to(module, *args, **kwargs), _torch.parse_to(*args, **kwargs)[0]
         for part in module.modules() if device is not None else ():
             vars(part).pop(_MOVED, None)
             if device.type == NAME and next(itertools.chain(part.parameters(), part.buffers()), None) is None:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from .._api import optimize
 from .._frontend.forward import forwards_of
+from .._torch import pytree
 from .._tuning.calibration import retarget
 from ..ipex import DEVICE
 

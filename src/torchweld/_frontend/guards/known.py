@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ... import _torch
 from ..._integrations import transformers
 
 
@@ -182,7 +183,7 @@ def is_pure_function(function: types.BuiltinFunctionType) -> bool:
     if module == "builtins":
         return name in _PURE_BUILTINS
     if module in ("torch", "torch._C"):
-        is_operator = getattr(torch._C._VariableFunctions, name, None) is not None
+        is_operator = getattr(_torch.VariableFunctions, name, None) is not None
         return name in _TORCH_MODES or (is_operator and name not in _IMPURE_IN_TORCH)
     if module.partition(".")[0] == "numpy":
         return name not in _IMPURE_IN_NUMPY and not module.startswith("numpy.random")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ... import _torch
 from ..._capture.patches import ABSENT, unpatched
 from ..._integrations import transformers
 from .. import hooks
@@ -109,16 +110,16 @@ class Namespaces:
         owner, route, value = namespace.owner, namespace.route, unpatched(namespace.seen[name])
         by_user = by_user or self.names.get(name, False)
         if isinstance(owner, nn.Module):
-            if name in hooks.TABLES or name in hooks.recomputed_attributes(owner):
+            if name in _torch.HOOK_TABLES or name in hooks.recomputed_attributes(owner):
                 return
-            if name == "_non_persistent_buffers_set" and not by_user:  # only for state_dict, and slow to check
+            if name == _torch.UNSAVED_BUFFERS and not by_user:  # only for state_dict, and slow to check
                 return
             by_user = True  # a library's layer may call whatever the user gave it
         elif isinstance(owner, types.ModuleType):
             by_user = by_user and route.by_user
         if type(value) is str and len(value) <= LONGEST_NAME:  # such as the key of an implementation in a registry
             self.add_names((value,), self.is_reflective)
-        label = route.label if name in ("_modules", "_parameters", "_buffers") else f"{route.label}.{name}"
+        label = route.label if name in (_torch.MODULES, _torch.PARAMETERS, _torch.BUFFERS) else f"{route.label}.{name}"
         self._reach((value, Route(label, by_user, route.in_library)))
 
     def _is_read_whole(self, namespace: _Namespace) -> bool:

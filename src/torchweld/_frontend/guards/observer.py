@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ... import _torch
 from ..._capture.errors import NeedsPython, Uncapturable
 from ..._capture.patches import ABSENT, SIZE_BUILTINS
-from .. import hooks
 from . import known
 from .bytecode import Block, blocks_of
 from .known import Code
@@ -32,9 +32,9 @@ _NOT_FOR_USERS = ("logging", "warnings", "importlib", "importlib.util", "importl
 def structure_of(module: nn.Module) -> Reads:
     """The submodules, their parameters and their hooks."""
     reads = Reads()
-    for table in hooks.global_hook_tables():
+    for table in _torch.global_hook_tables():
         reads.watch_hooks(table, "the global hooks")
-    reads.add_names(("_modules", "_parameters", "training", "forward"), by_user=False)
+    reads.add_names((_torch.MODULES, _torch.PARAMETERS, "training", "forward"), by_user=False)
     reads.add_root(module, "self", by_user=False)
     return reads
 
@@ -57,7 +57,7 @@ def _may_be_tensor(frame: types.FrameType, chain: Sequence[str]) -> bool:
     value = frame.f_locals.get(chain[0], frame.f_globals.get(chain[0], ABSENT)) if chain else ABSENT
     for name in chain[1:]:
         items = vars(value) if type(value).__dictoffset__ else {}
-        value = items.get(name, items.get("_modules", {}).get(name, ABSENT))
+        value = items.get(name, items.get(_torch.MODULES, {}).get(name, ABSENT))
     return value is ABSENT or isinstance(value, torch.Tensor)
 
 
@@ -80,7 +80,7 @@ class Observer:
 
     @contextmanager
     def watching(self, arguments: Sequence[Any] = ()) -> Iterator[None]:
-        self._attempt(None, self.reads.add_names, ("_buffers",), False)
+        self._attempt(None, self.reads.add_names, (_torch.BUFFERS,), False)
         self._attempt(None, self.reads.add_root, nn.Parameter, "Parameter", False)  # for patches to tensors' methods
         for argument in arguments:
             self._attempt(None, self.reads.add_root, argument, "an argument", False)

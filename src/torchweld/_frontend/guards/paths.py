@@ -5,7 +5,6 @@ Fake tensors can be told from real tensors and sizes, as by `type(x)`, and no gu
 
 from __future__ import annotations
 
-import importlib
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ... import _torch
 from ..._capture.errors import NeedsPython
 from .bytecode import Block
 from .stepping import place_of, stepper, steps_by_instruction, traced_by
@@ -32,7 +32,7 @@ class Path:
     @contextmanager
     def followed(self) -> Iterator[None]:
         """Raises NeedsPython if the code inside goes another way through the same functions."""
-        importlib.import_module("torch._dynamo")  # which a trace imports, and which is far slower while followed
+        _torch.dynamo()  # which a trace imports, and which is far slower while followed
         other, is_fine = Path(), steps_by_instruction()
 
         def take(frame: types.FrameType, block: Block) -> None:

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ... import _torch
 from ..._capture.errors import NeedsPython
 from ..._capture.patches import ABSENT
 from ..._training.versions import version_of
@@ -198,7 +199,7 @@ class Reads:
 
     def _visit_tensor(self, tensor: torch.Tensor, route: Route) -> None:
         if not self.namespaces.has(vars(tensor)):
-            with torch._C.DisableTorchFunction():
+            with _torch.DisableTorchFunction():
                 self.tensors.append((tensor, version_of(tensor)))
         self.namespaces.add_attributes(tensor, vars(tensor), route)
 

@@ -8,9 +8,9 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch.utils import _pytree as pytree
 
 from ..._capture.symbols import SYMBOLIC, FakeTensor
+from ..._torch import pytree
 from . import equal_lists, tripwires
 from .watches import Items, Names, Watch, change_of, describe_change
 

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
+from ... import _torch
 from ..._runtime import pages
 from ..._runtime.memory import address_of_storage
 from ..._runtime.pages import PAGE, Mapping, Mappings, Watched
@@ -93,7 +94,7 @@ class Contents:
         if self.method is Method.CHECKSUM:
             return False
         if self.method is Method.MARK:
-            return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+            return _torch.is_copy_on_write(tensor)
         if self.file and self.file.state() != self.file_state:
             return False
         return all(ctypes.string_at(address, len(copy)) == copy for address, copy, _ in self.copies)
@@ -141,12 +142,12 @@ def _mark(tensor: torch.Tensor) -> bool:
     """Only parameters, since a marked storage cannot grow as an operator's `out`, which buffers often are."""
     storage = tensor.untyped_storage()
     # NumPy has a pointer of its own, and keeps an alias. Handing one out makes a storage unresizable.
-    has_aliases = torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor and `storage` are the two
+    has_aliases = _torch.use_count_of(storage) > 2  # the tensor and `storage` are the two
     if not isinstance(tensor, torch.nn.Parameter) or (has_aliases and not storage.resizable()):
         return False
     _unmark_before_resizing()
     try:
-        tensor.detach()._lazy_clone()
+        _torch.lazy_clone(tensor.detach())
     except RuntimeError:  # torch did not allocate this memory
         return False
     return True
@@ -159,7 +160,7 @@ def _unmark_before_resizing() -> None:
     def unmarking(resize: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(resize)
         def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-            is_dense = type(self) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(self)
+            is_dense = type(self) in (torch.Tensor, torch.nn.Parameter) and _torch.has_storage(self)
             storage = self.untyped_storage() if is_dense else self
             if type(storage) is torch.UntypedStorage and storage in _known:
                 storage.data_ptr()  # a writable pointer

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ... import _torch
 from ..._runtime.tripwire import Tripwire, word_at
 
 # Less than the size of each kind of C++ object.
@@ -101,7 +102,7 @@ class _TensorLayout(NamedTuple):
 
     def addresses(self, tensor: torch.Tensor) -> list[int]:
         """Each pointer comes before the words that it leads to."""
-        implementation = tensor._cdata
+        implementation = _torch.native_address_of(tensor)
         storage, counter = word_at(implementation + self.storage), word_at(implementation + self.counter)
         axes = [start + 8 * axis for start in (self.sizes, self.strides) for axis in range(tensor.dim())]
         own = (self.storage, self.counter, self.rank, *axes, self.storage_offset, self.dtype)
@@ -113,28 +114,34 @@ class _TensorLayout(NamedTuple):
 def _find_layout(tensor: torch.Tensor) -> _TensorLayout:
     # These share the storage. Only the first shares the version counter too.
     twin, stranger, storage = tensor.detach(), tensor.data, tensor.untyped_storage()
-    words = zip(*(_words(each._cdata, _TENSOR_BYTES) for each in (tensor, twin, stranger)))
+    words = zip(*(_words(_torch.native_address_of(each), _TENSOR_BYTES) for each in (tensor, twin, stranger)))
     counter = _only(
         [8 * at for at, (a, b, c) in enumerate(words) if a == b != c and min(a, c) > 1 << 16 and not (a | c) % 8]
     )
     data, context = (
-        8 * at for at, word in enumerate(_words(storage._cdata, _STORAGE_BYTES)) if word == storage.data_ptr()
+        8 * at
+        for at, word in enumerate(_words(_torch.native_address_of(storage), _STORAGE_BYTES))
+        if word == storage.data_ptr()
     )
     numbers = tensor.dim(), tensor.shape[0], tensor.stride(0), tensor.storage_offset()
-    rank, sizes, strides, offset = (_offset_of(int(number), tensor._cdata, _TENSOR_BYTES) for number in numbers)
+    rank, sizes, strides, offset = (
+        _offset_of(int(number), _torch.native_address_of(tensor), _TENSOR_BYTES) for number in numbers
+    )
     as_integers = stranger.view(torch.int32)
     return _TensorLayout(
-        implementation=_offset_of(tensor._cdata, id(tensor), torch.Tensor.__basicsize__),
-        storage=_offset_of(storage._cdata, tensor._cdata, _TENSOR_BYTES),
+        implementation=_offset_of(_torch.native_address_of(tensor), id(tensor), torch.Tensor.__basicsize__),
+        storage=_offset_of(_torch.native_address_of(storage), _torch.native_address_of(tensor), _TENSOR_BYTES),
         counter=counter,
         rank=rank,
         sizes=sizes,
         strides=strides,
         storage_offset=offset,
-        dtype=_offset_changed_by(lambda: setattr(stranger, "data", as_integers), stranger._cdata, _TENSOR_BYTES),
+        dtype=_offset_changed_by(
+            lambda: setattr(stranger, "data", as_integers), _torch.native_address_of(stranger), _TENSOR_BYTES
+        ),
         data=data,
         context=context,
-        version=_offset_changed_by(tensor.neg_, word_at(tensor._cdata + counter), _VERSION_BYTES),
+        version=_offset_changed_by(tensor.neg_, word_at(_torch.native_address_of(tensor) + counter), _VERSION_BYTES),
     )
 
 
@@ -151,7 +158,7 @@ def _tensor_layout() -> _TensorLayout | None:
             lambda: setattr(tensor, "data", tensor[1:]),
             lambda: setattr(tensor, "data", tensor.mT),
             lambda: tensor.untyped_storage().resize_(1 << 20),
-            tensor._lazy_clone,
+            lambda: _torch.lazy_clone(tensor),
             tensor.data.neg_,
         )
         return layout if all(_trips(layout.addresses(tensor), change) for change in changes) else None

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 
+from ... import _torch
 from ..._capture import adapters
 from ..._runtime.forks import new_lock
 from ..._runtime.memory import address_of_storage
@@ -44,12 +45,12 @@ def _has_bytes(tensor: torch.Tensor) -> bool:
 
 
 def _place_of(tensor: torch.Tensor) -> Hashable:
-    address = tensor.const_data_ptr() if tensor.is_cpu else tensor.untyped_storage()._cdata  # type: ignore[attr-defined]
+    address = tensor.const_data_ptr() if tensor.is_cpu else _torch.native_address_of(tensor.untyped_storage())  # type: ignore[attr-defined]
     return address, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else _torch.version_of(tensor)
 
 
 class _QuickCheck:

@@ -7,12 +7,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
 from ..._backends.constants import RunInEager
 from ..._capture.adapters import is_in_host_memory
 from ..._capture.errors import NeedsPython, Uncapturable
 from ..._capture.trace import PLAIN_TYPES
+from ..._torch import pytree
 from ..changes import text_of
 from ..guards.watches import are_same
 from . import caches

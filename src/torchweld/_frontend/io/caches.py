@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-from torch.utils import _pytree as pytree
 
 from ..._capture.errors import Uncapturable
 from ..._capture.symbols import SYMBOLIC
 from ..._capture.trace import PLAIN_TYPES
+from ..._torch import pytree
 from .results import Builder, builder_of
 
 Form: TypeAlias = Any

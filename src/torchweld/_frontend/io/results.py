@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torch.utils import _pytree as pytree
+from ..._torch import pytree
 
 Builder = Callable[[Sequence[Any]], Any]
 

@@ -11,7 +11,6 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Graph, Node
-from torch.utils import _pytree as pytree
 
 from ..._capture.symbols import ShapeGuard
 from ..._capture.trace import Output, Shape, Trace
@@ -20,6 +19,7 @@ from ..._frontend.io.arguments import Slot
 from ..._ir.graph import Level, Spec, add_node
 from ..._ir.sizes import SizeValues
 from ..._runtime.views import extent
+from ..._torch import pytree
 from . import limits, operators, sizes, values
 from .errors import entry, name, require, typed, within
 

@@ -8,11 +8,11 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
 from ..._capture.trace import PLAIN_TYPES, Output, Shape
 from ..._frontend.io.arguments import Slot
 from ..._ir.graph import Spec, arguments
+from ..._torch import pytree
 from ..captures import Capture
 from . import operators, sizes, values
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ... import _torch
 from ..._ir import movement
 from .errors import ModelFileError, require, shown
 
@@ -97,7 +98,7 @@ def _overload(name: str) -> tuple[Any, dict[str, bool]]:
         found = getattr(getattr(torch.ops, namespace), packet, None)
         if found is None or overload not in found.overloads():
             raise ModelFileError(f"it needs the operator {shown(name)}, which torch {torch.__version__} lacks")
-        schema = (target := getattr(found, overload))._schema
+        schema = _torch.schema_of(target := getattr(found, overload))
         if not schema.is_mutable and all("Tensor" in str(result.type) for result in schema.returns):
             return target, {each.name: each.has_default_value() for each in schema.arguments}
     raise ModelFileError(f"the operator {shown(name)} is not on the list of those that a saved model may use")

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch.utils import _pytree as pytree
+from ..._torch import pytree
 
 
 class Record(OrderedDict[str, Any]):

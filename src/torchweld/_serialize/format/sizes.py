@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import sympy
-from torch.utils._sympy import functions as torch_functions
 
+from ..._torch import size_functions
 from . import limits
 from .errors import ModelFileError, entry, require, shown, typed, within
 
@@ -27,7 +27,7 @@ _AS_WRITTEN = {
     **{"eq": sympy.Eq, "ne": sympy.Ne, "lt": sympy.Lt, "le": sympy.Le, "gt": sympy.Gt, "ge": sympy.Ge},
     **{"abs": sympy.Abs, "real_floor": sympy.floor, "real_ceil": sympy.ceiling, "real_mod": sympy.Mod},
     **{"real_min": sympy.Min, "real_max": sympy.Max, "cases": sympy.Piecewise},
-    **{ours: getattr(torch_functions, theirs) for ours, theirs in _FROM_TORCH.items()},
+    **{ours: getattr(size_functions, theirs) for ours, theirs in _FROM_TORCH.items()},
 }
 _CASE = sympy.functions.elementary.piecewise.ExprCondPair
 _NAMES = {kind: name for name, kind in {**_CANONICAL, **_AS_WRITTEN, "case": _CASE}.items()}

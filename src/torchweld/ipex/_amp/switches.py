@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from ... import _torch
 from .configure import Cursor
 
 
@@ -36,7 +37,7 @@ switches, _thread, _NONE = Switches(), _Thread(), Mixing()
 def mixing_now() -> Mixing:
     """Backward passes stay in fp32."""
     mixing = switches.mixing
-    if mixing.dtype is None or _thread.unmixed or not switches.auto_dnnl or torch._C._current_graph_task_id() != -1:
+    if mixing.dtype is None or _thread.unmixed or not switches.auto_dnnl or _torch.is_in_backward():
         return _NONE
     return mixing
 

@@ -7,16 +7,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, TypedStorage, UntypedStorage
 
+from ... import _torch
 from .._amp.callers import is_library
 from .memory import Memory
 
 
 def _memory_of_tensor(tensor: Tensor) -> Memory | None:
-    with torch._C.DisableTorchFunction():
-        has_storage = not tensor.is_cpu and torch._C._has_storage(tensor)
+    with _torch.DisableTorchFunction():
+        has_storage = not tensor.is_cpu and _torch.has_storage(tensor)
         return _memory_of_storage(tensor.untyped_storage()) if has_storage else None
 
 
@@ -40,7 +40,7 @@ def register() -> None:
     finders: dict[type, Callable[[Any], Memory | None]] = {
         Tensor: _memory_of_tensor,
         UntypedStorage: _memory_of_storage,
-        TypedStorage: lambda storage: _memory_of_storage(storage._untyped_storage),
+        TypedStorage: lambda storage: _memory_of_storage(_torch.untyped_storage_of(storage)),
     }
     for owner, find_memory in finders.items():
         for name in ("data_ptr", "const_data_ptr"):

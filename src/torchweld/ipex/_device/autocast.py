@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _torch
 from .memory import NAME
 from .operators import BACKEND_KEY, Kernel, Operator, with_kernel_for
 
@@ -17,11 +18,11 @@ _LOWERED = {
     *("scaled_dot_product_attention", "_native_multi_head_attention", "mkldnn_rnn_layer"),
 }
 _PROMOTING = {"cat", "stack"}
-_is_any_enabled = torch._C._is_any_autocast_enabled
+_is_any_enabled = _torch.is_any_autocast_enabled
 
 
 def _without(key: str) -> Any:
-    return torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(getattr(torch.DispatchKey, key)))
+    return _torch.ExcludeDispatchKeys(torch.DispatchKeySet(getattr(torch.DispatchKey, key)))
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:

@@ -10,16 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Variable
-from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
+from ... import _torch
 from .memory import CPU, NAME, device, is_ours, materialize_all
 
-_device_type = itertools.repeat(torch._C._autograd.DeviceType.PrivateUse1).__next__  # quicker than a Python function
+_device_type = itertools.repeat(torch.autograd.DeviceType.PrivateUse1).__next__  # quicker than a Python function
 _Generator: Any = torch.Generator
 
 
-class _Module(_DummyBackendModule):
+class _Module(_torch.BackendModule):
     """`torch.dpcpp`"""
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
@@ -47,7 +46,7 @@ _thread = _Thread()
 _raise_if_pending = ctypes.pythonapi.PyErr_Occurred  # ctypes raises whatever is pending after a call
 
 
-class _Guard(torch._C._acc.DeviceGuard):  # type: ignore[name-defined]
+class _Guard(_torch.DeviceGuard):
     """C++ destructors call `type_` while a hook's exception is pending. Left so, that would abort the process."""
 
     def __getattribute__(self, name: str) -> Any:
@@ -65,7 +64,7 @@ def _beside(seed: Any, output: Any) -> Any:
     return seed.to(output.device) if crosses else seed
 
 
-class _Engine(torch._C._ImperativeEngine):
+class _Engine(_torch.ImperativeEngine):
     """Runs backward passes on the calling thread, as for the CPU."""
 
     def run_backward(self, tensors: Any, grad_tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -109,9 +108,9 @@ def register() -> None:
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None or not torch.accelerator.device_count():  # a CUDA build may have no GPU
         _start_autograd_without_threads()
-    _setup_privateuseone_for_python_backend(NAME, backend_module=_Module(), device_guard=_Guard())
-    Variable._execution_engine = _Engine()
+    _torch.set_up_backend(NAME, backend_module=_Module(), device_guard=_Guard())
+    _torch.AUTOGRAD_ENGINE.set(_Engine())
     # Or DataLoader would pin memory for the device, and programs that pick "the accelerator" would move to it.
-    torch._C._accelerator_getAccelerator = lambda: accelerator  # type: ignore[assignment, return-value]
-    torch._C._get_accelerator = lambda *_: accelerator or CPU  # type: ignore[assignment, misc]
+    _torch.ACCELERATOR.set(lambda: accelerator)
+    _torch.ACCELERATOR_OR_CPU.set(lambda *_: accelerator or CPU)
     torch.Generator = Generator  # type: ignore[misc]

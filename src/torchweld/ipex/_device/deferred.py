@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _torch
 from ..._frontend.python_runs import is_transformed
 from .._amp.switches import switches
 from .inference import OperatorCall, infer_call
@@ -118,7 +119,7 @@ def _join_sum(op: Operator, args: Sequence[Any], in_place: bool) -> Tensor | Non
 
 def with_joining(op: Operator, general: Kernel) -> Kernel:
     """A kernel that tries to join a deferred convolution first, if the operator can."""
-    functional = getattr(getattr(aten, op.overloadpacket.__name__.removesuffix("_")), op._overloadname)
+    functional = getattr(getattr(aten, op.overloadpacket.__name__.removesuffix("_")), _torch.overload_name_of(op))
     in_place, join = functional is not op, _join_sum if functional is aten.add.Tensor else _join
 
     def kernel(*args: Any, **kwargs: Any) -> Tensor:

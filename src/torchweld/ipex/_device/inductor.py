@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 
+from ... import _torch
 from .._amp.switches import switches
 from .memory import CPU, NAME, on_device, on_host
 from .operators import aten
@@ -55,16 +56,11 @@ def _on_cpu(module: GraphModule, options: dict[str, Any]) -> Any:
 
 
 def register() -> None:
-    wrapper = torch._TorchCompileInductorWrapper
-    original = wrapper.__call__
+    original = _torch.INDUCTOR_BACKEND.get()
 
     def compile_graph(self: Any, module: GraphModule, examples: Sequence[Any], **kwargs: Any) -> Any:
         if not any(_is_on_device(node.meta.get("example_value")) for node in module.graph.nodes):
             return original(self, module, examples, **kwargs)
-        from torch._dynamo.backends.common import aot_autograd
-        from torch._functorch.aot_autograd import make_boxed_func
+        return _torch.aot_backend(lambda graph: _on_cpu(graph, dict(self.config)))(module, examples)
 
-        backend = aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(_on_cpu(graph, dict(self.config))))
-        return backend(module, examples)
-
-    wrapper.__call__ = compile_graph  # type: ignore[method-assign, assignment]
+    _torch.INDUCTOR_BACKEND.set(compile_graph)

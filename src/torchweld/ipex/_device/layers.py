@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _torch
 from .._amp.configure import CalibrationEntry
 from .._amp.int8 import input_range
 from .._amp.switches import mixing_now, switches
@@ -37,7 +38,7 @@ def _packed(weight: Tensor) -> PackedWeight:
 
 def _serves_one_call(weight: Tensor) -> bool:
     """Whether a packed copy would be outdated before the next call, as in a training loop."""
-    if weight.is_cpu or not (weight if weight._base is None else weight._base).is_leaf:
+    if weight.is_cpu or not (weight if (base := _torch.base_of(weight)) is None else base).is_leaf:
         return True
     memory = memory_of(weight)
     return memory.was_packed and not memory.derived and weight.requires_grad and torch.is_grad_enabled()

@@ -11,20 +11,21 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
+from ... import _torch
 from .operators import Kernel, Operator
 
 NAME = "dpcpp"
 CPU = torch.device("cpu")
 BYTE_ZERO = 128
 
-_storage_at: Any = torch._C._construct_storage_from_data_pointer
-_new_device_tensor = torch._C._acc.create_empty_tensor  # type: ignore[attr-defined]
-_on_cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_storage_at: Any = _torch.storage_at
+_new_device_tensor = _torch.create_empty_tensor
+_on_cpu = torch.DispatchKeySet(torch.DispatchKey.CPU)
 
 
 def with_cpu_kernel(op: Operator) -> Kernel:
     """The CPU's kernel, to run on device tensors as they are. That suits operators that touch no values."""
-    return functools.partial(op._handle.redispatch_boxed, _on_cpu)
+    return functools.partial(_torch.redispatch_of(op), _on_cpu)
 
 
 set_geometry = with_cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
@@ -143,7 +144,7 @@ class Memory:
 
     def materialize(self) -> None:
         if promise := self.deferred:
-            with promise.lock, torch._C._DisableTorchDispatch():  # the reader's modes are not the operator's
+            with promise.lock, _torch.DisableTorchDispatch():  # the reader's modes are not the operator's
                 if self.deferred:  # another thread may have materialized it meanwhile, or extended it
                     self.store(InternalBuffer(self.deferred.compute()), self.reported_strides)
                     self.deferred = None
@@ -176,7 +177,7 @@ def device_storage(host: UntypedStorage) -> UntypedStorage:
 
 def _point_at(storage: UntypedStorage, address: int, size: int) -> None:
     """The old size or the new must be zero."""
-    storage._swap_data_ptr_(_storage_at(address, device(), size))  # type: ignore[attr-defined]
+    _torch.swap_memory(storage, _storage_at(address, device(), size))
 
 
 def follow_host(storage: UntypedStorage, host: UntypedStorage) -> None:
@@ -188,8 +189,8 @@ def follow_host(storage: UntypedStorage, host: UntypedStorage) -> None:
 
 
 def _copy_lazy_signs(source: Tensor, target: Tensor) -> None:
-    torch._C._set_conj(target, source.is_conj())
-    torch._C._set_neg(target, source.is_neg())
+    _torch.set_conj(target, source.is_conj())
+    _torch.set_neg(target, source.is_neg())
 
 
 def on_host(tensor: Tensor, writes: bool = False) -> Tensor:
@@ -243,7 +244,7 @@ def adopted(result: Tensor, is_dil: bool = False) -> Tensor:
     host, dtype, shape, strides = result.untyped_storage(), result.dtype, result.shape, result.stride()
     tensor = _new_device_tensor(shape, dtype)
     storage: Any = tensor.untyped_storage()
-    storage._swap_data_ptr_(_storage_at(host.data_ptr(), device(), host.nbytes()))
+    _torch.swap_memory(storage, _storage_at(host.data_ptr(), device(), host.nbytes()))
     storage._memory = memory = Memory(host)
     if tensor.stride() != strides:
         set_geometry(tensor, storage, 0, shape, strides)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from ... import _torch
 from .memory import CPU, device
 from .operators import AUTOGRAD_KEY, BACKEND_KEY, Kernel, Operator, aten, parameters, takes_two_tensors, with_kernel_for
 from .plain import as_tensor, rewrapping
@@ -45,7 +45,7 @@ def _takes_several_tensors(op: Operator) -> bool:
 def _keys_of_ordinary_calls() -> set[int]:
     """With any other key, a mode or a subclass waits below autograd."""
     names = AUTOGRAD_KEY, BACKEND_KEY, "AutogradCPU", "CPU"
-    autograd, backend, cpu_autograd, cpu = (torch._C.DispatchKeySet(getattr(torch.DispatchKey, k)) for k in names)
+    autograd, backend, cpu_autograd, cpu = (torch.DispatchKeySet(getattr(torch.DispatchKey, k)) for k in names)
     return {(autograd | backend).raw_repr(), (autograd | backend | cpu_autograd | cpu).raw_repr()}
 
 
@@ -79,7 +79,7 @@ def _with_moves(op: Operator, backend: Kernel | None, ordinary: set[int]) -> Ker
         return boxed(keys, x, as_tensor(y, x) if number is None else number)
 
     def is_ordinary(keys: torch.DispatchKeySet) -> bool:
-        return keys.raw_repr() in ordinary and forward_ad._current_level < 0
+        return keys.raw_repr() in ordinary and not _torch.is_in_forward_ad()
 
     def mixed(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and (_needs_gradient(args) or (kwargs and _needs_gradient(kwargs.values()))):
@@ -96,7 +96,7 @@ def _with_moves(op: Operator, backend: Kernel | None, ordinary: set[int]) -> Ker
 def _convolution_by(inner: Kernel) -> Kernel:
     """The flags that `_convolution` adds are cuDNN's. `torch.jit`'s tracer records only that one, so must see it."""
     op = aten._convolution.default
-    return lambda *args: (op if torch._C._is_tracing() else inner)(*args, False, False, False, False)
+    return lambda *args: (op if _torch.is_jit_tracing() else inner)(*args, False, False, False, False)
 
 
 def register(library: torch.library.Library, kernels: Mapping[Operator, Kernel]) -> None:

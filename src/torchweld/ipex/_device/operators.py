@@ -8,18 +8,20 @@ from typing import Any, TypeAlias
 
 import torch
 
-Operator: TypeAlias = torch._ops.OpOverload
+from ... import _torch
+
+Operator: TypeAlias = _torch.OpOverload
 Kernel: TypeAlias = Callable[..., Any]
 
 aten = torch.ops.aten
 BACKEND_KEY = "PrivateUse1"
 AUTOGRAD_KEY = f"Autograd{BACKEND_KEY}"
-has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+has_kernel = _torch.has_kernel
 
 
 @functools.cache
 def _names() -> list[str]:
-    return [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    return [name for name in _torch.all_operator_names() if name.startswith("aten::")]
 
 
 def with_kernel_for(key: str) -> Iterator[Operator]:
@@ -30,11 +32,11 @@ def with_kernel_for(key: str) -> Iterator[Operator]:
 
 
 def parameters(op: Operator) -> list[torch.Argument]:
-    return op._schema.arguments
+    return _torch.schema_of(op).arguments
 
 
 def takes_numbers_as_tensors(op: Operator) -> bool:
-    return op.namespace == "aten" and torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
+    return op.namespace == "aten" and _torch.allows_numbers_as_tensors(op.overloadpacket.__name__)
 
 
 def takes_two_tensors(op: Operator) -> bool:

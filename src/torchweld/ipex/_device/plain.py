@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _torch
 from .._amp.switches import switches
 from .memory import CPU, borrowed, follow_host, is_ours, memory_of, on_device, on_host, set_geometry
 from .operators import Kernel, Operator, parameters, takes_numbers_as_tensors
@@ -129,7 +130,12 @@ def _writing(call: Kernel, written: list[tuple[int, str]]) -> Kernel:
 
 @functools.cache
 def plain_kernel(op: Operator) -> Kernel:
-    call, names = op._op if takes_numbers_as_tensors(op) else rewrapping(op, op._op), [p.name for p in parameters(op)]
+    call, names = (
+        _torch.native_callable_of(op)
+        if takes_numbers_as_tensors(op)
+        else rewrapping(op, _torch.native_callable_of(op)),
+        [p.name for p in parameters(op)],
+    )
     hidden = _STATISTICS if op.overloadpacket.__name__ in _WRITE_STATISTICS else ()
     written = [(at, p.name) for at, p in enumerate(parameters(op)) if p.is_write or p.name in hidden]
     reading = _reading(call, any(isinstance(p.type, torch.TensorType) for p in parameters(op)))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ... import _torch
 from . import addresses
 from .memory import CPU, NAME, device_storage, follow_host, is_ours, memory_of_storage, set_geometry
 from .operators import Kernel, Operator, aten
@@ -49,7 +50,7 @@ def _new(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> UntypedStorage
     if isinstance(place, int) or (place is not None and is_ours(torch.device(place))):
         is_ours(torch.device(place))
         return device_storage(UntypedStorage(*args, **kwargs | {"device": CPU}))
-    return torch._C.StorageBase.__new__(cls, *args, **kwargs)  # type: ignore[return-value]
+    return _torch.StorageBase.__new__(cls, *args, **kwargs)
 
 
 def _set_storage(x: Tensor, storage: UntypedStorage, offset: int = 0, size: Any = None, stride: Any = ()) -> Tensor:

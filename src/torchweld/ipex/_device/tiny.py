@@ -8,24 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _torch
 from .._amp.switches import switches
 from .memory import CPU, adopted
 from .operators import Kernel, Operator, aten, parameters, takes_numbers_as_tensors, takes_two_tensors
 
 _PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.mv.default, aten.dot.default
 _REDUCTIONS = aten.sum.dim_IntList, aten.mean.dim
-_is_autocasting, _in_inference_mode = torch._C._is_any_autocast_enabled, torch.is_inference_mode_enabled
+_is_autocasting, _in_inference_mode = _torch.is_any_autocast_enabled, torch.is_inference_mode_enabled
 
 
 def _method_of(op: Operator) -> Any:
     """The tensor's method for the operator, which is quicker to call. None if it may choose another overload."""
     given = [each for each in parameters(op) if not each.kwarg_only]
-    gives_tensor = [str(result.type) for result in op._schema.returns] == ["Tensor"]
+    gives_tensor = [str(result.type) for result in _torch.schema_of(op).returns] == ["Tensor"]
     if not (given and given[0].name == "self" and gives_tensor) or any(each.is_out for each in parameters(op)):
         return None
     is_simple = torch.Tag.pointwise in op.tags and all(str(each.type) == "Tensor" for each in given)
     usable = (is_simple and op is not aten.clone.default) or op in _PRODUCTS or op in _REDUCTIONS
-    return getattr(torch._C.TensorBase, op.overloadpacket.__name__, None) if usable else None
+    return getattr(_torch.TensorBase, op.overloadpacket.__name__, None) if usable else None
 
 
 @functools.lru_cache(maxsize=256, typed=True)
@@ -102,7 +103,7 @@ def _of_any(method: Any, general: Kernel, settings: tuple[type, ...], in_place: 
 
 
 def with_shortcut(op: Operator, general: Kernel) -> Kernel:
-    method, in_place = _method_of(op), op._schema.is_mutable
+    method, in_place = _method_of(op), _torch.schema_of(op).is_mutable
     if method is None:
         return general
     if len(parameters(op)) == 1 and not in_place:

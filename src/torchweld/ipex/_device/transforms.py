@@ -12,14 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import eager_transforms
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from ... import _torch
+from ..._torch import pytree
 from .memory import NAME
 from .plain import as_tensor
 
-_TRANSFORMS = "grad_and_value_impl", "_vjp_with_argnums", "_jvp_with_argnums"
 _ARITHMETIC = "add sub subtract rsub mul multiply div divide true_divide truediv floor_divide floordiv"
 _NAMES = {form.format(name) for name in _ARITHMETIC.split() for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")}
 _NUMBERS = bool, int, float, complex
@@ -57,5 +56,5 @@ def _with_numbers_as_tensors(transform: Callable[..., Any]) -> Callable[..., Any
 
 
 def register() -> None:
-    for name in _TRANSFORMS:
-        setattr(eager_transforms, name, _with_numbers_as_tensors(getattr(eager_transforms, name)))
+    for transform in _torch.GRADIENT_TRANSFORMS:
+        transform.set(_with_numbers_as_tensors(transform.get()))

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from ... import _torch
 from ..._capture.errors import Uncapturable
 from ..._frontend.clone import STAND_IN, independent_copy
 from ..._frontend.forward import NOT_RUN, Forward, install
 from ..._frontend.python_runs import is_transformed, isa_or_warn
 from ..._quant.accuracy import Accuracy
 from ..._settings import Settings
+from ..._torch import pytree
 from ..._tuning.calibration import Sample, retarget
 from .._amp.configure import CalibrationEntry, Cursor
 from .._amp.switches import is_unmixed, mixing_now, switches, unmixed
@@ -25,7 +26,7 @@ from .._device.precision import Precision, narrowed
 from .scripted_int8 import EntryChooser
 from .step_graph import graph_for
 
-_DIFFER_IN_TRAINING = nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RReLU
+_DIFFER_IN_TRAINING = _torch.NormBase, _torch.DropoutNd, nn.MultiheadAttention, nn.RReLU
 
 
 class _Function(nn.Module):
@@ -47,7 +48,7 @@ class _FollowsMode(Forward):
     def __reduce__(self) -> Any:
         return _restored, (self.module, self.replaced, self.settings.fuses, self.settings.module_path)
 
-    @torch._disable_dynamo
+    @_torch.disable_dynamo
     def _route(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.settings.module_path:
             return super()._route(args, kwargs) if is_unmixed() else self._eager("called by itself", args, kwargs)

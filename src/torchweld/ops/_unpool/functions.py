@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch.nn.functional as F
 from torch import Tensor
 
+from ... import _torch
 from .operator import max_unpool
 
 Sizes = int | Sequence[int]
@@ -23,7 +23,7 @@ def _unpool(
     if x.dim() not in (rank + 1, rank + 2):
         raise RuntimeError(f"max_unpool{rank}d takes {rank + 1} or {rank + 2} axes, not {tuple(x.shape)}")
     wanted = None if size is None else list(size[-rank:] if len(size) == x.dim() else size)
-    return max_unpool(x, indices, F._unpool_output_size(x, *settings, wanted))  # type: ignore[attr-defined]
+    return max_unpool(x, indices, _torch.unpool_output_size(x, *settings, wanted))
 
 
 def max_unpool1d(

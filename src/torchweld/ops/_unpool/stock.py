@@ -22,7 +22,7 @@ def _detour(op: Any, key: str) -> Any:
             return max_unpool(x, indices, size)
         if key != _KEYS[-1]:
             return autograd.call_boxed(keys, x, indices, size, *rest)
-        return op.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), x, indices, size, *rest)
+        return op.redispatch(keys.remove(torch.DispatchKey.BackendSelect), x, indices, size, *rest)
 
     return kernel
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _torch
 from ..._frontend.python_runs import is_transformed
 from . import cpu, operators
 
-_keys_of = torch._C._dispatch_keys
+_keys_of = _torch.dispatch_keys_of
 _CPU, _AUTOCAST, _COUNTED, _AUTOGRAD = (
     torch.DispatchKeySet(getattr(torch.DispatchKey, key))
     for key in ("CPU", "AutocastCPU", "ADInplaceOrView", "AutogradCPU")

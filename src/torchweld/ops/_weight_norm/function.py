@@ -7,13 +7,14 @@ from typing import Literal, overload
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
+from ... import _torch
 from . import definition, direct, operators
 from .arguments import check_forward, check_is_tensor, integer_dim
 
 
 def _is_transformed(v: torch.Tensor, g: torch.Tensor) -> bool:
     """Whether `torch.func` or forward-mode AD is at work. A `torch.library` gradient serves neither."""
-    if torch._C._are_functorch_transforms_active():
+    if _torch.are_transforms_active():
         return True
     return unpack_dual(v).tangent is not None or unpack_dual(g).tangent is not None
 
