@@ -43,6 +43,8 @@ def defined_in(tree):
             yield node.attr
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             yield node.id
+        elif isinstance(node, ast.keyword):
+            yield node.arg
 
 
 def used_in(tree, own):

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from .isa import Isa, host_is_arm
+from .. import _system
+from .isa import Isa
 
 
 class Function:
     def __init__(self, isa: Isa, portable: bool) -> None:
         self.isa = isa
         self.portable = portable  # special instructions give way to their plain definitions
-        self.runs_on_arm = host_is_arm() if portable else isa.is_arm
+        self.runs_on_arm = _system.is_arm() if portable else isa.is_arm
         self.fault_flag = ""  # a pointer, in kernels that may report bad values
         self.declarations: dict[str, str] = {}
         self._entry: list[str] = []

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
-import platform
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
+
+from .. import _system
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,9 @@ class Isa:
         return feature in self.features
 
 
-_X86 = "x86_64-unknown-linux-gnu"
+_X86, _ARM = _system.X86_TRIPLE, _system.ARM_TRIPLE
 _AVX2 = frozenset({"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
-_ARM = "aarch64-unknown-linux-gnu"
 _NEON = frozenset({"fp-armv8", "neon"})
 _NEON_DOT = _NEON | {"lse", "dotprod"}
 
@@ -72,18 +70,13 @@ def arm_features(auxiliary_value: Callable[[int], int]) -> frozenset[str]:
     return frozenset(name for name, (entry, bit) in _ARM_CAPABILITIES.items() if auxiliary_value(entry) >> bit & 1)
 
 
-def host_is_arm() -> bool:
-    return platform.machine() == "aarch64"
-
-
 @functools.cache
 def _host_features() -> frozenset[str]:
-    # The runtime calls Linux's C library and GNU OpenMP, so no target fits another system.
-    if sys.platform != "linux":
+    if not _system.runs_kernels():
         return frozenset()
-    if host_is_arm():
+    if _system.is_arm():
         # LLVM's own list for an Arm host can leave out the dot instructions.
-        return arm_features(ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None))))
+        return arm_features(_system.auxiliary_value)
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
-import os
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
@@ -13,18 +12,16 @@ from typing import Any, Protocol
 import llvmlite.binding as llvm
 import torch
 
-from .. import _torch
+from .. import _system
 from . import cache, debug
 from .function import Function, writing
 from .isa import Isa
 from .memory import Pointer
 from .values import Value
 
-_OPENMP_NAMES = ("GOMP_parallel", "omp_get_thread_num")
 _lock = threading.RLock()
 _addresses: dict[tuple[Routine, Isa], int] = {}
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Routine(Hashable, Protocol):
@@ -82,9 +79,8 @@ def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 @functools.cache
 def _loader() -> llvm.ExecutionEngine:
-    torch_library = ctypes.CDLL(_torch.LIBRARY_PATH)  # resolves to the OpenMP runtime that torch loaded
-    for name in _OPENMP_NAMES:
-        llvm.add_symbol(name, ctypes.cast(getattr(torch_library, name), ctypes.c_void_p).value)
+    for name in (_system.PARALLEL, _system.THREAD_NUMBER):
+        llvm.add_symbol(name, ctypes.cast(getattr(_system.openmp_library(), name), ctypes.c_void_p).value)
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(llvm.get_process_triple(), "", ""))
 
 

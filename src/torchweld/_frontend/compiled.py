@@ -127,6 +127,7 @@ class Compiled:
             variant.executable.keep(key, found[2])
         if key.modes.trained_weights is None and not self.settings.observations:
             self.prepare_edges(inputs, state)
+            found[1].guard.page_out()  # the eager run has read every weight
         return result
 
     def _check(self, variant: Variant, weights: Weights, plan: Plan, eager: EagerCall) -> Any:

@@ -20,8 +20,9 @@ from .._runtime.launch import Int, Launch, Memory
 from .._runtime.memory import CACHE_LINE, round_up
 from .._runtime.symbolic import Symbolic, sym_call, sym_min
 from .._runtime.views import View
+from .._system import l2_bytes
 from .access import share, unravel
-from .machine import Machine, ceil_div, l2_bytes
+from .machine import Machine, ceil_div
 from .tile import EvenTiles, TileShape, call_tile, tile_shape, tile_table
 from .windows import Epilogue, Pixels, PixelTable, Window, bind_pixels, tap_count, with_table
 

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import os
 from typing import NamedTuple
 
 from .._codegen.isa import Isa
 from .._runtime.symbolic import sym_call
 
-_SC_LEVEL2_CACHE_SIZE = 191  # glibc's number; Python has no name for it
-_SMALL_L2 = 256 << 10
 # Roughly in cycles. A smaller task costs more to hand to another core than to do.
 _LEAST_TASK_WORK = 4000
 _TASKS_PER_THREAD = 4
@@ -30,14 +26,6 @@ def _task_count(work: float, threads: int) -> int:
     if threads == 1 or count < 2:
         return 1
     return count if count < threads else min(count // threads, _TASKS_PER_THREAD) * threads
-
-
-@functools.cache
-def l2_bytes() -> int:
-    try:
-        return max(os.sysconf(_SC_LEVEL2_CACHE_SIZE), _SMALL_L2)
-    except OSError:
-        return _SMALL_L2
 
 
 def ceil_div(number: int, divisor: int) -> int:

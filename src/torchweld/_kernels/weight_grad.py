@@ -19,8 +19,9 @@ from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.values import Value, fma, where
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.views import View
+from .._system import l2_bytes
 from .access import share, unravel
-from .machine import Machine, ceil_div, l2_bytes
+from .machine import Machine, ceil_div
 from .map_reduce import launch_map_reduce
 from .tile import EvenTiles, TileShape, best_tile
 from .windows import Epilogue, Pixels, PixelTable, Window, bind_pixels, tap_count, with_table

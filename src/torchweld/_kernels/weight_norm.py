@@ -23,8 +23,9 @@ from .._codegen.values import Value, constant, fma, fold_lanes, intrinsic, small
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.memory import CACHE_LINE
 from .._runtime.views import View
+from .._system import l2_bytes
 from .access import share
-from .machine import Machine, ceil_div, l2_bytes
+from .machine import Machine, ceil_div
 
 _CHAIN = 1024  # elements summed in float32 before they join a float64 total, so that long sums do not drift
 _CHAINS = 4  # side by side, since each addition waits for the one before

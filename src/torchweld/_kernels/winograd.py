@@ -21,10 +21,11 @@ from .._codegen.values import Value, smaller
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.memory import CACHE_LINE, round_up
 from .._runtime.views import View
+from .._system import l2_bytes
 from .access import offset_of, share, unravel
 from .contraction import Filters
 from .direct_patch import Direct, bind_direct, emit_direct
-from .machine import Machine, ceil_div, l2_bytes
+from .machine import Machine, ceil_div
 from .patch_range import Patch, RangeTest
 from .patches import Axis, Corner, Grid, bind_grid, corners, emit_points
 from .tile import EvenTiles, TileShape, call_tile, tile_shape, tile_table

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import os
-import sys
 import threading
 import weakref
 from typing import Any
 
 import torch
 
-from .. import _torch
+from .. import _system
 
 _OMP_PAUSE_SOFT = 1
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -52,17 +49,15 @@ def _release_locks() -> None:
 
 @functools.cache
 def prepare() -> None:
-    if not hasattr(os, "register_at_fork"):
-        return
-    if sys.platform == "linux":  # elsewhere no kernel runs, so torch's threads are left to torch
+    if _system.runs_kernels():  # elsewhere torch's threads are left to torch
         _end_threads_at_fork()
-    os.register_at_fork(before=_hold_locks, after_in_parent=_release_locks, after_in_child=_release_locks)
+    _system.at_fork(before=_hold_locks, after_in_parent=_release_locks, after_in_child=_release_locks)
 
 
 def _end_threads_at_fork() -> None:
     """GNU OpenMP starts its threads again at the next parallel region, in the parent and in the child."""
-    end_threads = getattr(ctypes.CDLL(_torch.LIBRARY_PATH), "omp_pause_resource_all", None)
+    end_threads = getattr(_system.openmp_library(), "omp_pause_resource_all", None)
     if end_threads:
-        os.register_at_fork(before=functools.partial(end_threads, _OMP_PAUSE_SOFT))
+        _system.at_fork(before=functools.partial(end_threads, _OMP_PAUSE_SOFT))
     else:
-        os.register_at_fork(after_in_child=functools.partial(torch.set_num_threads, 1))
+        _system.at_fork(after_in_child=functools.partial(torch.set_num_threads, 1))

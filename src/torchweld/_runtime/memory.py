@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
-import mmap
 import operator
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from .._system import map_zeros
 from .symbolic import Symbolic, example_of, sym_max
 from .views import Buffer
 
@@ -30,9 +29,7 @@ def address_of_storage(tensor: torch.Tensor) -> int:
 
 def map_pages(nbytes: int) -> torch.Tensor:
     """Zeroed bytes, in huge pages if the system grants them."""
-    pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    pages = map_zeros(nbytes + _HUGE_PAGE)
     with torch.inference_mode(False):
         block = torch.frombuffer(pages, dtype=torch.uint8)
         return block[-block.data_ptr() % _HUGE_PAGE :][:nbytes]

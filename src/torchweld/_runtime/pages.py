@@ -17,6 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._system import c_library
+
 if sys.platform == "linux":
     import resource
 
@@ -66,13 +68,8 @@ def fault_count() -> tuple[int, int, int]:
     return os.getpid(), usage.ru_minflt, usage.ru_majflt
 
 
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
-
-
 def _ioctl(descriptor: int, request: int, *words: int) -> bool:
-    return _libc().ioctl(descriptor, ctypes.c_ulong(request), (ctypes.c_uint64 * len(words))(*words)) == 0
+    return c_library().ioctl(descriptor, ctypes.c_ulong(request), (ctypes.c_uint64 * len(words))(*words)) == 0
 
 
 @functools.cache
@@ -81,7 +78,7 @@ def _userfaultfd(process: int) -> int | None:
 
     It needs Linux 6.7, and many containers forbid it.
     """
-    descriptor = _libc().syscall(_USERFAULTFD[platform.machine()], os.O_CLOEXEC | _USER_MODE_ONLY)
+    descriptor = c_library().syscall(_USERFAULTFD[platform.machine()], os.O_CLOEXEC | _USER_MODE_ONLY)
     if descriptor < 0:
         return None
     if _ioctl(descriptor, _IOCTL_API, _API_VERSION, _WP_ASYNC | _WP_UNPOPULATED, 0):
@@ -102,7 +99,7 @@ def protect(pages: range) -> bool:
 
 def page_out(pages: range) -> None:
     """Asks the kernel to reclaim the pages. No contents change, so it is safe on any memory."""
-    _libc().madvise(ctypes.c_void_p(pages.start * PAGE), ctypes.c_size_t(len(pages) * PAGE), _MADV_PAGEOUT)
+    c_library().madvise(ctypes.c_void_p(pages.start * PAGE), ctypes.c_size_t(len(pages) * PAGE), _MADV_PAGEOUT)
 
 
 class Watched(NamedTuple):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
+from .. import _system
 from .._codegen.control import call_address, call_c, loop, pause, repeat_while, when
 from .._codegen.isa import Isa
 from .._codegen.jit import address_of
@@ -30,7 +30,7 @@ def counter_bytes(steps: int, threads: int) -> int:
 
 def _now() -> Value:
     moment = stack_array(torch.int64, 2)
-    call_c("clock_gettime", time.CLOCK_MONOTONIC, moment)
+    call_c(_system.READ_CLOCK, _system.CLOCK, moment)
     return moment[0] * 1_000_000_000 + moment[1]
 
 
@@ -40,7 +40,7 @@ def _wait_for(counter: Pointer, target: Value) -> None:
         pause()
         spins.value += 1
         with when(spins.value > _SPINS_BEFORE_YIELD):
-            call_c("sched_yield")
+            call_c(_system.YIELD)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class _Worker:
     def emit(self, shared: Pointer) -> None:
         table, counters = Pointer.at(shared[0], torch.int64), Pointer.at(shared[3], torch.int64)
         steps, slots, threads = shared[1], shared[2], shared[6]
-        me = call_c("omp_get_thread_num") % threads
+        me = call_c(_system.THREAD_NUMBER) % threads
         scratch = shared[4] + shared[5] * me
         clock = Variable(_now())
         with loop(0, steps) as index:
@@ -91,7 +91,7 @@ class _Start:
         with loop(0, steps * (threads + 1)) as line:
             Pointer.at(counters, torch.int64)[line * _LINE_WORDS] = 0
         with when(threads > 1):
-            call_c("GOMP_parallel", worker, shared, threads, 0)
+            call_c(_system.PARALLEL, worker, shared, threads, 0)
         with when(threads.eq(1)):
             call_address(worker, shared)
 

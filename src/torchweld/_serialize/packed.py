@@ -10,7 +10,6 @@ import functools
 import hashlib
 import json
 import logging
-import mmap
 import os
 import re
 import shutil
@@ -21,6 +20,7 @@ from typing import Any
 
 import torch
 
+from .. import _system
 from .._codegen import cache
 from .._codegen.isa import Isa
 from .._runtime.memory import CACHE_LINE, round_up
@@ -168,13 +168,11 @@ def _padded(size: int) -> int:
 def _read_bundle(path: Path) -> dict[str, Any]:
     """A damaged one is removed, and gives nothing."""
     with path.open("rb") as file:
-        if os.fstat(file.fileno()).st_uid != os.geteuid() or not checksums.is_intact(file.fileno(), 0):
+        if os.fstat(file.fileno()).st_uid != _system.user_id() or not checksums.is_intact(file.fileno(), 0):
             with contextlib.suppress(OSError):
                 path.unlink()
             return {}
-        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # shared, since nothing writes to it
-    with contextlib.suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
+        pages = _system.map_file(file.fileno())
     end = _INDEX_AT + int.from_bytes(pages[checksums.DIGEST_BYTES : _INDEX_AT], "little")
     index = json.loads(pages[_INDEX_AT:end])
     content, values = torch.frombuffer(pages, dtype=torch.uint8)[_padded(end) :], {}

@@ -1,7 +1,6 @@
 """`info`: the machine, the versions and the cache."""
 
 import argparse
-import contextlib
 import os
 import platform
 from importlib import metadata
@@ -14,6 +13,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from torchweld import _system
 from torchweld._codegen import cache
 from torchweld._codegen.isa import ISAS, select_isa
 from torchweld._serialize import packed
@@ -59,11 +59,7 @@ def info(options: argparse.Namespace) -> tuple[dict[str, Any], RenderableType]:
 
 
 def _cpu_name() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return f"{platform.machine()} {llvm.get_host_cpu_name()}"
+    return _system.cpu_name() or f"{platform.machine()} {llvm.get_host_cpu_name()}"
 
 
 def _usage(folder: Path, limit: int) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import os
 import time
 
 from ..._codegen import cache
-from .file_io import read_at, write_at
+from ..._system import read_at, write_at
 
 DIGEST_BYTES = 32
 ALWAYS_HASHED_BYTES = 4 << 20

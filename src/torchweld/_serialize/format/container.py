@@ -16,9 +16,9 @@ import torch
 from ..._ir.graph import Spec
 from ..._quant.files import replacing
 from ..._runtime.views import extent
+from ..._system import open_to_read, read_at, read_into
 from . import checksums, limits
 from .errors import ModelFileError, require, shown, typed, within
-from .file_io import open_to_read, read_at, read_into
 
 VERSION = 1
 _VERSION_KEY, _DOCUMENT, _CHECKSUM = "torchweld", "__model__", "__sha256__"
