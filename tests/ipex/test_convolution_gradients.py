@@ -9,7 +9,7 @@ from torch import nn
 import torchweld.ipex as ipex
 from tests.ipex.helpers import DEVICE, assert_agrees
 from torchweld._ir import compute, gradients
-from torchweld.ipex._device import convolution, lowered
+from torchweld.ipex._device import layers, lowered
 
 LAYERS = {
     "1-D": (lambda: nn.ConvTranspose1d(6, 4, 4, 2, 1), (2, 6, 9)),
@@ -21,15 +21,15 @@ LAYERS = {
 @pytest.fixture
 def computed(monkeypatch):
     """The fused operators of each plan that is used. The CPU's kernels are out of reach."""
-    seen, plan_for = [], lowered._plan
+    seen, plan_for = [], lowered.Executable.plan_for
 
     def spy(*args):
         plan = plan_for(*args)
         seen.append({step.node.target for step in plan.placements if step.operators != ("copy",)})
         return plan
 
-    monkeypatch.setattr(lowered, "_plan", spy)
-    monkeypatch.delattr(convolution, "plain_kernel")
+    monkeypatch.setattr(lowered.Executable, "plan_for", spy)
+    monkeypatch.delattr(layers, "plain_kernel")
     return seen
 
 
@@ -49,7 +49,7 @@ def test_a_transposed_convolution_follows_its_changing_weights(name, computed):
             assert_agrees(*pair)
         for each in (layer, twin):
             each.weight.data.mul_(-1.5).add_(0.1)
-    assert [gradients.filter_gradient in each for each in computed] == [True, False, True, False, True]
+    assert [gradients.filter_gradient in each for each in computed] == [False, True] * 3
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_gradient_that_nobody_needs_is_not_computed(needed, operator, computed
     twin = copy.deepcopy(layer).to(DEVICE)
     result, expected = (gradients_of(*pair, needed == "input")[1] for pair in ((twin, x.to(DEVICE)), (layer, x)))
     assert_agrees(result, expected)
-    assert computed == [{operator}]
+    assert computed == [{compute.conv}, {operator}]
 
 
 def test_under_automatic_bf16_a_plain_convolution_does_too(computed):
@@ -72,7 +72,7 @@ def test_under_automatic_bf16_a_plain_convolution_does_too(computed):
         results = gradients_of(copy.deepcopy(layer).to(DEVICE), x.to(DEVICE))
     for pair in zip(results, gradients_of(layer, x), strict=True):
         assert_agrees(*pair, bound=0.04)
-    assert computed == [{compute.conv, gradients.filter_gradient, compute.map_reduce}]
+    assert computed == [{compute.conv}, {compute.conv, gradients.filter_gradient, compute.map_reduce}]
 
 
 def test_second_derivatives_agree():

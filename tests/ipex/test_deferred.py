@@ -10,7 +10,9 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 from tests.ipex.helpers import DEVICE, assert_agrees, through_convolution
-from torchweld.ipex._device import convolution, deferred, memory, shortcuts
+from torchweld.ipex._device import deferred, memory
+
+NAMES = {"_native_batch_norm_legit_no_training": "batch_norm", "add": "sum"}
 
 
 @pytest.fixture(autouse=True)
@@ -23,13 +25,16 @@ def without_gradients():
 @pytest.fixture
 def runs(monkeypatch):
     """For each convolution that has run, the steps in its epilogue."""
-    seen, run = [], convolution._Call.run
+    seen, run = [], deferred.run_lowered
 
-    def spy(self, bias, x, steps, operands):
-        seen.append([step.key if isinstance(step.key, str) else step.key[0] for step in steps])
-        return run(self, bias, x, steps, operands)
+    def spy(chain, tensors, weight):
+        placements = weight.executable(chain, torch.float32).plan_for(tensors).placements
+        (layer,) = [each for each in placements if each.operators[0] == "convolution"]
+        assert len(layer.operators) == len(chain)
+        seen.append([NAMES.get(name, name) for name in layer.operators[1:]])
+        return run(chain, tensors, weight)
 
-    monkeypatch.setattr(convolution._Call, "run", spy)
+    monkeypatch.setattr(deferred, "run_lowered", spy)
     return seen
 
 
@@ -152,14 +157,12 @@ def test_neither_a_long_line_nor_many_results_wait_without_limit(monkeypatch):
 
 @pytest.mark.parametrize("settings", [(3, 2, 1), (2,), ((3, 2), (1, 2), (1, 0), 1, True), (2, 1, 0, 2)], ids=str)
 @pytest.mark.parametrize("axes", [2, 3])
-def test_max_pool_finds_no_indices(axes, settings):
+def test_max_pool_of_a_result_in_the_kernels_layout(axes, settings):
     settings = [(*each, each[0])[:axes] if isinstance(each, tuple) else each for each in settings]
     x, pool = torch.randn(2, 1, *[7] * axes), getattr(F, f"max_pool{axes}d")
     x.view(-1)[::17] = math.nan
     held = getattr(F, f"conv{axes}d")(x.to(DEVICE), torch.ones(3, 1, *[1] * axes).to(DEVICE))
-    shortcuts._pool_plan.cache_clear()
     result, expected = pool(held, *settings), pool(held.cpu(), *settings)
-    assert shortcuts._pool_plan.cache_info().currsize == 1
     torch.testing.assert_close(result.cpu(), expected, rtol=0, atol=0, equal_nan=True, check_stride=True)
     with pytest.raises(RuntimeError, match="Output size is too small"):
         pool(held, 9)

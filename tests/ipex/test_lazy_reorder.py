@@ -75,8 +75,8 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 @torch.no_grad()
 def test_weights_are_packed_once_until_written(write, monkeypatch):
-    packs, pack = [], layers._Packed
-    monkeypatch.setattr(layers, "_Packed", lambda *args: packs.append(1) or pack(*args))
+    packs, pack = [], layers.PackedWeight
+    monkeypatch.setattr(layers, "PackedWeight", lambda *args: packs.append(1) or pack(*args))
     layer, x = nn.Conv2d(3, 8, 3), torch.randn(2, 3, 6, 6)
     twin = copy.deepcopy(layer).to(DEVICE)
     for count in (1, 2):
@@ -90,7 +90,7 @@ def test_a_training_loop_does_not_pack_at_every_step(monkeypatch):
     layer, x = nn.Conv2d(3, 8, 3), torch.randn(2, 3, 6, 6)
     twin = copy.deepcopy(layer).to(DEVICE)
     twin(x.to(DEVICE))
-    monkeypatch.delattr(layers, "_Packed")
+    monkeypatch.delattr(layers, "PackedWeight")
     step_optimizer(layer), step_optimizer(twin)
     assert_agrees(twin(x.to(DEVICE)), layer(x))
 

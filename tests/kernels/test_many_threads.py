@@ -11,7 +11,7 @@ import torchweld
 from tests.support.harness import thread_count
 from tests.support.modules import Function
 from torchweld._kernels.copy import Interleave
-from torchweld._kernels.map_reduce import Rows
+from torchweld._kernels.map_reduce import MapReduce
 from torchweld._kernels.transpose import Transpose
 from torchweld._runtime.program import Program
 
@@ -34,7 +34,7 @@ LAYERS = {
 
 
 def _is_copy(kernel):
-    return isinstance(kernel, (Interleave, Transpose)) or (isinstance(kernel, Rows) and not kernel.formula.args)
+    return isinstance(kernel, (Interleave, Transpose)) or (isinstance(kernel, MapReduce) and not kernel.formula.args)
 
 
 @pytest.fixture

@@ -125,7 +125,7 @@ def test_a_branch_on_sizes_is_never_taken_wrongly(path):
 
 
 def test_a_size_that_the_model_fixes_is_not_traced_for_value_after_value(path):
-    saved(net(lambda self, x: x * len(x)), path, torch.ones(4))
+    saved(net(lambda self, x: x * int(x.shape[0])), path, torch.ones(4))
     assert [trace["example"] for trace in parts_of(path)[0]["traces"]] == [[[4]], [[1]]]
 
 

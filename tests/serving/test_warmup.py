@@ -29,7 +29,7 @@ def test_a_strict_model_takes_new_shapes_and_weights_and_refuses_captures():
         for arguments in ((torch.randn(12, 4),), (x[None],), (x, torch.rand(()).item())):
             with pytest.raises(torchweld.StrictError, match="needs a new capture"):
                 fast(*arguments)
-    with pytest.raises(torchweld.StrictError, match="gradients"), torch.enable_grad():
+    with pytest.raises(torchweld.StrictError, match="gradient mode"), torch.enable_grad():
         fast(x)
     model.layer.weight.mul_(2)
     with torch.inference_mode():

@@ -144,8 +144,18 @@ def trace(
     function: Function, inputs: Sequence[Any], state: Sequence[torch.Tensor], varying: Collection[Place]
 ) -> Trace:
     """`inputs` are tensors and ints. The `varying` sizes stay symbolic, unless the model fixes them."""
-    orders = [memory_order(value) if isinstance(value, torch.Tensor) else None for value in inputs]
     call = _TracedCall(varying, len(inputs))
+    try:
+        return _traced(call, function, inputs, state)
+    finally:
+        # Autograd's nodes close cycles that the garbage collector cannot see.
+        call.real.clear()
+        call.fake.clear()
+        call.tracer.forget_tensors()
+
+
+def _traced(call: _TracedCall, function: Function, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Trace:
+    orders = [memory_order(value) if isinstance(value, torch.Tensor) else None for value in inputs]
     symbols, tracer = call.symbols, call.tracer
     with tracing(), symbols.active():
         for position, (value, order) in enumerate(zip(inputs, orders)):

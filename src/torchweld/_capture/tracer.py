@@ -104,6 +104,9 @@ class Tracer(TorchDispatchMode):
     def tensors(self) -> list[torch.Tensor]:
         return [tensor for tensor, _, _ in self._values.values()]
 
+    def forget_tensors(self) -> None:
+        self._values.clear()
+
     def read(self, tensor: torch.Tensor) -> Node:
         """The node that has the tensor's present value."""
         storage = self.storage_of(tensor)

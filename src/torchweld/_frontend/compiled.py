@@ -28,11 +28,12 @@ from .comparison import difference
 from .edge_sizes import edge_inputs
 from .error_meter import ErrorMeter
 from .first_call import EagerCall, NeedsEagerRun
+from .guards.weights import WeightGuard
 from .io.caches import Outcome
 from .io.result_layouts import follow_eager_layouts
 from .keys import Key, Kind, key_of
 from .strict import StrictMode
-from .variant import Variant, Weights
+from .variant import Variant
 
 MAX_TRACES = 64
 _LARGE_GRAPH = 400
@@ -87,15 +88,10 @@ class Compiled:
 
     def _find(
         self, key: Key, inputs: Sequence[Any], state: Sequence[torch.Tensor]
-    ) -> tuple[Variant, Weights, Plan] | None:
+    ) -> tuple[Variant, WeightGuard, Plan] | None:
         for variant in self.variants:
             weights, plan = variant.weights, variant.executable.plans.get(key)
-            if (
-                plan
-                and weights
-                and not variant.mismatch
-                and weights.guard.holds(variant.constants_among(inputs, state))
-            ):
+            if plan and weights and not variant.mismatch and weights.holds(variant.constants_among(inputs, state)):
                 return variant, weights, plan
         return None
 
@@ -127,10 +123,10 @@ class Compiled:
             variant.executable.keep(key, found[2])
         if key.modes.trained_weights is None and not self.settings.observations:
             self.prepare_edges(inputs, state)
-            found[1].guard.page_out()  # the eager run has read every weight
+            found[1].page_out()  # the eager run has read every weight
         return result
 
-    def _check(self, variant: Variant, weights: Weights, plan: Plan, eager: EagerCall) -> Any:
+    def _check(self, variant: Variant, weights: WeightGuard, plan: Plan, eager: EagerCall) -> Any:
         """Runs the plan on what eager was given. Where eager's writes or draws cannot be undone, its result stands."""
         traced, before = variant.trace, eager.values_before(variant.trace.written)
         self.latest = variant
@@ -180,7 +176,7 @@ class Compiled:
         with self.lock:
             for variant in self.variants:
                 tensors = variant.constants_among(variant.kind.inputs, state)
-                if variant.weights and not variant.weights.guard.holds(tensors):
+                if variant.weights and not variant.weights.holds(tensors):
                     variant.weights = None
                     variant.executable = Executable(variant.graph, self.settings)
 
@@ -200,7 +196,9 @@ class Compiled:
                 uncaptured.append(edge)
         return uncaptured
 
-    def _prepare(self, key: Key, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> tuple[Variant, Weights, Plan]:
+    def _prepare(
+        self, key: Key, inputs: Sequence[Any], state: Sequence[torch.Tensor]
+    ) -> tuple[Variant, WeightGuard, Plan]:
         kind = key.kind(inputs)
         admitting = self._admitting(kind, inputs, state)
         if admitting is None:
@@ -216,7 +214,7 @@ class Compiled:
 
     def _plan(
         self, key: Key, variant: Variant, sizes: SizeValues, inputs: Sequence[Any], state: Sequence[torch.Tensor]
-    ) -> tuple[Variant, Weights, Plan]:
+    ) -> tuple[Variant, WeightGuard, Plan]:
         if variant.mismatch:
             raise RunInEager(variant.mismatch)
         variant.gaps.check(inputs, self.reads_strides)

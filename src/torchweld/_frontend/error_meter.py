@@ -15,7 +15,7 @@ from .._plan.running import plain_torch
 from .._quant.accuracy import Accuracy, Alarm, Figure, call_of
 from .._quant.error import relative_error
 from .guards.weights import WeightGuard
-from .variant import Variant, Weights
+from .variant import Variant
 
 # By each tensor's id, so as to keep none alive. Each changes when the tensor's values do.
 Stamps: TypeAlias = Mapping[int, Hashable]
@@ -39,7 +39,7 @@ def _weight_positions(variant: Variant, values: Sequence[Any], inputs: int) -> l
 
 
 class _Versions(NamedTuple):
-    """A write to a weight that kernels read in place makes no new Weights, but shows here."""
+    """A write to a weight that kernels read in place makes no new WeightGuard, but shows here."""
 
     of_constants: list[int]
     others: list[int]  # positions
@@ -54,12 +54,14 @@ class ErrorMeter:
         self.stamps: Stamps = {}  # of the weights that the figure belongs to
         self._accuracy, self._name = accuracy, name
         self._alarm, self._wants_next = Alarm(), False
-        self._seen: weakref.WeakKeyDictionary[Weights, _Versions] = weakref.WeakKeyDictionary()
+        self._seen: weakref.WeakKeyDictionary[WeightGuard, _Versions] = weakref.WeakKeyDictionary()
         self._credit = float(_FREE_RUNS)
         self._calls, self._calls_before = 0, 0  # with the present weights, and with the last
         self._ran_unmeasured = False
 
-    def wants_eager(self, variant: Variant, weights: Weights, values: Sequence[Any], inputs: int, learns: bool) -> bool:
+    def wants_eager(
+        self, variant: Variant, weights: WeightGuard, values: Sequence[Any], inputs: int, learns: bool
+    ) -> bool:
         """Before a call. One that `learns` is a training step, which is never run twice for this."""
         self._notice(variant, weights, values, inputs)
         if self.figure is not None and not self._wants_next:
@@ -89,7 +91,13 @@ class ErrorMeter:
         return False
 
     def measure(
-        self, variant: Variant, weights: Weights, plan: Plan, values: Sequence[Any], inputs: int, pair: tuple[Any, Any]
+        self,
+        variant: Variant,
+        weights: WeightGuard,
+        plan: Plan,
+        values: Sequence[Any],
+        inputs: int,
+        pair: tuple[Any, Any],
     ) -> None:
         """`pair` has eager's results and the plan's."""
         self._notice(variant, weights, values, inputs)
@@ -122,8 +130,8 @@ class ErrorMeter:
             return None
         return figure if now.keys() >= stamps.keys() else None
 
-    def _notice(self, variant: Variant, weights: Weights, values: Sequence[Any], inputs: int) -> None:
-        seen, versions = self._seen.get(weights), weights.guard.versions
+    def _notice(self, variant: Variant, weights: WeightGuard, values: Sequence[Any], inputs: int) -> None:
+        seen, versions = self._seen.get(weights), weights.versions
         is_same = seen and (seen.of_constants is versions or seen.of_constants == versions)
         if seen and is_same and _versions(values, seen.others) == seen.of_others:
             return

@@ -31,7 +31,7 @@ def _tensors_of(fast: nn.Module, compiled: Iterable[Compiled]) -> dict[int, torc
 def adopt(fast: nn.Module, figure: Figure) -> None:
     """Calibration's figure stands for the graphs that it ran, until a weight changes."""
     compiled = _compiled_of(fast)
-    used = {key for each in compiled for variant in each.variants if variant.weights for key in variant.weights.ids}
+    used = {key for each in compiled for variant in each.variants for key in variant.weight_ids}
     stamps = stamps_of(tensor for key, tensor in _tensors_of(fast, compiled).items() if key in used)
     for meter in filter(None, (each.meter for each in compiled)):
         meter.figure, meter.stamps = figure, stamps

@@ -19,7 +19,7 @@ _CHECKSUMS = "writes to some weights leave no sign, as in shared memory, so they
 
 def _compiled_steps(compiled: Compiled, prefix: str) -> Iterable[Step]:
     weights = [variant.weights for variant in getattr(compiled, "variants", ()) if variant.weights]
-    if seconds := sum(each.guard.checksum_seconds for each in weights):
+    if seconds := sum(each.checksum_seconds for each in weights):
         yield dataclasses.replace(_python_step(prefix, _CHECKSUMS, seconds), operators=("checksum",), engine="python")
     for executable in compiled.executables():
         yield from _executable_steps(executable, prefix)

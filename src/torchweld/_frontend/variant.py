@@ -37,14 +37,6 @@ def _is_read_in_place(placeholder: Node) -> bool:
     )
 
 
-class Weights:
-    """The weights that a trace's constants were made from, for as long as they keep their values."""
-
-    def __init__(self, tensors: Sequence[torch.Tensor], copied: Sequence[bool]) -> None:
-        self.ids = list(map(id, tensors))
-        self.guard = WeightGuard(tensors, copied)
-
-
 class Variant:
     def __init__(
         self, traced: Trace, kind: Any, inputs: int, state: Sequence[torch.Tensor], settings: Settings
@@ -59,12 +51,13 @@ class Variant:
         self.mismatch = ""  # with eager at the first call, after which it is never used
         self.differentiable = any(isinstance(leaf, Output) and leaf.requires_grad for leaf in traced.outputs)
         self.outdated: Executable | None = None  # it lives until the next plan, which finds its packed weights again
+        self.weight_ids: list[int] = []  # of those that constants were last made from
         self._fuse(settings)
 
     def _fuse(self, settings: Settings) -> None:
         self.graph = pipeline.fuse(self.trace.graph, settings)
         self.executable, self.joint_graphs = Executable(self.graph, settings), JointGraphs(settings)
-        self.weights: Weights | None = None
+        self.weights: WeightGuard | None = None  # holds while the constants are current
         placeholders = self.graph.find_nodes(op="placeholder")
         copied = {node.meta["position"] for node in placeholders if not _is_read_in_place(node)}
         self._copied = [at in copied for at in self.constant_positions]
@@ -73,14 +66,14 @@ class Variant:
         self.outdated = self.outdated or self.executable
         self._fuse(settings)
 
-    def follow_weights(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Weights:
+    def follow_weights(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> WeightGuard:
         """Brings the constants up to date. The caller holds a lock."""
         tensors = self.constants_among(inputs, state)
-        if self.weights is None or not self.weights.guard.holds(tensors):
-            self.weights = None
+        if self.weights is None or not self.weights.holds(tensors):
+            self.weights, self.weight_ids = None, list(map(id, tensors))
             with plain_torch():
-                weights = Weights(tensors, self._copied)
-                stamped = map(Weight, map(to_host, tensors), weights.guard.stamps)
+                weights = WeightGuard(tensors, self._copied)
+                stamped = map(Weight, map(to_host, tensors), weights.stamps)
                 self.executable.update(dict(zip(self.constant_positions, stamped)))
             self.weights = weights  # last, since other threads take it to mean that the plans are current
         return self.weights
@@ -100,7 +93,7 @@ class Variant:
     def describes(self, state: Sequence[torch.Tensor]) -> bool:
         """Whether the weights still have the dtypes and the geometry that they were traced with."""
         weights = self.weights
-        if weights and len(self.constant_positions) == len(self.descriptions) and weights.guard.is_untouched():
+        if weights and len(self.constant_positions) == len(self.descriptions) and weights.is_untouched():
             return True
         return self.descriptions == list(map(description_of, (*state, *self.trace.found)))
 
