@@ -22,6 +22,7 @@ from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses import fake_tensor as fake_tensor
 from torch.autograd import forward_ad
 from torch.fx.experimental import _config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn.modules import activation, batchnorm, conv, dropout
 from torch.utils import _python_dispatch, _pytree, backend_registration
 from torch.utils._device import DeviceContext as DeviceContext
@@ -56,6 +57,14 @@ INDUCTOR_BACKEND = Attribute(torch._TorchCompileInductorWrapper, "__call__")
 GRADIENT_TRANSFORMS = [
     Attribute(eager_transforms, name) for name in ("grad_and_value_impl", "_vjp_with_argnums", "_jvp_with_argnums")
 ]
+
+
+def shape_environment(**options: Any) -> ShapeEnv:
+    """One that does not look for the user's line behind each guard. To know whose a line is, torch imports Inductor."""
+    environment = ShapeEnv(**options)
+    vars(environment)["_get_user_frame"] = lambda: None
+    return environment
+
 
 # Modes
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
@@ -100,6 +109,7 @@ is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 is_legacy_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor
 dispatch_keys_of: Callable[[Tensor], torch.DispatchKeySet] = _C._dispatch_keys
+empty_strided_cpu = _C._dynamo.guards._empty_strided_cpu  # which skips the dispatcher
 set_conj, set_neg, storage_at = _C._set_conj, _C._set_neg, _C._construct_storage_from_data_pointer
 swap_memory: Callable[[torch.UntypedStorage, torch.UntypedStorage], None] = _C.StorageBase._swap_data_ptr_
 
@@ -150,6 +160,7 @@ BackendModule = backend_registration._DummyBackendModule
 set_up_backend = backend_registration._setup_privateuseone_for_python_backend
 
 # Dynamo
+dict_version: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version
 disable_dynamo = torch._disable_dynamo  # unlike torch.compiler.disable, it does not import Dynamo until it is called
 frame_callback = _C._dynamo.eval_frame.get_eval_frame_callback  # set while Dynamo watches for frames
 

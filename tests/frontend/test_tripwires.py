@@ -1,4 +1,3 @@
-import sys
 
 import pytest
 import torch
@@ -29,7 +28,8 @@ def test_a_tensor_trips_the_wire_when_changed_but_not_when_read(change):
     assert not wire.is_intact()
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 14), reason="dicts have no version")
+@pytest.mark.skipif(not tripwires.has_dict_versions(), reason="dicts have no version")
+@pytest.mark.parametrize("through_dynamo", [False, True])
 @pytest.mark.parametrize(
     "change",
     [
@@ -39,7 +39,9 @@ def test_a_tensor_trips_the_wire_when_changed_but_not_when_read(change):
         lambda m: setattr(m, "__class__", torch.nn.Tanh),
     ],
 )
-def test_a_dict_trips_the_wire_when_changed_but_not_when_read(change):
+def test_a_dict_trips_the_wire_when_changed_but_not_when_read(change, through_dynamo, monkeypatch):
+    if through_dynamo:
+        monkeypatch.setattr(tripwires, "_has_version_tags", lambda: False)
     module = torch.nn.ReLU()
     wire = tripwires.on_objects([vars(module), module._forward_hooks], [module])
     module(torch.ones(1))
@@ -50,7 +52,7 @@ def test_a_dict_trips_the_wire_when_changed_but_not_when_read(change):
 
 def test_without_tripwires_changes_are_still_seen(monkeypatch):
     monkeypatch.setattr(tripwires, "_tensor_layout", lambda: None)
-    monkeypatch.setattr(tripwires, "_dict_version_offset", lambda: None)
+    monkeypatch.setattr(tripwires, "has_dict_versions", lambda: False)
     fast, x = (
         torchweld.optimize(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LeakyReLU()).eval()),
         torch.randn(9, 4),

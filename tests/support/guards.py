@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from torchweld._runtime import program
 from torchweld._runtime.launch import Launch
@@ -38,19 +37,16 @@ def guarded_copy(tensor):
     return flat.as_strided(tensor.shape, tensor.stride())
 
 
-class Sentinels(TorchFunctionMode):
+class Sentinels:
     """Puts poison around each arena buffer, each thread's scratch and each result."""
 
     def __init__(self):
-        super().__init__()
         self._margins, self._buffers, self._scratch_bytes, self._workspace = [], [], 0, None
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is not torch.empty_strided:
-            return function(*args, **kwargs or {})
-        memory, margin = _guarded_bytes(extent(*args) * kwargs["dtype"].itemsize)
+    def _guarded_result(self, shape, strides, dtype):
+        memory, margin = _guarded_bytes(extent(shape, strides) * dtype.itemsize)
         self._margins.append(margin)
-        return memory.view(kwargs["dtype"]).as_strided(*args)
+        return memory.view(dtype).as_strided(shape, strides)
 
     def _spread_out(self, lifetimes):
         offsets, total = {}, _GAP
@@ -79,7 +75,8 @@ class Sentinels(TorchFunctionMode):
 
     @contextmanager
     def running(self, built):
-        with mock.patch.multiple(program, _take_workspace=self._poisoned_workspace, _idle_workspaces=[]), self:
+        patches = {"_take_workspace": self._poisoned_workspace, "empty_strided_cpu": self._guarded_result}
+        with mock.patch.multiple(program, _idle_workspaces=[], **patches):
             yield
         memory = self._workspace._pages
         scratch = memory[built._scratch_at : built._arena_at].view(-1, built._scratch_bytes)

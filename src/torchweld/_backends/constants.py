@@ -18,6 +18,7 @@ from .._runtime.views import Buffer, View
 from .._runtime.weight_pages import WeightPages
 
 PAGES = WeightPages()
+_PLAIN = frozenset({int, bool, float, type(None), torch.dtype, torch.device})
 _Name: TypeAlias = tuple[Node, Hashable]  # a node, and the form that its value is put in
 
 
@@ -40,6 +41,8 @@ def evaluate(node: Node, value_of: Callable[[Node], Any], size_of: Callable[[Any
         kind = type(tree)
         if kind is Node:
             return value_of(tree)
+        if kind in _PLAIN:
+            return tree
         if kind is tuple or kind is immutable_list:  # the usual trees, for which fx's walk is too slow
             return (tuple if kind is tuple else list)(map(filled, tree))
         return map_aggregate(tree, filled) if isinstance(tree, (tuple, list, dict, slice)) else size_of(tree)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.fx.node import map_aggregate
 
 from .. import _torch
@@ -113,7 +113,7 @@ def _name_of(place: Place) -> str:
 class Symbols:
     def __init__(self, varying: Collection[Place]) -> None:
         self._varying = varying
-        self._environment = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self._environment = _torch.shape_environment(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self._mode = fake_tensor.FakeTensorMode(shape_env=self._environment, static_shapes=True)
         self._symbols: dict[sympy.Symbol, Place] = {}
         self._fixed: dict[Place, int] = {}
@@ -148,8 +148,8 @@ class Symbols:
             self._shapes.update({tuple(tensor.shape): shape} if may_tie else {})
         return empty_in_order(shape, order, tensor.dtype).requires_grad_(tensor.requires_grad)
 
-    def settled(self, tree: Any) -> Any:
-        """The tree's sizes with all that the trace has learnt put in, so that equal sizes look equal."""
+    def simplifier(self) -> Callable[[Any], Any]:
+        """It puts all that the trace has learnt into a tree's sizes, so that equal sizes look equal."""
         # Newer torch guards that a size is one, but does not put that in.
         guards = {guard.expr for guard in self._environment.guards}
         ones = {symbol: sympy.S.One for symbol in self._symbols if sympy.Eq(symbol, 1) in guards}
@@ -161,7 +161,7 @@ class Symbols:
                 size if size.free_symbols else int(size) if size.is_Integer else float(size) if size.is_Number else size
             )
 
-        return map_aggregate(
+        return lambda tree: map_aggregate(
             as_expressions(tree), lambda leaf: simplest(leaf) if isinstance(leaf, sympy.Basic) else leaf
         )
 

@@ -182,11 +182,12 @@ def _traced(call: _TracedCall, function: Function, inputs: Sequence[Any], state:
     for position, node in call.placeholders.items():
         if position >= len(inputs) and position not in written:
             node.meta["level"] = Level.CONSTANT
+    simplified = symbols.simplifier()
     for node in tracer.graph.nodes:
-        node.args, node.kwargs = symbols.settled(node.args), symbols.settled(node.kwargs)
-        node.meta["spec"] = symbols.settled(node.meta.get("spec"))
+        node.args, node.kwargs = simplified(node.args), simplified(node.kwargs)
+        node.meta["spec"] = simplified(node.meta.get("spec"))
     found, tracked = call.real[given:], any(call.fake[at].requires_grad for at in written)
-    outputs = symbols.settled(outputs)
+    outputs = simplified(outputs)
     return Trace(
         tracer.graph, symbols.guard(), found, written, tracked, outputs, structure, tracer.is_random, dependencies
     )

@@ -4,23 +4,37 @@ from __future__ import annotations
 
 import torch
 
+from .._codegen.isa import Isa
 from .._runtime.launch import Launch
+from .._runtime.program import Program
 from .._runtime.views import View
 from .._runtime.weight_pages import WeightPages
 from .copy import launch_copy
 from .machine import Machine, ceil_div
 from .pad import launch_pad
 
+_WORTH_A_KERNEL = 1 << 18
 
-def pack_weights(weights: torch.Tensor, width: int, pages: WeightPages) -> torch.Tensor:
+
+def pack_weights(isa: Isa, weights: torch.Tensor, width: int, pages: WeightPages) -> torch.Tensor:
     """(group, column, tap, channel) becomes (group, panel, tap, channel, column), padded with zeros."""
     groups, columns, taps, depth = weights.shape
     packed = pages.zeros((groups, ceil_div(columns, width), taps, depth, width), weights.dtype)
     by_column, full = packed.permute(0, 1, 4, 2, 3), columns // width
-    by_column[:, :full] = weights[:, : full * width].unflatten(1, (full, width))
+    _copy(isa, weights[:, : full * width].unflatten(1, (full, width)), by_column[:, :full])
     if columns % width:
         by_column[:, full, : columns % width] = weights[:, full * width :]
     return packed
+
+
+def _copy(isa: Isa, source: torch.Tensor, target: torch.Tensor) -> None:
+    """torch moves one element at a time when it transposes."""
+    if source.numel() < _WORTH_A_KERNEL or source.dtype != torch.float32:
+        target.copy_(source)
+        return
+    machine = Machine(isa, torch.get_num_threads())
+    views = [View.of_constant(each.squeeze()) for each in (source.resolve_neg(), target)]
+    Program(launch_copy(machine, *views), [], [], [], *machine).run([])
 
 
 def launch_pack(machine: Machine, matrices: View, width: int, dtype: torch.dtype) -> tuple[list[Launch], View]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import operator
 from collections.abc import Generator, Mapping, Sequence
@@ -22,7 +21,7 @@ from .._capture.raising import may_raise
 from .._ir.graph import Level, Spec, arguments, level_of
 from .._ir.sizes import SizeValues
 from .._kernels.machine import Machine
-from .._runtime.program import IndexFault, Program, TorchCall
+from .._runtime.program import IndexFault, Program, TorchCall, shallow_copy
 from .._runtime.symbolic import Values, examples_of, resolved
 from .._runtime.views import Buffer, ShapeMismatch, View, dense_strides
 from .._settings import Settings
@@ -244,7 +243,7 @@ class Plan:
         self.program = self.program.relinked(self._held)
 
     def resized(self, numbers: Values, sizes: SizeValues, evaluator: Evaluator) -> Plan:
-        plan = copy.copy(self)
+        plan = shallow_copy(self)
         plan.origin, plan.sizes, plan._numbers = self, sizes, numbers
         plan._hold(evaluator)
         plan._results, plan.program = resolved(self._results, numbers), self.program.resized(numbers, plan._held)

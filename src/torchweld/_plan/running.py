@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,12 +16,18 @@ from .._capture.trace import Output, Shape, Trace
 from .._ir.sizes import SizeValues
 from .._runtime.memory import address_of_storage
 from .._runtime.undo import UndoLog
+from .._torch import count_function_modes
 from .plan import Plan
 
 
-@contextmanager
-def plain_torch() -> Iterator[None]:
+def plain_torch() -> AbstractContextManager[None]:
     """Constants outlive the call that computes them, so they take on none of its modes."""
+    has_modes = torch.is_grad_enabled() or torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu")
+    return _without_modes() if has_modes or count_function_modes() else nullcontext()
+
+
+@contextmanager
+def _without_modes() -> Iterator[None]:
     # A device's context slows every tensor method, so it is entered only to override another.
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     uncast = torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 import ctypes
 import time
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from .._codegen.isa import Isa
+from .._torch import empty_strided_cpu
 from . import forks
 from .launch import ABSOLUTE_SLOT, ARENA_SLOT, FAULT, FAULT_SLOT, OFFSET_BITS, Flat, Launch, flattened
 from .memory import CACHE_LINE, map_pages, plan_arena, round_up
 from .symbolic import Symbolic, Values, resolved, sym_max
 from .threads import ENTRY, NANOSECONDS, STEP_WORDS, TASKS, WORDS, counter_bytes, runner
 from .views import Buffer, View
+
+_Copied = TypeVar("_Copied")
 
 
 class IndexFault(Exception):
@@ -50,7 +52,15 @@ class _Stage:
 
     def resized(self, values: Values) -> _Stage:
         call = self.call and self.call._replace(sized=resolved(self.call.sized, values))
-        return replace(self, call=call, makes=resolved(self.makes, values))
+        makes = [(slot, resolved(view, values)) for slot, view in self.makes]
+        return _Stage(self.first, self.count, call, self.threads, makes, self.binds, self.drops)
+
+
+def shallow_copy(value: _Copied) -> _Copied:
+    """`copy.copy` goes by way of pickle's protocol, which is slow."""
+    twin = object.__new__(type(value))
+    vars(twin).update(vars(value))
+    return twin
 
 
 def _address_of(tensor: torch.Tensor) -> int:
@@ -67,7 +77,8 @@ class _Blanks:
 
     def fill(self, array: np.ndarray, values: Values) -> None:
         if self._indices:
-            array[self._places] += np.array([values[index] for index in self._indices], np.int64)[self._picks]
+            terms = np.array([values[index] for index in self._indices], np.int64)[self._picks]
+            np.add.at(array, self._places, terms)  # a pointer may lack both its buffer's start and its offset
 
 
 def _with_blanks(numbers: list[Any], places: Sequence[int]) -> tuple[np.ndarray, list[tuple[int, Symbolic]]]:
@@ -128,7 +139,6 @@ class Program:
         self._workspace_bytes = self._arena_at + arena_bytes
         self._addresses = ctypes.c_int64 * (FAULT_SLOT + len(self._slots) + 1)
         self.runs = 0
-        self._table_address = self._table.ctypes.data
 
     def _slot(self, buffer: Buffer) -> int:
         return self._slots.setdefault(buffer, FAULT_SLOT + len(self._slots))
@@ -168,16 +178,21 @@ class Program:
         for at, buffer in zip(pointers, buffers):
             if buffer.constant is not None:
                 self._uses[buffer].append(at)
-        self._words = np.frombuffer(words, np.int64).copy()
         placed, open_starts = _with_blanks([starts[buffer] for buffer in buffers], pointers)
+        cells, self._table_at = [cell for row in rows for cell in row], len(words) // 8
+        table, open_cells = _with_blanks(cells, range(self._table_at, self._table_at + len(cells)))
+        self._blanks, self._words_address = _Blanks([*open_words, *open_starts, *open_cells]), 0
+        self._take_words(np.concatenate([np.frombuffer(words, np.int64), table]))
         self._words[pointers] += placed
-        cells = [cell for row in rows for cell in row]
-        table, open_cells = _with_blanks(cells, range(len(cells)))
-        self._table = table.reshape(len(steps), STEP_WORDS)
-        self._blanks = _Blanks(open_words), _Blanks(open_starts), _Blanks(open_cells)
-        self._table[:, WORDS] += self._words.ctypes.data
-        self.nbytes = self._words.nbytes + self._table.nbytes
+        self.nbytes = self._words.nbytes
         return touched, arena_bytes
+
+    def _take_words(self, words: np.ndarray) -> None:
+        """The launches' words, and after them the table, whose rows are made to point into this array."""
+        address = words.ctypes.data
+        self._words, self._table = words, words[self._table_at :].reshape(-1, STEP_WORDS)
+        self._table[:, WORDS] += address - self._words_address
+        self._words_address, self._table_address = address, address + 8 * self._table_at
 
     def _split(
         self,
@@ -219,18 +234,15 @@ class Program:
     def resized(self, values: Values, own: Mapping[Buffer, torch.Tensor]) -> Program:
         """Of a program over symbolic sizes, which cannot run itself. `own` are the constants that follow from them."""
         program = self._copy_on(own)
-        for blanks, array in zip(self._blanks, (program._words, program._words, program._table.reshape(-1))):
-            blanks.fill(array, values)
+        self._blanks.fill(program._words, values)
         sizes = self._scratch_bytes, self._arena_at, self._workspace_bytes
         program._scratch_bytes, program._arena_at, program._workspace_bytes = resolved(sizes, values)
         program._stages = [stage.resized(values) for stage in self._stages]
         return program
 
     def _copy_on(self, constants: Mapping[Buffer, torch.Tensor]) -> Program:
-        program = copy.copy(self)
-        program._words, program._table = self._words.copy(), self._table.copy()
-        program._table[:, WORDS] += program._words.ctypes.data - self._words.ctypes.data
-        program._table_address = program._table.ctypes.data
+        program = shallow_copy(self)
+        program._take_words(self._words.copy())
         program._constants = dict(self._constants)
         for buffer, new in constants.items():
             old = self._constants.get(buffer, new)
@@ -302,7 +314,7 @@ class Program:
 
     def _run_launches(self, stage: _Stage, tensors: dict[int, Any], addresses: Any, workspace: _Workspace) -> None:
         for slot, view in stage.makes:
-            tensors[slot] = torch.empty_strided(view.shape, view.strides, dtype=view.dtype, device="cpu")
+            tensors[slot] = empty_strided_cpu(view.shape, view.strides, view.dtype)
         for slot in stage.binds:
             addresses[slot] = tensors[slot].data_ptr()
         self._run_native(

@@ -165,6 +165,9 @@ class Symbolic:
         return repr(self.pinned())
 
 
+_UNRESOLVED = Symbolic, tuple, list, dict, slice
+
+
 def sym_call(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a pure function, which is called again for other sizes. So its branches add no conditions."""
     symbolic = next((each for each in arguments if type(each) is Symbolic), None)
@@ -204,6 +207,6 @@ def resolved(tree: Any, values: Values) -> Any:
     if kind is Symbolic:
         return values[tree.index]
     if kind is list or isinstance(tree, tuple):  # the usual trees, for which fx's walk is too slow
-        items = [item if type(item) is int else resolved(item, values) for item in tree]
+        items = [resolved(item, values) if isinstance(item, _UNRESOLVED) else item for item in tree]
         return items if kind is list else tuple.__new__(kind, items) if hasattr(tree, "_fields") else kind(items)
     return map_aggregate(tree, lambda leaf: resolved(leaf, values)) if isinstance(tree, (list, dict, slice)) else tree

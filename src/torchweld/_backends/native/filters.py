@@ -55,8 +55,12 @@ def in_lanes(filters: torch.Tensor, dot: Dot) -> torch.Tensor:
     """Neighbours along the last axis share a lane."""
     if dot.group == 1:
         return filters
-    whole = F.pad(filters, (0, -filters.shape[-1] % dot.group))
-    return whole.flatten().clone().view(dot.lane).view(*filters.shape[:-1], -1)
+    whole = F.pad(filters, (0, -filters.shape[-1] % dot.group))  # a copy, which is aligned
+    return whole.flatten().view(dot.lane).view(*filters.shape[:-1], -1)
+
+
+def _padded(values: torch.Tensor, count: int) -> torch.Tensor:
+    return F.pad(values, (0, count)) if count else values
 
 
 def _paged(values: torch.Tensor, dtype: torch.dtype) -> View:
@@ -125,11 +129,13 @@ def packed(planner: Planner, layer: Layer, dot: Dot, taps: Sequence[range] = (),
     """Packs the chosen taps. Each `run` of neighbouring taps becomes one, with that many times the channels."""
     outputs, channels, *_ = planner.shape(layer.weight)
     groups, columns, count = layer.groups, outputs // layer.groups, math.prod(map(len, taps)) // run
-    width = best_tile(planner.machine.isa, columns, dot).width
+    isa = planner.machine.isa
+    width = best_tile(isa, columns, dot).width
 
     def pack(weight: torch.Tensor) -> View:
-        filters = F.pad(chosen_taps(weight, taps).movedim(1, -1), (0, spare_channels(dot, channels, run)))
-        return View.of_constant(pack_weights(in_lanes(filters.reshape(groups, columns, count, -1), dot), width, PAGES))
+        filters = _padded(chosen_taps(weight, taps).movedim(1, -1), spare_channels(dot, channels, run))
+        lanes = in_lanes(filters.reshape(groups, columns, count, -1), dot)
+        return View.of_constant(pack_weights(isa, lanes, width, PAGES))
 
     if is_constant(layer.weight):
         panels = planner.packed(layer.weight, ("panels", groups, width, dot, tuple(taps), run), pack)

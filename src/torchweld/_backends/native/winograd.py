@@ -165,7 +165,8 @@ def _packed_points(
 ) -> View:
     outputs, depth, *_ = planner.shape(layer.weight)
     groups, columns = layer.groups, outputs // layer.groups
-    width = best_tile(planner.machine.isa, columns).width
+    isa = planner.machine.isa
+    width = best_tile(isa, columns).width
     down, across = (matrices(scheme).taps for scheme in method[:2])
     counts = (1, *map(len, taps))[-2:]
 
@@ -176,7 +177,7 @@ def _packed_points(
         both = torch.kron(*(torch.tensor(matrix, dtype=torch.float64, device="cpu") for matrix in (down, across)))
         points = (pieces.transpose(1, 2).flatten(2) @ both.T).float().view(groups, columns, depth, method.pieces, -1)
         points = points.permute(0, 1, 4, 3, 2).flatten(2, 3).to(method.dot.source)
-        return View.of_constant(pack_weights(filters.in_lanes(points, method.dot), width, PAGES))
+        return View.of_constant(pack_weights(isa, filters.in_lanes(points, method.dot), width, PAGES))
 
     form = "points", groups, width, method, tuple(taps), tuple(flips)
     return planner.packed(_unrounded(layer.weight), form, pack)

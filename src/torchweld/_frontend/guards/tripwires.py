@@ -1,12 +1,13 @@
 """A quick way to know that dicts and tensors are untouched: reading the counters that Python and torch keep in them.
 
-Asking each of a model's thousands of objects takes a tenth of a small model's time, as the last call has pushed
-them out of the cache. No offset is assumed. Each is found by trial on objects of our own, and then tested; where
-that fails, there is no tripwire and the objects are asked one by one.
+The last call has pushed a model's thousands of objects out of the cache, so even Dynamo's guard manager takes six
+times as long to ask them. A dict's counter is read where CPython's header declares it, and a tensor's words are found
+by trial on tensors of our own. Both are tested first. Where a test fails, Dynamo and torch are asked instead.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -48,6 +49,17 @@ def _trips(addresses: Sequence[int], change: Callable[[], Any]) -> bool:
     return any(word_at(address) != word for address, word in zip(addresses, before))
 
 
+class _DictHead(ctypes.Structure):
+    """`PyDictObject` in Include/cpython/dictobject.h, as PEP 509 left it. Its first two fields are every object's."""
+
+    _fields_ = (
+        ("ob_refcnt", ctypes.c_ssize_t),
+        ("ob_type", ctypes.c_void_p),
+        ("ma_used", ctypes.c_ssize_t),
+        ("ma_version_tag", ctypes.c_uint64),
+    )
+
+
 class _Holder:
     value = 0
 
@@ -55,36 +67,53 @@ class _Holder:
         self.value += 1
 
 
-@functools.cache
-def _dict_version_offset() -> int | None:
+def _counts_every_change(version_of: Callable[[dict[str, int]], int]) -> bool:
     holder, ordered = _Holder(), OrderedDict(key=0)
-    holder.count()
-    attributes = vars(holder)
-    try:
-        offset = _offset_changed_by(holder.count, id(attributes), dict.__basicsize__)
-    except LookupError:
-        return None
     # Often enough for the interpreter to specialise the store.
-    counted = all(_trips([id(attributes) + offset], holder.count) for _ in range(200))
-    changes = (lambda: ordered.update(key=1), lambda: ordered.update(other=1), lambda: ordered.pop("other"))
-    return offset if counted and all(_trips([id(ordered) + offset], change) for change in changes) else None
-
-
-def has_dict_versions() -> bool:
-    return _dict_version_offset() is not None
+    changes = [(vars(holder), holder.count)] * 200
+    changes += [(ordered, lambda: ordered.update(key=1)), (ordered, lambda: ordered.update(other=1))]
+    for items, change in (*changes, (ordered, lambda: ordered.pop("other"))):
+        before = version_of(items)
+        change()
+        if version_of(items) == before:
+            return False
+    return True
 
 
 @functools.cache
-def _type_offset() -> int:
-    holder = _Holder()
-    return _offset_of(id(_Holder), id(holder), object.__basicsize__)
+def has_dict_versions() -> bool:
+    return _has_version_tags() or _counts_every_change(_torch.dict_version)
 
 
-def on_objects(dicts: Sequence[dict[Any, Any]], instances: Sequence[object]) -> Tripwire:
+@functools.cache
+def _has_version_tags() -> bool:
+    """Python 3.14 has none."""
+    return _counts_every_change(lambda items: _DictHead.from_address(id(items)).ma_version_tag)
+
+
+class _AskedVersions:
+    """As a Tripwire on objects, by way of Dynamo."""
+
+    def __init__(self, dicts: Sequence[dict[Any, Any]], instances: Sequence[object]) -> None:
+        self._dicts, self._instances = dicts, instances
+        self._seen = self._read()
+
+    def _read(self) -> list[object]:
+        return [*map(_torch.dict_version, self._dicts), *map(type, self._instances)]
+
+    def is_intact(self) -> bool:
+        return self._read() == self._seen
+
+    def changed(self, count: int) -> list[int]:
+        return [at for at, (now, seen) in enumerate(zip(self._read()[:count], self._seen)) if now != seen]
+
+
+def on_objects(dicts: Sequence[dict[Any, Any]], instances: Sequence[object]) -> Tripwire | _AskedVersions:
     """Trips when a dict's version changes, or an instance's class. The caller keeps them alive."""
-    offset = _dict_version_offset()
-    assert offset is not None
-    return Tripwire([id(each) + offset for each in dicts] + [id(each) + _type_offset() for each in instances])
+    if not _has_version_tags():
+        return _AskedVersions(dicts, instances)
+    versions = [id(each) + _DictHead.ma_version_tag.offset for each in dicts]
+    return Tripwire(versions + [id(each) + _DictHead.ob_type.offset for each in instances])
 
 
 class _TensorLayout(NamedTuple):
