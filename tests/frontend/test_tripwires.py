@@ -1,9 +1,9 @@
-
 import pytest
 import torch
 
 import torchweld
 from torchweld._frontend.guards import tripwires
+from torchweld._runtime.tripwire import Copies
 
 TENSOR_CHANGES = {
     "in place": lambda p: p.mul_(2),
@@ -65,3 +65,14 @@ def test_without_tripwires_changes_are_still_seen(monkeypatch):
                 fast(x), torch.nn.functional.leaky_relu(x @ fast[0].weight.T + fast[0].bias, slope)
             )
     assert not torchweld.explain(fast).fallbacks
+
+
+@pytest.mark.parametrize("size", [8, 4096])
+def test_copies_notice_a_change_to_any_run(size):
+    runs = torch.zeros(100, size, dtype=torch.uint8)
+    copies = Copies([(run.data_ptr(), bytes(size)) for run in runs])
+    for run in runs:
+        assert copies.is_intact()
+        run[-1] = 1
+        assert not copies.is_intact()
+        run[-1] = 0
