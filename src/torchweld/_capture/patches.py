@@ -12,10 +12,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.fx.experimental.sym_node import SymNode
 
 from .. import _torch
 from .._integrations import transformers
 from .generality import choosing_freely, deciding_flags, keeping_shape, matching_sizes
+from .size_arithmetic import OPERATIONS, QUESTIONS, answering_constants, remembering
 from .symbols import SYMBOLIC, FakeTensor
 
 ABSENT = object()
@@ -100,6 +102,8 @@ def patched_torch() -> Iterator[None]:
         (torch.nn.functional, "scaled_dot_product_attention", lambda real: matching_sizes(deciding_flags(real))),
         (FakeTensor, "reshape", keeping_shape),
         *((kind, name, _spelling_out) for kind in SYMBOLIC for name in ("__repr__", "__format__")),
+        *((SymNode, name, remembering) for name in OPERATIONS),
+        *((SymNode, name, answering_constants) for name in QUESTIONS),
     ]
     transformers.keep_collector_by_thread()
     with ExitStack() as stack:
