@@ -279,3 +279,20 @@ def test_random_reads_and_writes(seed):
     eager = with_buffer(random_lines(random.Random(seed)), b=torch.randn(6, 6), c=torch.randn(6, 6))
     fast = torchweld.optimize(copy.deepcopy(eager))
     assert_same_history(fast, eager, arguments=lambda: (torch.randn(6, 6), torch.randperm(5)[:2]))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda layer: layer.weight[0].zero_(),
+        lambda layer: layer.bias[1:3].add_(1),
+        lambda layer: layer.weight.t().neg_(),
+    ],
+)
+@torch.no_grad()
+def test_a_write_through_a_view_of_a_parameter(write):
+    model = net(lambda self, x: (write(self.layer), self.layer(x))[1], layer=nn.Linear(4, 4))
+    fast = torchweld.optimize(copy.deepcopy(model))
+    for _ in range(3):
+        assert_same_call(fast, model, torch.randn(2, 4))
+    assert_kernels_ran(fast)

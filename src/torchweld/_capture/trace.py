@@ -73,6 +73,14 @@ class Shape(NamedTuple):
     sizes: tuple[Any, ...]
 
 
+def _maker_of(tensor: torch.Tensor) -> str:
+    """The name of its node in autograd's graph."""
+    try:
+        return type(tensor.grad_fn).__name__
+    except RuntimeError:  # a view that was taken without gradients, of a parameter that was then written
+        return ""
+
+
 class _TracedCall:
     """The tensors of the call that is being traced, each beside its fake tensor."""
 
@@ -114,7 +122,7 @@ class _TracedCall:
         """Python can change a tensor in ways that involve no operator."""
         if any(_torch.gradient_hooks_of(tensor) or tensor.retains_grad for tensor in self.tracer.tensors()):
             raise NeedsPython("the model watches the gradient of one of its tensors")
-        makers = {type(tensor.grad_fn).__name__ for tensor in self.tracer.tensors()}
+        makers = set(map(_maker_of, self.tracer.tensors()))
         if self.tracer.hooks_saved_tensors or "CheckpointFunctionBackward" in makers:
             raise NeedsPython("the model uses checkpointing")
         for position in self.placeholders:
