@@ -160,6 +160,7 @@ BackendModule = backend_registration._DummyBackendModule
 set_up_backend = backend_registration._setup_privateuseone_for_python_backend
 
 # Dynamo
+STATIC_MARK = "_dynamo_static_input_type"
 dict_version: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version
 disable_dynamo = torch._disable_dynamo  # unlike torch.compiler.disable, it does not import Dynamo until it is called
 frame_callback = _C._dynamo.eval_frame.get_eval_frame_callback  # set while Dynamo watches for frames
@@ -172,7 +173,7 @@ def dynamo() -> Any:
 
 
 def is_static_input(example: object) -> bool:
-    return bool(getattr(example, "_dynamo_static_input_type", None))
+    return bool(getattr(example, STATIC_MARK, None))
 
 
 def recompile_reason() -> str:

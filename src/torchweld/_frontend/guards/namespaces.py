@@ -48,6 +48,8 @@ def _ignored_in(owner: Any) -> set[str]:
     """Names that change by themselves, to no effect on a result."""
     if isinstance(owner, (torch.autocast, torch.no_grad, torch.enable_grad, torch.set_grad_enabled)):
         return {"prev", "prev_cache_enabled", "prev_fastdtype"}  # kept from entry to exit
+    if isinstance(owner, torch.Tensor):
+        return {_torch.STATIC_MARK}  # which Dynamo puts on each weight that it meets
     if owner is nn.Module:
         return {"__init__", "__setstate__", "___needs_generation_tag_patch"}  # at Dynamo's first use
     return {transformers.SETUP_FLAG, *hooks.recomputed_attributes(owner)} if isinstance(owner, nn.Module) else set()
