@@ -9,6 +9,7 @@ from tests.support.harness import check
 from tests.support.tensors import around, broadcasting_to, tensors, values
 from torchweld._codegen.isa import ISAS
 from torchweld._ir import compute
+from torchweld._kernels.attention_decoding import AttendToBlocks
 
 QUERIES, KEYS, FEATURES = around(1, 6, 10, 30, 60), around(1, 8, 16, 32, 64), around(1, 16, 32, 64)
 
@@ -88,3 +89,28 @@ def test_the_bf16_dot_keeps_nan_where_it_belongs(position):
     query, key, value = (each.float() for each in inputs)
     expected = ((query @ key.mT / 4).softmax(-1) @ value).bfloat16()
     check(compute.attention, *inputs, None, None, False, isa=ISAS["avx512_bf16"], expected=expected, tolerance=2e-2)
+
+
+@given(
+    data=st.data(),
+    keys=around(1, 16, 128, 300),
+    features=st.sampled_from([(3, 5), (16, 16), (72, 40)]),
+    heads=st.sampled_from([(2, 2), (6, 2), (8, 1)]),
+)
+def test_one_query_reads_its_keys_where_they_lie(isa, data, keys, features, heads):
+    query, key = data.draw(tensors(2, heads[0], 1, features[0])), data.draw(tensors(2, heads[1], keys, features[0]))
+    value, mask = data.draw(tensors(2, heads[1], keys, features[1])), data.draw(broadcasting_to(2, heads[0], 1, keys))
+    outcome = check(compute.attention, query, key, value, mask, None, False, isa=isa)
+    (placed,) = [each for each in outcome.plan.placements if each.operators == ("attention",)]
+    assert placed.steps.stop - placed.steps.start >= 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_query_with_masked_blocks_and_nan(isa, dtype, kernels):
+    query, key, value = (values(4, 2, size, 16, dtype=dtype, seed=seed) for seed, size in enumerate((1, 400, 400)))
+    mask = torch.zeros(4, 1, 1, 400, dtype=dtype)
+    mask[0], mask[1, ..., :300], mask[2, ..., 100:] = -math.inf, -math.inf, torch.finfo(dtype).min
+    key[3, 1, 200, 0] = math.nan
+    expected = compute.attention(query.double(), key.double(), value.double(), mask.double(), None, False)
+    check(compute.attention, query, key, value, mask, None, False, isa=isa, expected=expected.to(dtype))
+    assert AttendToBlocks in kernels

@@ -12,6 +12,7 @@ from ..._codegen.formula import apply, operand
 from ..._ir import compute, gradients
 from ..._kernels.attention import launch_attention
 from ..._kernels.attention_backward import Gradients, Operands, launch_attention_backward
+from ..._kernels.attention_decoding import MOST_FEATURES, launch_decoding_attention
 from ..._kernels.machine import ceil_div
 from ..._kernels.map_reduce import launch_map_reduce
 from ..._runtime.views import ShapeMismatch, View, dense_strides
@@ -40,10 +41,14 @@ def _attention(
     query, key, value = _inputs(planner, q, k, v)
     result, features = planner.new(node, _HEADS_INSIDE), query.shape[3]
     scale = features**-0.5 if scale is None else scale
+    added = planner.view(mask) if mask else None
+    if query.shape[2] == 1 and not causal and max(features, value.shape[3]) <= MOST_FEATURES:
+        planner.precision = _precision(key.dtype, FP32)
+        planner.steps += launch_decoding_attention(planner.machine, query, key, value, added, scale, result)
+        return result
     has_pairs = key.dtype == torch.bfloat16 and features % 2 == key.strides[2] % 2 == 0
     dot = BF16 if has_pairs and has_bf16_dot(planner.machine.isa) else FP32
     planner.precision = _precision(key.dtype, dot)
-    added = planner.view(mask) if mask else None
     planner.steps.append(launch_attention(planner.machine, dot, query, key, value, added, scale, causal, result))
     return result
 
