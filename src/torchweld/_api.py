@@ -22,7 +22,7 @@ from ._profile.report import Report
 from ._quant.accuracy import Accuracy, Figure
 from ._quant.error import warn_if_large
 from ._quant.observers import OBSERVERS
-from ._quant.recipe import Recipe
+from ._quant.recipe import DTYPES, Recipe
 from ._settings import ENGINES, Settings
 from ._tuning.accuracy import Trials
 from ._tuning.calibration import calibrate, check_recipe, retarget
@@ -47,7 +47,7 @@ def optimize(
 
     It is compiled at its first call, and takes inputs of any shape. `model` is left as it is.
 
-    dtype: `torch.bfloat16` or `torch.int8` lowers the precision of linear and convolution layers.
+    dtype: `torch.bfloat16`, `torch.int8` or `torch.int4` lowers the precision of linear and convolution layers.
     calibration: batches, each a tensor, a tuple of arguments or a dict of keywords. int8 convolutions need them.
     recipe: the result of an earlier calibration, or its file, in place of `calibration`.
     max_error: keeps the most sensitive layers in fp32 until the error on the calibration data is at most this.
@@ -80,7 +80,7 @@ def _check_options(
     dtype: Any, calibrates: bool, has_recipe: bool, max_error: Any, metric: Any, observer: str, engine: str
 ) -> None:
     choices: dict[str, tuple[Any, Any]] = {
-        "dtype": (dtype, (None, torch.float32, torch.bfloat16, torch.int8)),
+        "dtype": (dtype, (torch.float32, *DTYPES.values())),
         "observer": (observer, tuple(OBSERVERS)),
         "engine": (engine, ENGINES),
     }
@@ -90,7 +90,8 @@ def _check_options(
     is_bound = max_error is None or (isinstance(max_error, Real) and float(max_error) >= 0)
     mistakes = {
         "pass calibration= or recipe=, not both": calibrates and has_recipe,
-        "calibration= needs dtype=torch.int8 or torch.bfloat16": calibrates and dtype in (None, torch.float32),
+        "calibration= needs dtype=torch.int8, torch.int4 or torch.bfloat16": calibrates
+        and dtype in (None, torch.float32),
         "a recipe sets each layer's precision, so dtype=torch.float32 contradicts it": has_recipe
         and dtype == torch.float32,
         "max_error= needs calibration= to measure the error on": max_error is not None and not calibrates,
@@ -138,7 +139,8 @@ def refresh(fast: nn.Module) -> None:
 def warmup(fast: nn.Module, examples: Iterable[Any], *, strict: bool = False) -> None:
     """Captures, compiles and packs ahead of traffic, by calling the model without gradients on each example.
 
-    examples: batches, each a tensor, a tuple of arguments or a dict of keywords.
+    examples: batches, each a tensor, a tuple of arguments or a dict of keywords. Keywords that include
+        `max_new_tokens` go to `generate`.
     strict: from now on, a call that needs a capture or a fallback raises `StrictError`. So do the examples.
     """
     _require_optimized(fast, "warmup")

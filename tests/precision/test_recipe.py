@@ -69,10 +69,10 @@ def test_a_file_of_version_1_still_opens():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(version=2), "has version 2"),
+        (lambda d: d.update(version=3), "has version 3"),
         (lambda d: d.pop("format"), "not a recipe"),
         (lambda d: d.update(layers=[]), '"layers" must be an object'),
-        (lambda d: d["layers"]["2"].update(precision="int4"), "layer '2' has 'int4'"),
+        (lambda d: d["layers"]["2"].update(precision="int3"), "layer '2' has 'int3'"),
         (lambda d: d["layers"]["2"].update(precison="fp32"), "layer '2' has an unknown field 'precison'"),
         (lambda d: d["layers"]["2"].pop("high"), "layer '2' lacks the field 'high'"),
         (lambda d: d["layers"]["2"]["low"].pop(), "as many numbers"),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from .formats import WeightFormat
 from .function import current
 from .isa import Isa
 from .values import Value, call_named, constant, fma, larger, smaller
@@ -25,6 +26,7 @@ class Dot:
     largest_weight: int = 0  # of an integer format: with none larger, nothing saturates
     is_quick: bool = True  # False where it pays only in a tile, which uses each input many times
     chain: int = 1  # lanes of weights whose products share 16-bit sums. The weights must be rounded to fit.
+    format: WeightFormat | None = None  # of weights with a scale for each group, whose chain is a block
 
     @property
     def group(self) -> int:
@@ -46,9 +48,9 @@ class Dot:
             return list(totals)
         halves: list[Value] = []
         for step in steps:
-            products = (_pair_products(a, b) for a, b in step)
-            halves = [_pinned(half + product) for half, product in zip(halves, products)] if halves else list(products)
-        return [total + _widened(half) for total, half in zip(totals, halves)]
+            products = (pair_products(a, b) for a, b in step)
+            halves = [in_order(half + product) for half, product in zip(halves, products)] if halves else list(products)
+        return [total + widened(half) for total, half in zip(totals, halves)]
 
 
 def _fp32(total: Value, a: Value, b: Value) -> Value:
@@ -105,7 +107,7 @@ def _halves(total: Value, a: Value, b: Value) -> Value:
     return total
 
 
-def _pair_products(a: Value, b: Value) -> Value:
+def pair_products(a: Value, b: Value) -> Value:
     """Each pair of products is summed in 16 bits, with saturation."""
     if current().portable:
         products = _byte_products(a, b)
@@ -116,12 +118,12 @@ def _pair_products(a: Value, b: Value) -> Value:
     return Value(call_named(f"llvm.x86.{name}", like.type, *quads), like.dtype, like.lanes)
 
 
-def _pinned(value: Value) -> Value:
+def in_order(value: Value) -> Value:
     """Hides where a sum comes from, or LLVM would regroup the chain into a tree, which needs twice the registers."""
     return value if current().portable else value.derive(f'call {value.type} asm "", "=v,0"({value})')
 
 
-def _widened(halves: Value) -> Value:
+def widened(halves: Value) -> Value:
     """The sum of each lane's two halves."""
     whole = halves.bits_as(torch.int32)
     if current().portable:
@@ -131,7 +133,7 @@ def _widened(halves: Value) -> Value:
 
 
 def _pairs(total: Value, a: Value, b: Value) -> Value:
-    return total + _widened(_pair_products(a, b))
+    return total + widened(pair_products(a, b))
 
 
 FP32 = Dot("fp32", torch.float32, torch.float32, _fp32, _fp32)
@@ -164,6 +166,11 @@ def int8_dot(isa: Isa, channels: int = 0) -> Dot:
     """For a layer whose filters each read this many channels."""
     best = next(dot for feature, dot in _INT8_DOTS.items() if isa.has(feature))
     return _CHAINED if best is _PAIRS and channels >= FEW_CHANNELS else best
+
+
+def sums_pairs(isa: Isa) -> bool:
+    """Whether products of bytes are first added in 16 bits."""
+    return int8_dot(isa) is _PAIRS
 
 
 def has_bf16_dot(isa: Isa) -> bool:

@@ -90,7 +90,7 @@ def address_of(routine: Routine, isa: Isa) -> int:
     if address is None:
         with _lock:
             address = _addresses[routine, isa] = _load(*_source(routine, isa, not isa.on_host), isa)
-            debug.show("asm", repr(routine), lambda: assembly_of(routine, isa))
+            debug.show("asm", type(getattr(routine, "kernel", routine)).__name__, lambda: assembly_of(routine, isa))
     return address
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from .function import current
-from .values import Value, call_named, llvm_type, nearest_byte, shuffle, smaller
+from .values import Value, call_named, llvm_type, nearest_byte, nearest_integer, shuffle, smaller
 
 _GROUP = 4
 # By the number of lanes: 32 bits to 16, and 16 to unsigned 8. Both saturate, and work within each 128 bits.
@@ -19,9 +19,7 @@ def _pack(name: str, a: Value, b: Value, dtype: torch.dtype) -> Value:
 
 
 def _rounded(x: Value) -> Value:
-    x = smaller(x, 255.0)  # past int32, the conversion gives the least integer
-    name = f"llvm.lrint.v{x.lanes}i32.{x.suffix}"
-    return Value(call_named(name, llvm_type(torch.int32, x.lanes), str(x)), torch.int32, x.lanes)
+    return nearest_integer(smaller(x, 255.0))  # past int32, the conversion gives the least integer
 
 
 def nearest_bfloat16(x: Value) -> Value:

@@ -264,12 +264,16 @@ def count_lanes(condition: Value) -> Value:
     return intrinsic("ctpop", Value(current().assign(f"zext i{condition.lanes} {bits} to i32"), torch.int32))
 
 
+def nearest_integer(x: Value) -> Value:
+    """Rounds to even, as int32. NaN gives any number."""
+    result = constant(0, torch.int32, x.lanes)
+    return Value(call_named(f"llvm.lrint.{result.suffix}.{x.suffix}", result.type, str(x)), torch.int32, x.lanes)
+
+
 def nearest_byte(x: Value) -> Value:
     """Rounds to even and saturates at 0 and 255. NaN gives any byte."""
-    x, result = larger(x, 0.0), constant(0, torch.int32, x.lanes)
-    rounded = call_named(f"llvm.lrint.{result.suffix}.{x.suffix}", result.type, str(x))
     # Past int32, Arm gives 0x7FFFFFFF and x86 0x80000000, which as unsigned numbers both saturate.
-    return intrinsic("umin", Value(rounded, torch.int32, x.lanes), 255).to(torch.uint8)
+    return intrinsic("umin", nearest_integer(larger(x, 0.0)), 255).to(torch.uint8)
 
 
 def fold_lanes(combine: Callable[[Value, Value], Value], vector: Value) -> Value:

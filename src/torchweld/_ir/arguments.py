@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from .._codegen.formats import WeightFormat
 from .._codegen.formula import Formula
 from .compute import ConvGeometry, PoolGeometry
 from .graph import Sizes
@@ -81,6 +82,7 @@ class ContractionArgs(Arguments):
     epilogue: Formula
     operands: Sequence[Node]
     zero_point: int  # a matmul has none
+    format: WeightFormat | None  # only a linear layer has one
 
     def sums_over(self, node: Node) -> bool:
         """Whether the node is read before the epilogue."""

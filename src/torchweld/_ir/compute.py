@@ -12,8 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._codegen.formats import WeightFormat
 from .._codegen.formula import REDUCTIONS, Formula, operand
 from .._codegen.primitives import PRIMITIVES
+from .grouped import decoded_weights, rounded_inputs
 from .movement import pad
 
 SUM = operand(0, torch.float32)
@@ -65,8 +67,17 @@ def _wide(tensor: Tensor | None) -> Tensor | None:
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Formula, operands: Sequence[Tensor], zero_point: int = 0
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    epilogue: Formula,
+    operands: Sequence[Tensor],
+    zero_point: int = 0,
+    format: WeightFormat | None = None,
 ) -> Tensor:
+    """With a `format`, the weight is in that, and the input is rounded in the same groups."""
+    if format:
+        x, weight = rounded_inputs(x, format), decoded_weights(weight, format, x.shape[-1])
     return _finish(F.linear(x.float() - zero_point, weight.float(), _wide(bias)), epilogue, operands)
 
 

@@ -95,6 +95,12 @@ def borrow(x: Tensor, layout: Sequence[int], regions: Sequence[Region]) -> Tenso
     return writable(x, layout, in_place=False)
 
 
+def append(x: Tensor, new: Tensor) -> Tensor:
+    """Writes the last positions of `x`, which are past the end of a cache and so need no undoing. Gives `x`."""
+    x[..., x.shape[-2] - new.shape[-2] :, :] = new
+    return x
+
+
 def snapshot(x: Tensor) -> Tensor:
     """A copy, for those who read `x` after its memory has been overwritten."""
     return x.clone()

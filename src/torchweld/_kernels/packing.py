@@ -29,11 +29,11 @@ def pack_weights(isa: Isa, weights: torch.Tensor, width: int, pages: WeightPages
 
 def _copy(isa: Isa, source: torch.Tensor, target: torch.Tensor) -> None:
     """torch moves one element at a time when it transposes."""
-    if source.numel() < _WORTH_A_KERNEL or source.dtype != torch.float32:
+    if source.numel() < _WORTH_A_KERNEL or source.itemsize != 4:
         target.copy_(source)
         return
     machine = Machine(isa, torch.get_num_threads())
-    views = [View.of_constant(each.squeeze()) for each in (source.resolve_neg(), target)]
+    views = [View.of_constant(each.squeeze().view(torch.float32)) for each in (source.resolve_neg(), target)]
     Program(launch_copy(machine, *views), [], [], [], *machine).run([])
 
 

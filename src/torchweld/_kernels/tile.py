@@ -16,6 +16,7 @@ from .._codegen.jit import address_of
 from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.values import Number, Value, smaller
 from .._runtime.views import View
+from .grouped_tile import GroupedTile
 
 _MOST_ROWS = 8  # each row's pointer takes one of x86's sixteen general registers
 _UNROLL = 2
@@ -116,7 +117,10 @@ class Tile:
 @functools.cache
 def tile_table(isa: Isa, shape: TileShape, narrow: torch.dtype | None = None) -> View:
     """The addresses of the tiles of 1 to `shape.rows` rows. All are built at once, so a new size never compiles."""
-    addresses = [address_of(Tile(rows, shape.vectors, shape.dot, narrow), isa) for rows in range(1, shape.rows + 1)]
+    dot, addresses = shape.dot, []
+    for rows in range(1, shape.rows + 1):
+        tile = GroupedTile(rows, shape.vectors, dot.format) if dot.format else Tile(rows, shape.vectors, dot, narrow)
+        addresses.append(address_of(tile, isa))
     return View.of_constant(torch.tensor(addresses, device="cpu"))
 
 

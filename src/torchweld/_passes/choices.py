@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,11 @@ from .._codegen.dots import has_bf16_dot
 from .._ir import compute
 from .._ir.arguments import ContractionArgs, ConvArgs
 from .._ir.graph import Level, add_node, is_constant, level_of, nodes_of, shape_of
-from .._quant.recipe import Layer
+from .._quant.observers import Observations
+from .._quant.recipe import INT4, Layer
 from .._settings import Settings
+
+GROUPED = "grouped"  # the scaling in which each group of weights, and of inputs, has a scale
 
 
 class Choice(NamedTuple):
@@ -35,6 +39,18 @@ def has_constant_weights(layer: Node) -> bool:
     return is_constant(args.weight) and is_constant(args.bias) and level_of(args.x) is Level.RUNTIME
 
 
+def is_head(layer: Node) -> bool:
+    """Whether no later layer can even out its errors. In a language model, 4 bits cost most there."""
+    pending, seen = list(layer.users), set(layer.users)
+    while pending:
+        node = pending.pop()
+        if node.target in (*compute.CONTRACTIONS, compute.attention):
+            return False
+        pending += node.users.keys() - seen
+        seen.update(node.users)
+    return True
+
+
 def _named_layers(graph: Graph, settings: Settings) -> dict[str, Node]:
     """A module's second product or convolution is "path#2", and so on."""
     layers, counts = {}, Counter[str]()
@@ -52,11 +68,15 @@ def _choose(path: str, layer: Node, settings: Settings) -> Choice:
         seen = settings.recipe._layers.get(path)
         if seen is None or seen.weight_shape != shape or len(seen.low) != shape[1] * groups_of(layer):
             return Choice()
-        return Choice(
-            seen.precision, (seen.scaling if is_linear else "static") if seen.precision == "int8" else "", seen
-        )
+        if seen.precision == "int4" and is_linear:
+            return Choice("int4", GROUPED, seen)
+        if seen.precision in ("int4", "int8"):  # no convolution has fewer than 8 bits
+            return Choice("int8", seen.scaling if is_linear else "static", seen)
+        return Choice(seen.precision, "", seen)
+    if settings.dtype == INT4 and is_linear:
+        return Choice("int8" if is_head(layer) else "int4", GROUPED)
     if settings.dtype == torch.int8 and is_linear:
-        return Choice("int8", "per_token")
+        return Choice("int8", "per_token" if settings.uses_onednn else GROUPED)
     return Choice("bf16") if settings.dtype == torch.bfloat16 else Choice()
 
 
@@ -67,12 +87,24 @@ def choose_precisions(graph: Graph, settings: Settings) -> None:
         for layer in nodes_of(graph, compute.linear, compute.conv):
             if not is_constant(ContractionArgs(layer).weight) and settings.observations is None:
                 layer.meta["choice"] = Choice("bf16")
-    for path, layer in _named_layers(graph, settings).items():
-        if settings.observations is None:
-            layer.meta["choice"] = _choose(path, layer, settings)
-            continue
-        args = ContractionArgs(layer)
+    layers = _named_layers(graph, settings)
+    if settings.observations is not None:
+        return _observe(graph, layers, settings.observations)
+    for path, layer in layers.items():
+        layer.meta["choice"] = _choose(path, layer, settings)
+
+
+def _observe(graph: Graph, layers: dict[str, Node], observations: Observations) -> None:
+    def add(layer: Node, observer: Callable[..., None], *args: object) -> None:
         with graph.inserting_before(layer):
-            observed = (args.x, path, shape_of(args.weight), layer.target is compute.linear)
-            observer = add_node(graph, settings.observations.observe, observed, None, layer.meta)
-        observer.meta.update(has_effect=True, reason="calibration")
+            add_node(graph, observer, args, None, layer.meta).meta.update(has_effect=True, reason="calibration")
+
+    readers: dict[Node, dict[str, Node]] = defaultdict(dict)
+    for path, layer in layers.items():
+        args, is_linear = ContractionArgs(layer), layer.target is compute.linear
+        add(layer, observations.observe, args.x, path, shape_of(args.weight), is_linear, is_head(layer))
+        if observations.wants_moments and is_linear and not is_head(layer):
+            readers[args.x][path] = layer
+    for x, sharing in readers.items():
+        weights = [ContractionArgs(layer).weight for layer in sharing.values()]
+        add(max(sharing.values()), observations.add_moments, x, tuple(sharing), weights)

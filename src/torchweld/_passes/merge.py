@@ -35,10 +35,12 @@ def _merge(graph: Graph, layers: list[Node]) -> None:
         weight = b.add(movement.concat, weights, 0, shape=(sum(widths), shape_of(args.weight)[1]), dtype=dtype)
         bias = None
         if any(biases):
-            filled = [each or b.expand(b.scalar(0, dtype), (width,)) for each, width in zip(biases, widths)]
-            bias = b.add(movement.concat, filled, 0, shape=(sum(widths),), dtype=dtype)
+            kind = dtype_of(next(filter(None, biases)))
+            filled = [each or b.expand(b.scalar(0, kind), (width,)) for each, width in zip(biases, widths)]
+            bias = b.add(movement.concat, filled, 0, shape=(sum(widths),), dtype=kind)
         shape = (*shape_of(first)[:-1], sum(widths))
         merged = b.add(compute.linear, *args.replacing(weight=weight, bias=bias), shape=shape, dtype=dtype_of(first))
+        merged.kwargs = first.kwargs
         parts = [b.narrow(merged, len(shape) - 1, sum(widths[:i]), width) for i, width in enumerate(widths)]
     merged.meta["operators"] = (*joined_operators(layers), f"{len(layers)} merged")
     merged.meta["choice"] = choice_of(first)

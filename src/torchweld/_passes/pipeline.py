@@ -11,6 +11,8 @@ from .._settings import Settings
 from .choices import choose_precisions
 from .fold import fold_batch_norm, fold_padding
 from .fuse import fuse_elementwise, fuse_epilogues, fuse_reductions, repeat_widenings
+from .grouped import round_in_groups
+from .heads import share_key_heads
 from .in_place import copy_returned_aliases, hold_reads_back, write_in_place
 from .indexed_writes import find_indexed_writes
 from .lowering import lower
@@ -34,6 +36,7 @@ def passes(settings: Settings, written: Sequence[int]) -> list[Pass]:
     return [
         drop_unused,
         share_repeats,
+        share_key_heads,
         find_indexed_writes,
         partial(hold_reads_back, written=written),
         *if_fusing(fold_padding, fold_batch_norm),
@@ -41,6 +44,8 @@ def passes(settings: Settings, written: Sequence[int]) -> list[Pass]:
         *fusions,
         hoist_constants,
         partial(settings.chooser or choose_precisions, settings=settings),  # type: ignore[call-arg]
+        partial(round_in_groups, settings=settings),
+        hoist_constants,
         *if_fusing(merge_linears),
         *if_fusing(partial(narrow_attention, settings=settings), partial(narrow_shortcuts, settings=settings)),
         partial(lower_precisions, settings=settings),

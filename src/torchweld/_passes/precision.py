@@ -11,13 +11,13 @@ from torch.fx import Graph, Node
 
 from .._codegen.dots import has_bf16_dot, int8_dot
 from .._codegen.formula import Formula, apply, operand
-from .._ir import compute, movement
+from .._ir import compute
 from .._ir.arguments import ContractionArgs, ConvArgs, PoolArgs
 from .._ir.compute import SUM
 from .._ir.graph import add_node, dtype_of, erase_unused, is_constant, nodes_of, shape_of, sole_user, spec_of
 from .._quant import scales
 from .._settings import Settings
-from .choices import choice_of, groups_of
+from .choices import GROUPED, choice_of, groups_of
 from .lowering.builder import Builder
 
 _F32 = torch.float32
@@ -34,7 +34,8 @@ def lower_precisions(graph: Graph, settings: Settings) -> None:
     for layer in nodes_of(graph, compute.linear, compute.conv):
         precision, scaling, _ = choice_of(layer)
         args = ContractionArgs(layer)
-        if precision == "bf16" or (precision == "int8" and math.prod(shape_of(args.weight)[1:]) <= _MOST_TERMS):
+        is_int8 = precision == "int8" and scaling != GROUPED
+        if precision == "bf16" or (is_int8 and math.prod(shape_of(args.weight)[1:]) <= _MOST_TERMS):
             readers[args.x, precision, scaling, layer.target is compute.conv].append(layer)
     for (_, precision, scaling, _), layers in readers.items():
         rewrite = _to_bf16 if precision == "bf16" else _to_static_int8 if scaling == "static" else _to_per_token_int8
@@ -77,7 +78,7 @@ def _to_static_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> N
         rounded, units = _rounded(b, layer, steps, settings)
         # Each output of a transposed convolution meets only some of the taps, so it has no one average.
         transposed = layer.target is compute.conv and ConvArgs(layer).geometry.transposed
-        correction = (weight, rounded, steps, units, _literal(b, mean), groups)
+        correction = (weight, rounded, steps, units, b.literal(mean), groups)
         _finish_int8(
             b,
             layer,
@@ -94,7 +95,7 @@ def _to_per_token_int8(b: Builder, layers: Sequence[Node], settings: Settings) -
     if choice_of(layers[0]).seen:
         low, high, mean = _statistics(layers)
         steps = _input_steps(b, layers, torch.maximum(mean - low, high - mean), 1, scales.PER_TOKEN_BALANCE)
-        centre = _literal(b, mean)
+        centre = b.literal(mean)
         inputs = [b.map(lambda s: 1 / s, steps, dtype=_F32), b.map(lambda c, s: -c / s, centre, steps, dtype=_F32)]
 
     def balanced(value: Formula, *affine: Formula) -> Formula:
@@ -121,10 +122,6 @@ def _statistics(layers: Sequence[Node]) -> list[torch.Tensor]:
     return [low.amin(0), high.amax(0), mean.mean(0)]
 
 
-def _literal(b: Builder, tensor: torch.Tensor) -> Node:
-    return b.add(movement.literal, tensor, shape=tensor.shape, dtype=tensor.dtype)
-
-
 def _vector(b: Builder, like: Node, function: Callable[..., torch.Tensor], *args: object) -> Node:
     return b.add(function, *args, shape=shape_of(like)[:1], dtype=_F32)
 
@@ -135,7 +132,7 @@ def _along_channels(b: Builder, layer: Node, vector: Node) -> Node:
 
 
 def _input_steps(b: Builder, layers: Sequence[Node], reach: torch.Tensor, levels: int, balance: float) -> Node:
-    literal, weights = _literal(b, reach), [ContractionArgs(layer).weight for layer in layers]
+    literal, weights = b.literal(reach), [ContractionArgs(layer).weight for layer in layers]
     return _vector(
         b, literal, scales.input_steps, literal, levels, balance, weights, [groups_of(layer) for layer in layers]
     )

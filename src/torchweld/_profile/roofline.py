@@ -92,7 +92,8 @@ def work_of(plan: Plan) -> Iterator[tuple[Placement, Work]]:
         seconds = weights / weight_rate + moved / bytes_a_second(machine, moved)
         works = [Work("GB/s", weights + moved, seconds)]
         if operations:
-            dot = {"int8": int8_dot(machine.isa, FEW_CHANNELS), "bf16": BF16}.get(placed.precision, FP32)
+            in_bytes = int8_dot(machine.isa, FEW_CHANNELS)
+            dot = {"int8": in_bytes, "int4": in_bytes, "bf16": BF16}.get(placed.precision, FP32)
             dot = FP32 if placed.node.target is gradients.filter_gradient else dot
             works.append(Work("GOP/s", operations, operations / operations_a_second(machine, dot)))
         yield placed, max(works, key=lambda work: work.least_seconds)

@@ -10,6 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+import torch
+import xxhash
+
 MAX_FILE_BYTES = 256 << 20
 
 
@@ -60,3 +64,21 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text + "\n", encoding="utf-8")
+
+
+def write_tensors(beside: str | os.PathLike[str], tensors: dict[str, torch.Tensor]) -> str:
+    """Gives the file's name. That has a checksum in it, so an older recipe's file is never overwritten."""
+    content = safetensors.torch.save(tensors)
+    name = f"{Path(beside).stem}-{xxhash.xxh3_64_hexdigest(content)}.safetensors"
+    with replacing(Path(beside).with_name(name)) as draft:
+        draft.write_bytes(content)
+    return name
+
+
+def read_tensors(beside: str | os.PathLike[str], name: object) -> dict[str, torch.Tensor]:
+    if not isinstance(name, str) or name != Path(name).name or not (path := Path(beside).parent / name).is_file():
+        raise RecipeError(f'its "weights" are {name!r}, which is not a file beside it')
+    content = path.read_bytes()
+    if not name.endswith(f"-{xxhash.xxh3_64_hexdigest(content)}.safetensors"):
+        raise RecipeError(f"{name} was altered: it does not have the checksum in its name")
+    return safetensors.torch.load(content)

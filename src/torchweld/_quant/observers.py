@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ class MinMax:
         self._count = 0
 
     def observe(self, rows: Tensor) -> None:
-        """`map_reduce` has one column for each channel."""
+        """`rows` has one column for each channel."""
         low, high = rows.amin(0), rows.amax(0)
         self.extremes = self._combine(*self.extremes, low, high) if self.extremes else (low, high)
         self._sum, self._count = self._sum + rows.sum(0).double(), self._count + len(rows)
@@ -82,22 +83,37 @@ class Watched(NamedTuple):
     observer: MinMax
     weight_shape: tuple[int, ...]
     is_linear: bool
+    is_head: bool
+
+
+class Moments(NamedTuple):
+    total: Tensor  # of each input row's outer product with itself
+    weights: Sequence[Tensor]
 
 
 class Observations:
     """Each layer's observer, in the order in which the layers first ran."""
 
-    def __init__(self, observer: str) -> None:
+    def __init__(self, observer: str, wants_moments: bool = False) -> None:
+        self.wants_moments = wants_moments
+        self.moments: dict[tuple[str, ...], Moments] = {}  # by the paths of the layers that share the input
         self._kind = OBSERVERS[observer]
         self.layers: dict[str, Watched] = {}
 
-    def observe(self, x: Tensor, path: str, weight_shape: tuple[int, ...], is_linear: bool) -> None:
+    def add_moments(self, x: Tensor, paths: Sequence[str], weights: Sequence[Tensor]) -> None:
+        rows, key = x.reshape(-1, x.shape[-1]).float(), tuple(paths)
+        if key not in self.moments:
+            self.moments[key] = Moments(rows.new_zeros(x.shape[-1], x.shape[-1]), weights)
+        if len(self.moments[key].total) == x.shape[-1]:
+            self.moments[key].total.addmm_(rows.T, rows)
+
+    def observe(self, x: Tensor, path: str, weight_shape: tuple[int, ...], is_linear: bool, is_head: bool) -> None:
         if not x.numel():
             return
         x = x if is_linear else x.movedim(1, -1)
         rows = x.reshape(-1, x.shape[-1]).float()
         if path not in self.layers:
-            self.layers[path] = Watched(self._kind(), weight_shape, is_linear)
+            self.layers[path] = Watched(self._kind(), weight_shape, is_linear, is_head)
         if self.layers[path].weight_shape != weight_shape:
             return  # another graph has a different layer under this path, which stays in fp32
         observer = self.layers[path].observer

@@ -3,21 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
-from .files import RecipeError, read_json, write_text
+import torch
 
-FORMAT, VERSION = "torchweld-recipe", 1
-PRECISIONS = ("fp32", "bf16", "int8")
-SCALINGS = ("static", "per_token")
+from .._codegen import formats
+from .files import RecipeError, read_json, read_tensors, write_tensors, write_text
+
+FORMAT, VERSION = "torchweld-recipe", 2
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
+DTYPES = {"fp32": None, "bf16": torch.bfloat16, "int8": torch.int8, "int4": INT4}  # as `optimize` takes them
+PRECISIONS = tuple(DTYPES)
+SCALINGS = ("static", "per_token", "grouped")
 _STATISTICS = ("low", "high", "mean")
 _FLOAT32_MAX = 3.4e38
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A weight in int4 whose errors calibration has compensated. It stands only for the weight with this checksum."""
+
+    checksum: str
+    rows: torch.Tensor = dataclasses.field(repr=False, compare=False)
+
+
+ReadRows: TypeAlias = Callable[[str, tuple[int, int]], torch.Tensor]  # by a layer's path, and the rows' shape
 
 
 @dataclass(frozen=True)
@@ -29,10 +46,11 @@ class Layer:
     low: tuple[float, ...] = dataclasses.field(repr=False)
     high: tuple[float, ...] = dataclasses.field(repr=False)
     mean: tuple[float, ...] = dataclasses.field(repr=False)
+    rounded: Rounded | None = None
 
 
 class Recipe:
-    """The result of calibration. It holds no weights and nothing about the CPU."""
+    """The result of calibration. It holds nothing about the CPU, and weights only of layers in int4."""
 
     def __init__(self, layers: Mapping[str, Layer], fingerprint: Mapping[str, Any]) -> None:
         self._layers, self._fingerprint = dict(layers), dict(fingerprint)
@@ -44,7 +62,7 @@ class Recipe:
         return {path: layer.precision for path, layer in self._layers.items()}
 
     def with_precisions(self, precisions: Mapping[str, str]) -> Recipe:
-        """A copy in which these layers run in "fp32", "bf16" or "int8"."""
+        """A copy in which these layers run in "fp32", "bf16", "int8" or "int4"."""
         layers = dict(self._layers)
         for path, precision in precisions.items():
             if path not in layers:
@@ -55,15 +73,23 @@ class Recipe:
         return Recipe(layers, self._fingerprint)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes JSON. An older file at the path stays whole until the new one is."""
-        text = json.dumps(document_of(self), indent=2)
+        """Writes JSON. An older file at the path stays whole until the new one is.
+
+        Weights in int4 go to a file beside it, which is named after their contents.
+        """
+        document, rows = document_of(self), rows_of(self)
+        if rows:
+            document["weights"] = write_tensors(path, rows)
+        text = json.dumps(document, indent=2)
         # Each list of numbers goes on one line, so that a person can find the settings between them.
         write_text(path, re.sub(r"\[\n[-+\d.e,\s]*\]", lambda found: "".join(found[0].split()), text))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Recipe:
         try:
-            recipe = parse_recipe(read_json(path))
+            document = read_json(path)
+            name = document.pop("weights", None) if isinstance(document, dict) else None
+            recipe = parse_recipe(document, functools.partial(_rows_among, read_tensors(path, name) if name else {}))
         except RecipeError as error:
             raise RecipeError(f"recipe {os.fspath(path)}: {error}") from None
         recipe._origin = f"recipe {os.fspath(path)}"
@@ -78,8 +104,25 @@ class Recipe:
 
 
 def document_of(recipe: Recipe) -> dict[str, Any]:
-    layers = {name: vars(layer) for name, layer in recipe._layers.items()}
-    return {"format": FORMAT, "version": VERSION, "model": recipe._fingerprint, "layers": layers}
+    """Without the rounded weights. It has the oldest version that can hold it."""
+    layers = {name: dict(vars(layer)) for name, layer in recipe._layers.items()}
+    for fields in layers.values():
+        if rounded := fields.pop("rounded"):
+            fields["rounded_for"] = rounded.checksum
+    is_first = all(each.precision != "int4" and each.scaling != "grouped" for each in recipe._layers.values())
+    version = 1 if is_first and not rows_of(recipe) else VERSION
+    return {"format": FORMAT, "version": version, "model": recipe._fingerprint, "layers": layers}
+
+
+def rows_of(recipe: Recipe) -> dict[str, torch.Tensor]:
+    return {path: layer.rounded.rows for path, layer in recipe._layers.items() if layer.rounded}
+
+
+def _rows_among(tensors: Mapping[str, torch.Tensor], path: str, shape: tuple[int, int]) -> torch.Tensor:
+    rows = tensors.get(path)
+    if rows is None or (rows.shape, rows.dtype) != (shape, torch.int32):
+        raise RecipeError(f'its "weights" lack those of layer {path!r}')
+    return rows
 
 
 def _fields(value: Any, names: tuple[str, ...], where: str) -> list[Any]:
@@ -106,19 +149,22 @@ def _numbers(value: Any, where: str) -> tuple[Any, ...]:
     return tuple(value)
 
 
-def parse_recipe(document: Any) -> Recipe:
+def parse_recipe(document: Any, read_rows: ReadRows) -> Recipe:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise RecipeError(f'it is not a recipe: "format" must be "{FORMAT}"')
-    if document.get("version") != VERSION:
-        raise RecipeError(f"it has version {document.get('version')!r}, and this torchweld reads version {VERSION}")
+    if document.get("version") not in (1, VERSION):
+        raise RecipeError(
+            f"it has version {document.get('version')!r}, and this torchweld reads versions 1 to {VERSION}"
+        )
     _, _, model, layers = _fields(document, ("format", "version", "model", "layers"), "the file")
     _fields(model, ("class", "parameters"), '"model"')
     if not isinstance(layers, dict):
         raise RecipeError('"layers" must be an object')
-    return Recipe({path: _parse_layer(layer, f"layer {path!r}") for path, layer in layers.items()}, model)
+    return Recipe({path: _parse_layer(layer, path, read_rows) for path, layer in layers.items()}, model)
 
 
-def _parse_layer(layer: Any, where: str) -> Layer:
+def _parse_layer(layer: Any, path: str, read_rows: ReadRows) -> Layer:
+    where, checksum = f"layer {path!r}", layer.pop("rounded_for", None) if isinstance(layer, dict) else None
     precision, scaling, shape, *lists = _fields(layer, ("precision", "scaling", "weight_shape", *_STATISTICS), where)
     low, high, mean = (_numbers(values, f"{name!r} of {where}") for values, name in zip(lists, _STATISTICS))
     if not len(low) == len(high) == len(mean):
@@ -126,4 +172,8 @@ def _parse_layer(layer: Any, where: str) -> Layer:
     if any(least > most for least, most in zip(low, high)):
         raise RecipeError(f"{where} has a 'low' above its 'high'")
     sizes = tuple(map(math.floor, _numbers(shape, f"'weight_shape' of {where}")))
-    return Layer(_choice(precision, PRECISIONS, where), _choice(scaling, SCALINGS, where), sizes, low, high, mean)
+    if checksum is not None and not (isinstance(checksum, str) and len(sizes) == 2 and min(sizes) > 0):
+        raise RecipeError(f"{where} has a 'rounded_for' that is not the checksum of a linear layer's weight")
+    rounded = Rounded(checksum, read_rows(path, (sizes[0], formats.INT4.row_lanes(sizes[1])))) if checksum else None
+    choices = _choice(precision, PRECISIONS, where), _choice(scaling, SCALINGS, where)
+    return Layer(*choices, sizes, low, high, mean, rounded)

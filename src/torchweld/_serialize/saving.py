@@ -13,11 +13,12 @@ from torch import nn
 from .._frontend import backend
 from .._frontend.figures import figure_of
 from .._frontend.forward import Forward, forwards_of
+from .._quant.recipe import rows_of
 from .captures import Capture, captures_of
 from .format import container
 from .format.calls import Signature
 from .format.decoding import decode_trace, written_weights
-from .format.document import decode_document, encode_document
+from .format.document import decode_document, encode_document, name_of_rows
 from .format.encoding import encode_capture
 from .format.errors import ModelFileError, require
 from .loading import LoadedForward
@@ -49,6 +50,8 @@ def _contents(fast: nn.Module, forward: Forward) -> tuple[bytes, dict[str, torch
     captures, names = captures_of(fast, forward), _Names(fast)
     traces = _encoded(captures, names) + _optional(widened(captures)[len(captures) :], names)
     _check_writes([key for each in traces for key in written_weights(each)], names.tensors)
+    rounded = rows_of(forward.settings.recipe) if forward.settings.recipe else {}
+    names.tensors |= {name_of_rows(path): rows for path, rows in rounded.items()}
     signature = Signature.of(forward.__wrapped__)
     text = encode_document(type(fast).__name__, forward.settings, figure_of(fast), signature, traces)
     # What would not load is refused now, while the model is still at hand.

@@ -11,12 +11,16 @@ from torch import nn
 
 from .. import _torch
 from .._frontend.forward import forwards_of
+from .._passes.choices import GROUPED
+from .._plan.running import plain_torch
+from .._quant.compensation import compensated, error_shares
 from .._quant.files import RecipeError
 from .._quant.observers import Observations, Watched
-from .._quant.recipe import Layer, Recipe
+from .._quant.recipe import DTYPES, INT4, Layer, Recipe, Rounded
+from .._quant.rounding import checksum_of
 from .._settings import Settings
 from .._torch import pytree
-from .samples import Sample, copied, samples_of
+from .samples import Sample, copied, samples_of, with_progress
 
 
 def retarget(fast: nn.Module, settings: Settings) -> None:
@@ -38,8 +42,11 @@ def _rounded(values: torch.Tensor) -> tuple[float, ...]:
 
 def _layer(watched: Watched, precision: str) -> Layer:
     low, high = watched.observer.range()
-    scaling = "per_token" if watched.is_linear else "static"
-    return Layer(precision, scaling, watched.weight_shape, *map(_rounded, (low, high, watched.observer.mean())))
+    scaling = "static" if not watched.is_linear else GROUPED if precision == "int4" else "per_token"
+    if precision == "int4" and (watched.is_head or not watched.is_linear):
+        precision = "int8"
+    mean = watched.observer.mean()
+    return Layer(precision, scaling, watched.weight_shape, _rounded(low), _rounded(high), _rounded(mean))
 
 
 def _fingerprint(model: nn.Module) -> dict[str, Any]:
@@ -50,7 +57,7 @@ def calibrate(
     fast: nn.Module, settings: Settings, batches: Iterable[Any], observer: str, keep: int | None
 ) -> tuple[Recipe, list[Sample]]:
     """Also gives the first `keep` batches, or all, for measuring the error."""
-    observations, kept = Observations(observer), []
+    observations, kept = Observations(observer, wants_moments=settings.dtype == INT4), []
     retarget(fast, replace(settings, observations=observations, accuracy=None, engine="auto"))
     for index, sample in enumerate(_samples(batches)):
         try:
@@ -65,10 +72,25 @@ def calibrate(
     if not observations.layers and settings.isa:
         cause = "it is in train mode: call .eval() first" if fast.training else "see explain(optimize(model))"
         raise ValueError(f"calibration met no linear or convolution layer that could be compiled ({cause})")
-    precision = "int8" if settings.dtype == torch.int8 else "bf16"
-    return Recipe(
-        {path: _layer(seen, precision) for path, seen in observations.layers.items()}, _fingerprint(fast)
-    ), kept
+    precision = next(name for name, dtype in DTYPES.items() if dtype == settings.dtype)
+    layers = {path: _layer(seen, precision) for path, seen in observations.layers.items()}
+    for path, shape, rounded in _compensated(observations, settings):
+        if path in layers and layers[path].weight_shape == shape:
+            layers[path] = replace(layers[path], rounded=rounded)
+    return Recipe(layers, _fingerprint(fast)), kept
+
+
+def _compensated(observations: Observations, settings: Settings) -> Iterator[tuple[str, torch.Size, Rounded]]:
+    """The moments are large, so each goes as soon as it has served."""
+    for paths in with_progress(list(observations.moments), "Rounding weights"):
+        total, weights = observations.moments.pop(paths)
+        with plain_torch():
+            shares = error_shares(total)
+            if shares is None or settings.isa is None:
+                continue
+            together = compensated(torch.cat(list(weights)), shares, settings.isa).split([len(w) for w in weights])
+            rounded = [Rounded(checksum_of(weight), rows.clone()) for weight, rows in zip(weights, together)]
+        yield from zip(paths, (weight.shape for weight in weights), rounded)
 
 
 def check_recipe(recipe: Recipe, model: nn.Module) -> None:

@@ -9,7 +9,7 @@ from dataclasses import fields, is_dataclass
 import torch
 
 # On the relative L2 error. Each is far above what rounding costs, and zeros give 1.
-ERROR_BOUNDS = {"fp32": 5e-4, "bf16": 0.1, "int8": 0.5}
+ERROR_BOUNDS = {"fp32": 5e-4, "bf16": 0.1, "int8": 0.5, "int4": 0.7}
 _TURN_SECONDS = 0.1
 
 

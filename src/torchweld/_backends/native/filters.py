@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from ..._codegen.dots import BF16, FP32, Dot, has_bf16_dot, int8_dot
+from ..._codegen.formats import WeightFormat
 from ..._codegen.formula import HALF_DTYPES
 from ..._ir.graph import dtype_of, is_constant
 from ..._kernels.contraction import Filters
+from ..._kernels.grouped_tile import grouped_dot
 from ..._kernels.packing import launch_pack, pack_weights
 from ..._kernels.tile import best_tile
 from ..._runtime.memory import round_up
@@ -142,6 +144,19 @@ def packed(planner: Planner, layer: Layer, dot: Dot, taps: Sequence[range] = (),
     else:
         panels = _panels_now(planner, _chosen_now(planner, layer, taps), count, width, dot)
     return Filters(panels, starts(planner, layer, taps, round_up(columns, width), dot.sums), dot)
+
+
+def in_groups(planner: Planner, layer: Layer, format: WeightFormat) -> Filters:
+    """For a linear layer whose rows are in the format already."""
+    isa, columns, planner.precision = planner.machine.isa, planner.shape(layer.weight)[0], format.name
+    dot = grouped_dot(isa, format)
+    width = best_tile(isa, columns, dot).width
+
+    def pack(rows: torch.Tensor) -> View:
+        return View.of_constant(pack_weights(isa, rows[None, :, None], width, PAGES))
+
+    panels = planner.packed(layer.weight, ("panels", width), pack)
+    return Filters(panels, starts(planner, layer, (), round_up(columns, width), dot.sums), dot)
 
 
 def by_tap(planner: Planner, layer: Layer, taps: Sequence[range]) -> Filters:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch.fx import Node
 
 from ..._codegen.dots import Dot
+from ..._codegen.formats import WeightFormat
 from ..._codegen.formula import Formula, operand
 from ..._ir.compute import SUM
 from ..._ir.graph import is_constant
 from ..._kernels.contraction import Filters, launch_contraction
+from ..._kernels.grouped_tile import launch_round_inputs
 from ..._kernels.weight_grad import launch_weight_grad
 from ..._runtime.views import ShapeMismatch, View, dense_strides
 from ..planner import Planner, axis_last
@@ -55,6 +58,25 @@ def multiply(
     planner.steps.append(launch_contraction(planner.machine, source, (), source, weights, formula, operands, result))
 
 
+def _multiply_groups(
+    planner: Planner, source: View, weights: Filters, formula: Formula, operands: Sequence[View], result: View
+) -> None:
+    format, (*leading, depth) = weights.dot.format, source.shape
+    assert format
+    if source.shape[:-1] != result.shape[:-1] or format.row_lanes(depth) != weights.panels.shape[3]:
+        raise ShapeMismatch(f"{source.shape} times the weights does not give {result.shape}")
+    shape = math.prod(leading), depth
+    rows = source.reshape(shape) if source.is_contiguous_along(-1) else None
+    rows = rows or planner.copy(source, dense_strides(source.shape)).restride(shape, (depth, 1))
+    rounding, records = launch_round_inputs(planner.machine, format, rows)
+    by_row = 1, *leading, records.shape[1]
+    inputs, result = records.restride(by_row, dense_strides(by_row)), result.expand((1, *result.shape))
+    planner.steps += (
+        rounding,
+        launch_contraction(planner.machine, inputs, (), inputs, weights, formula, operands, result),
+    )
+
+
 def _sums_down_columns(source: View, factor: View, formula: Formula) -> bool:
     """Whether a product is like a weight's gradient: both sides are stored with the summed axis outside."""
     is_transposed = not source.is_contiguous_along(-1) and source.strides[-2:-1] == (1,)
@@ -78,8 +100,13 @@ def plan_linear(
     epilogue: Formula,
     operands: Sequence[Node],
     zero_point: int = 0,
+    format: WeightFormat | None = None,
 ) -> View:
     source, result = planner.view(x), planner.new(node)
+    if format:
+        weights = filters.in_groups(planner, Layer(weight, bias), format)
+        _multiply_groups(planner, source, weights, *bound_epilogue(planner, epilogue, operands, bias), result)
+        return result
     grouped_source, grouped_result = (view.expand((1, *view.shape)) for view in (source, result))
     if not is_constant(weight) and bias is None and len(source.shape) == 2:
         factor = planner.view(weight).permute((1, 0))

@@ -42,6 +42,13 @@ def _overwrite(
     return result
 
 
+def _append(planner: Planner, node: Node, x: Node, new: Node) -> View:
+    whole, source = planner.view(x), planner.view(new)
+    count = source.shape[-2]
+    planner.steps += launch_copy(planner.machine, source, whole.narrow(-2, whole.shape[-2] - count, count))
+    return whole
+
+
 def _borrow(planner: Planner, node: Node, x: Node, layout: Sequence[int], regions: Sequence[Region]) -> View:
     given = planner.view(x)
     if not _lies_as(given, layout):
@@ -73,6 +80,7 @@ def _snapshot(planner: Planner, node: Node, x: Node) -> View:
 
 PLANS: dict[Callable[..., torch.Tensor], Callable[..., View]] = {
     movement.overwrite: _overwrite,
+    writes.append: _append,
     writes.borrow: _borrow,
     writes.snapshot: _snapshot,
 }

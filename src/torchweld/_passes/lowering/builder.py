@@ -124,6 +124,9 @@ class Builder:
     def scalar(self, value: float | Size, dtype: torch.dtype) -> Node:
         return self.add(movement.filled, value, dtype, shape=(), dtype=dtype)
 
+    def literal(self, tensor: torch.Tensor) -> Node:
+        return self.add(movement.literal, tensor, shape=tensor.shape, dtype=tensor.dtype)
+
     def counting(self, size: Size, trailing: int = 0) -> Node:
         """0, 1, 2, ... along an axis that has `trailing` axes of size one after it."""
         numbers = self.add(torch.ops.aten.arange.default, size, shape=(size,), dtype=torch.int64)

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from ..._codegen.formula import Formula, operand
-from ..._ir import movement
+from ..._ir import movement, writes
 from ..._ir.graph import Size, dtype_of, shape_of
 from .builder import Builder, Declined, broadcast_shape, lowers, positive_axes
 from .dry_run import dry_run
@@ -84,6 +84,13 @@ def cat(b: Builder, pieces: Sequence[Node], axis: int = 0) -> Node:
     if not filled:
         raise Declined("a tensor is empty")
     return filled[0] if len(filled) == 1 else b.add_result(movement.concat, filled, axis % len(b.result.shape))
+
+
+@lowers(writes.append, free=True, effects=True)
+def append(b: Builder, x: Node, new: Node) -> Node:
+    node = b.add_result(writes.append, x, new)
+    node.meta["has_effect"] = True
+    return node
 
 
 @lowers(aten.constant_pad_nd)

@@ -12,14 +12,14 @@ import torch
 from ..._ir.graph import Spec
 from ..._quant.accuracy import Figure
 from ..._quant.files import RecipeError
-from ..._quant.recipe import Recipe, document_of, parse_recipe
+from ..._quant.recipe import DTYPES, Recipe, document_of, parse_recipe
 from ..._settings import ENGINES, Settings
 from . import limits, records, values
 from .calls import Signature
 from .decoding import ReadLiteral, SavedTrace, decode_trace, written_weights
 from .errors import ModelFileError, name, require, shown, typed, within
 
-PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "int8": torch.int8}
+PRECISIONS = DTYPES
 _OLD_DATA = "the calibration data or the first call"  # in a file that does not say
 
 
@@ -91,7 +91,7 @@ def decode_document(text: bytes, read_literal: ReadLiteral) -> Document:
         name(document["class"], "the class's name"),
         document["precision"],
         document["engine"],
-        None if document["recipe"] is None else _recipe(document["recipe"]),
+        None if document["recipe"] is None else _recipe(document["recipe"], literal),
         None if error is None else Figure(typed(error, float, "the measured error"), data),
         _signature(document["signature"]),
         decoded,
@@ -100,9 +100,17 @@ def decode_document(text: bytes, read_literal: ReadLiteral) -> Document:
     )
 
 
-def _recipe(document: Any) -> Recipe:
+def name_of_rows(path: str) -> str:
+    """Of the tensor that has a layer's rounded weight."""
+    return f"__rounded_{path}__"
+
+
+def _recipe(document: Any, read: ReadLiteral) -> Recipe:
+    def rows(path: str, shape: tuple[int, int]) -> torch.Tensor:
+        return read(name_of_rows(path), Spec(shape, torch.int32, (shape[1], 1)))
+
     try:
-        return parse_recipe(document)
+        return parse_recipe(document, rows)
     except RecipeError as error:
         raise ModelFileError(f"its recipe is broken: {error}") from None
 
