@@ -381,3 +381,13 @@ def test_the_original_does_not_keep_dynamos_graphs_alive():
     del fast
     gc.collect()
     assert [type(each()) for each in held if each() is not None] == []
+
+
+@torch.no_grad()
+def test_an_argument_that_is_broadcast_over_the_batch():
+    model = net(lambda m, x, y: x + y)
+    fast = torchweld.optimize(model)
+    for length in range(2, 12):
+        assert_same_call(fast, model, torch.randn(2 + length % 3, length, 4), torch.randn(1, length, 4))
+    assert captures(fast) == 1
+    assert_only_kernels_ran(fast)

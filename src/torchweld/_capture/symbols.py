@@ -23,6 +23,8 @@ FakeTensor = fake_tensor.FakeTensor
 NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
+_TIED = "tied"
+
 Place = tuple[int, int | None]  # an input's position, and the axis if it is a tensor
 
 
@@ -84,6 +86,11 @@ class ShapeGuard(NamedTuple):
             return values if values.all_hold(self.conditions) else None
         except ZeroDivisionError:
             return None
+
+    @staticmethod
+    def is_tie(name: str) -> bool:
+        """Whether the symbol is there only to be equal to another."""
+        return name.startswith(_TIED)
 
     def keeping_ones(self, inputs: Sequence[Any]) -> ShapeGuard:
         """This guard, but the sizes that are one in these inputs must stay so."""
@@ -181,7 +188,7 @@ class Symbols:
         conditions += [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
         names = {symbol.name: place for symbol, place in self._symbols.items()}
         for place, symbol in self._ties.items():
-            twin = sympy.Symbol(f"tied{place[0]}_{place[1]}")
+            twin = sympy.Symbol(f"{_TIED}{place[0]}_{place[1]}")
             names[twin.name] = place
             conditions.append(sympy.Eq(twin, symbol, evaluate=False))
         return ShapeGuard(names, self._fixed, tuple(dict.fromkeys(conditions)))

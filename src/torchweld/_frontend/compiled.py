@@ -95,6 +95,27 @@ class Compiled:
                 return variant, weights, plan
         return None
 
+    def key_of(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Key:
+        return key_of(inputs, state, self._trainer)
+
+    def checked_variant(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Variant | None:
+        """The one that holds for these inputs, if it has agreed with eager. The caller holds the lock."""
+        variant, _ = self._admitting(self.key_of(inputs, state).kind(inputs), inputs, state) or (None, None)
+        return variant if variant and variant.gaps.has_served and not variant.mismatch else None
+
+    def is_ready(self, variant: Variant, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> bool:
+        """Brings a variant's twin up to date for a call. False if that call needs a capture, or is to be measured."""
+        weights = variant.weights
+        if not (weights and weights.holds(variant.constants_among(inputs, state))):
+            with self.lock:
+                if not variant.describes(state):
+                    return False
+                weights = variant.follow_weights(inputs, state)
+        if self.meter and not self.meter.is_current(variant, weights, variant.values_of(inputs, state), len(inputs)):
+            return False
+        self.budget.calls += 1
+        return True
+
     def executables(self) -> list[Executable]:
         return [executable for variant in self.variants for executable in variant.executables()]
 
@@ -177,7 +198,7 @@ class Compiled:
             for variant in self.variants:
                 tensors = variant.constants_among(variant.kind.inputs, state)
                 if variant.weights and not variant.weights.holds(tensors):
-                    variant.weights = None
+                    variant.weights = variant.appender = None
                     variant.executable = Executable(variant.graph, self.settings)
 
     def found_tensors(self) -> list[torch.Tensor]:
@@ -253,12 +274,15 @@ class Compiled:
             with eager.checking():
                 return trace(self.function, inputs, state, varying)
 
-        try:
-            traced = checked_trace(varying)
-        except TraceFailed as failure:
-            _log.debug("%s is traced for these sizes alone: %s", self.name, failure)
-            traced = checked_trace(())
-        if not traced.guard.admit(inputs):
+        # A symbolic size never broadcasts, so the second attempt keeps each size of one as it is.
+        but_ones = {place for place, size in sizes_of(inputs).items() if size != 1} & varying
+        for attempt in (varying, but_ones) if but_ones and but_ones != varying else (varying,):
+            try:
+                if (traced := checked_trace(attempt)).guard.admit(inputs):
+                    break
+            except TraceFailed as failure:
+                _log.info("%s cannot be traced with %d varying sizes: %s", self.name, len(attempt), failure)
+        else:
             traced = checked_trace(())
         _take_from_eager(traced, eager.result)
         follow_eager_layouts(traced, inputs, flatten(eager.result)[0])

@@ -59,12 +59,15 @@ class ErrorMeter:
         self._calls, self._calls_before = 0, 0  # with the present weights, and with the last
         self._ran_unmeasured = False
 
+    def is_current(self, variant: Variant, weights: WeightGuard, values: Sequence[Any], inputs: int) -> bool:
+        self._notice(variant, weights, values, inputs)
+        return self.figure is not None and not self._wants_next
+
     def wants_eager(
         self, variant: Variant, weights: WeightGuard, values: Sequence[Any], inputs: int, learns: bool
     ) -> bool:
         """Before a call. One that `learns` is a training step, which is never run twice for this."""
-        self._notice(variant, weights, values, inputs)
-        if self.figure is not None and not self._wants_next:
+        if self.is_current(variant, weights, values, inputs):
             return False
         self._calls += 1
         self._credit = min(self._credit + 1 / _CALLS_PER_RUN, _FREE_RUNS)

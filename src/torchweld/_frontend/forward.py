@@ -26,6 +26,7 @@ from .backend import DynamoGraph
 from .capture_table import Capture, CaptureTable
 from .clone import STAND_IN, StandsForForward, StandsForMethod, own_attributes
 from .compiled import Compiled
+from .decoding.steps import NOT_RUN, Decodings
 from .dynamo import under_dynamo
 from .first_call import NeedsEagerRun
 from .guards.observer import structure_of
@@ -40,8 +41,6 @@ from .strict import StrictMode
 
 Method: TypeAlias = Callable[..., Any]
 Reason: TypeAlias = Uncapturable | RunInEager
-
-NOT_RUN = object()
 
 
 class Attempt(NamedTuple):
@@ -64,6 +63,7 @@ class Forward(StandsForForward):
         self.python = PythonRuns(self.strict_mode)
         self.dynamo_graphs: list[DynamoGraph] = []
         self.captures = CaptureTable(module, replaced)
+        self._decodings = Decodings()
         self._set_up = ""  # why the last observed call stayed in eager, if it changed Python state
         self._lock = new_lock()
         self._under_dynamo: Method | None = None
@@ -110,6 +110,8 @@ class Forward(StandsForForward):
         """Runs the call on its capture, which is made first if need be. Or else says why there is none."""
         if transformers.collects_from(self.module):
             return Attempt(NOT_RUN, NeedsPython("a module around it runs in Python, and collects its hidden states"))
+        if self._decodings.names and (result := timed(self._decodings.go_on, args, kwargs)) is not NOT_RUN:
+            return Attempt(result, None)
         try:
             given = Arguments(args, kwargs)
         except (RunInEager, NeedsPython) as error:
@@ -132,6 +134,8 @@ class Forward(StandsForForward):
         if not isinstance(compiled, Compiled):
             return Attempt(NOT_RUN, compiled)
         try:
+            if given.containers and (result := timed(self._decodings.begin, entry, compiled, given)) is not NOT_RUN:
+                return Attempt(result, None, compiled)
             inputs, state = given.inputs, entry.state
             result = timed(compiled, inputs, state) if thread.in_python_run else compiled(inputs, state)
             return Attempt(result.apply(given.containers) if type(result) is Outcome else result, None, compiled)
@@ -242,7 +246,7 @@ class Forward(StandsForForward):
         return self.compiled() + [compiled for graph in self.dynamo_graphs for compiled in graph.compiled.values()]
 
     def forget_traces(self) -> None:
-        self.captures = CaptureTable(self.module, self.replaced)
+        self.captures, self._decodings = CaptureTable(self.module, self.replaced), Decodings()
 
 
 def _backend_for(owner: Forward) -> Callable[[GraphModule, Sequence[object]], Method]:

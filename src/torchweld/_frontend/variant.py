@@ -57,6 +57,7 @@ class Variant:
     def _fuse(self, settings: Settings) -> None:
         self.graph = pipeline.fuse(self.trace.graph, settings)
         self.executable, self.joint_graphs = Executable(self.graph, settings), JointGraphs(settings)
+        self.appender: Any = None  # its twin that appends to a cache in place, or False if it can have none
         self.weights: WeightGuard | None = None  # holds while the constants are current
         placeholders = self.graph.find_nodes(op="placeholder")
         copied = {node.meta["position"] for node in placeholders if not _is_read_in_place(node)}
@@ -79,7 +80,8 @@ class Variant:
         return self.weights
 
     def executables(self) -> list[Executable]:
-        return [self.executable, *self.joint_graphs.executables()]
+        twins = self.appender.variant.executables() if self.appender else []
+        return [self.executable, *twins, *self.joint_graphs.executables()]
 
     def values_of(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> list[Any]:
         return [*inputs, *state, *self.trace.found]

@@ -70,8 +70,11 @@ def leaves_of(traced: Trace, sizes: SizeValues, results: list[Any], values: Sequ
         results[position] = from_host(results[position], device)
     for position, result in zip(traced.written, results):
         values[position].copy_(result)  # from itself, this only advances its version
-    leaves = []
+    leaves: list[Any] = []
     for leaf in traced.outputs:
+        if leaf is None:  # as for each tensor that was appended to a cache
+            leaves.append(None)
+            continue
         if not isinstance(leaf, Output):
             leaves.append(torch.Size(sizes.shape(leaf.sizes)) if type(leaf) is Shape else sizes(leaf))
             continue

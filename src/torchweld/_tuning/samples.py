@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -24,21 +24,21 @@ class Sample(NamedTuple):
     kwargs: dict[str, Any]
     reference: Any = None
 
-    def run(self, model: nn.Module) -> Any:
+    def run(self, model: nn.Module, method: Callable[..., Any] | None = None) -> Any:
         """Runs again after a call that had to stay in eager, so that all that can be compiled is."""
         for _ in range(_MOST_RUNS):
             before = _calls_put_off(model)
-            output = self._run_once(model)
+            output = self._run_once(model, method or model)
             if _calls_put_off(model) == before:
                 break
         return output
 
-    def _run_once(self, model: nn.Module) -> Any:
+    def _run_once(self, model: nn.Module, call: Callable[..., Any]) -> Any:
         # On copies, since the model may write to its arguments and a loader may reuse its memory.
         args, kwargs = copied((self.args, self.kwargs))
         buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
         with torch.no_grad():
-            output = model(*args, **kwargs)
+            output = call(*args, **kwargs)
             # The original shares these, and every trial must start from the same values.
             for buffer, before in buffers:
                 if not torch.equal(buffer, before):

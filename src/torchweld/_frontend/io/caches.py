@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -100,8 +100,37 @@ def build(form: Form, values: Sequence[Any], containers: dict[int, Any]) -> Any:
     return container
 
 
+class Field(NamedTuple):
+    """A place in a cache that holds a tensor or a size, with that value's position before a call and after it."""
+
+    container: int
+    key: Any
+    before: int
+    after: int
+
+
+def fields_of(before: Form, after: Form) -> list[Field] | None:
+    """None unless the call changes nothing but those values."""
+    if type(before) is int or type(after) is int or len(before) == 3 or before[1] is None:
+        return [] if before == after and not _has_values(before) else None
+    if before[:3] != after[:3] or len(before[3]) != len(after[3]):
+        return None
+    _, number, keys, forms = before
+    fields = []
+    for key, old, new in zip(keys or range(len(forms)), forms, after[3]):
+        inner = [Field(number, key, old, new)] if type(old) is type(new) is int else fields_of(old, new)
+        if inner is None:
+            return None
+        fields += inner
+    return fields
+
+
+def _has_values(form: Form) -> bool:
+    return type(form) is int or (len(form) == 4 and any(map(_has_values, form[3])))
+
+
 @dataclass(frozen=True)
-class _Change:
+class Change:
     arguments: tuple[Form, ...]  # of the containers among the arguments, after the call
     results: tuple[Form, ...]
     structure: pytree.TreeSpec
@@ -114,7 +143,7 @@ class _Change:
 class Outcome:
     """What a call with caches returns, and what it leaves in them. To pytree, it is a node over those values."""
 
-    def __init__(self, values: Sequence[Any], change: _Change) -> None:
+    def __init__(self, values: Sequence[Any], change: Change) -> None:
         self.values, self.change = values, change
 
     def apply(self, containers: Sequence[Any]) -> Any:
@@ -126,7 +155,7 @@ class Outcome:
         return self.change.builder(leaves)
 
 
-def _unflatten(values: Any, change: _Change) -> Any:
+def _unflatten(values: Any, change: Change) -> Any:
     outcome = Outcome(list(values), change)
     return outcome if change.arguments else outcome.apply(())
 
@@ -144,4 +173,4 @@ def outcome_of(result: Any, containers: Sequence[Any]) -> Any:
     _register()
     contents = Contents(containers)
     arguments = tuple(map(contents.describe, containers))
-    return Outcome(contents.values, _Change(arguments, tuple(map(contents.describe, leaves)), structure))
+    return Outcome(contents.values, Change(arguments, tuple(map(contents.describe, leaves)), structure))

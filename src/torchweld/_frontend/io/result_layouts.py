@@ -98,6 +98,10 @@ class GapCheck:
         returned = {leaf.position for leaf in traced.outputs if isinstance(leaf, Output) and not leaf.is_result}
         self._shared = returned.union(traced.written)
 
+    @property
+    def has_served(self) -> bool:
+        return any(self._serves.values())
+
     def knows(self, inputs: Sequence[Any]) -> bool:
         return _patterns(_with_gaps(inputs)) in self._serves
 

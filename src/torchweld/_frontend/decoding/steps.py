@@ -1,0 +1,259 @@
+"""Runs the calls that append to one cache. After the first, none has to take the cache apart."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import weakref
+from collections.abc import Hashable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._backends.constants import RunInEager
+from ..._backends.planner import is_dense
+from ..._capture.errors import NeedsPython
+from ..._capture.trace import Output
+from ..._ir.graph import Level, level_of
+from ..._ir.sizes import SizeValues
+from ..._plan.running import run_plan
+from ..._settings import Settings
+from ..capture_table import Capture
+from ..compiled import Compiled
+from ..io import caches
+from ..io.arguments import Arguments, CacheSlot
+from ..keys import Input
+from ..variant import Variant
+from .graph import NUMBERS, AppendingTrace, appending_trace
+from .room import Room
+
+NOT_RUN = object()
+_geometry_of = operator.methodcaller("stride"), operator.attrgetter("shape"), Tensor.const_data_ptr  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _numbers(count: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.arange(count, device="cpu")
+
+
+class Appender(NamedTuple):
+    """A variant's twin, which appends in place."""
+
+    appending: AppendingTrace
+    variant: Variant
+    fields: list[caches.Field]  # all of the cache's
+    change: caches.Change
+
+
+def _in_aten(variant: Variant) -> int:
+    return sum("reason" in node.meta and level_of(node) is Level.RUNTIME for node in variant.graph.nodes)
+
+
+def _appender_for(variant: Variant, given: Arguments, state: Sequence[Tensor], settings: Settings) -> Appender | None:
+    traced, change = variant.trace, variant.trace.structure.context
+    forms = [leaf.form for leaf in given.template.leaves if type(leaf) is CacheSlot]
+    if traced.structure.type is not caches.Outcome or len(forms) != 1 or traced.written or traced.devices:
+        return None
+    fields = caches.fields_of(forms[0], change.arguments[0]) or []
+    for counts in (True, False) if fields and not traced.dependencies else ():
+        appending = appending_trace(traced, fields, len(given.inputs), counts)
+        if appending is None:
+            return None
+        twin = Variant(appending.trace, variant.kind, len(appending.sources) + 1, state, settings)
+        if _in_aten(twin) <= _in_aten(variant) and not twin.graph.output_node().meta.get("watched"):
+            return Appender(appending, twin, fields, change)
+    return None
+
+
+class Decoding:
+    """The calls of one kind on one cache, while nothing else changes the cache. It does not keep the cache alive."""
+
+    def __init__(
+        self, capture: Capture, variant: Variant, given: Arguments, name: str, earlier: Decoding | None
+    ) -> None:
+        assert isinstance(capture.call, Compiled) and isinstance(variant.appender, Appender)
+        self.name, self._capture, self._compiled, self._variant = name, capture, capture.call, variant
+        self._appender: Appender = variant.appender
+        appending, others = self._appender.appending, _without(given.args, given.kwargs, name)
+        self._key, self._count = others.key, len(appending.sources)
+        places = {id(value): at for at, value in enumerate(given.inputs) if isinstance(value, Tensor)}
+        self._given_at = [appending.sources.index(places[id(each)]) for each in others.inputs]
+        self._parts = list(given.containers[1:])
+        self._tables: list[Any] = [each if type(each) in (list, dict) else vars(each) for each in given.containers]
+        self._dicts = [each for each in self._tables if type(each) is dict]
+        self._lists = [each for each in self._tables if type(each) is list]
+        appended = {field for group in appending.groups for field in group.fields}
+        fields = [field for field in self._appender.fields if field not in appended]
+        self._read = [(appending.sources.index(field.before), field) for field in fields]
+        self._written = [field for field in fields if not _is_passed_on(variant.trace.outputs[field.after], field)]
+        self._slots = [
+            ([self._tables[field.container] for field in group.fields], [field.key for field in group.fields])
+            for group in appending.groups
+        ]
+        self._rooms: list[Room] = []
+        self._earlier = earlier._give_up_rooms() if earlier else []
+        self._kind: Hashable = None
+        self._held: list[object] = []
+        self._seen: list[object] = []
+        self._note_cache()
+
+    def _give_up_rooms(self) -> list[Room]:
+        self._held, self._seen = [], []
+        return self._rooms
+
+    def _cached(self) -> list[list[Tensor]]:
+        return [list(map(operator.getitem, tables, keys)) for tables, keys in self._slots]
+
+    def _look(self) -> tuple[list[object], list[object]]:
+        """All that the cache holds: what must be the same objects, and what must be equal."""
+        held = [*chain.from_iterable(map(dict.values, self._dicts)), *chain.from_iterable(self._lists)]
+        return held, [*chain.from_iterable(self._dicts), *map(len, self._tables), *map(type, self._parts)]
+
+    def _geometry(self) -> list[object]:
+        return [list(map(read, tensors)) for tensors in self._cached() for read in _geometry_of]
+
+    def _note_cache(self) -> None:
+        self._held, self._seen = self._look()
+        self._seen.append(self._geometry())
+
+    def _is_as_left(self, cache: object) -> bool:
+        held, seen = self._look()
+        is_same = (
+            vars(cache) is self._tables[0] and seen == self._seen[:-1] and all(map(operator.is_, held, self._held))
+        )
+        return is_same and self._geometry() == self._seen[-1]
+
+    def step(self, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+        """The call's result, or NOT_RUN if it needs the general way. Raises RunInEager, with the cache as it was."""
+        capture, compiled, cache = self._capture, self._compiled, kwargs[self.name]
+        is_in_use = self._variant.appender is self._appender and capture.call is compiled
+        if not is_in_use or self._variant.mismatch or not self._is_as_left(cache):
+            return NOT_RUN
+        others = _without(args, kwargs, self.name)
+        is_known = not capture.known_tensors.isdisjoint(map(id, others.inputs))
+        if others.key != self._key or is_known or not capture.guard.holds():
+            return NOT_RUN
+        inputs = self._inputs(others.inputs)
+        sizes = self._admit(inputs)
+        if sizes is None or not compiled.is_ready(self._appender.variant, inputs, capture.state):
+            return NOT_RUN
+        leaves = self._run(inputs, sizes)
+        known = dict(enumerate((cache, *self._parts)))
+        change = self._appender.change
+        return change.builder([caches.build(form, leaves, known) for form in change.results])
+
+    def _inputs(self, given: Sequence[Input]) -> list[Any]:
+        """Each group's first tensor stands for it. The last input is left open."""
+        inputs: list[Any] = [0] * (self._count + 1)
+        for at, value in zip(self._given_at, given):
+            inputs[at] = value
+        for at, field in self._read:
+            inputs[at] = self._tables[field.container][field.key]
+        for group, (tables, keys) in zip(self._appender.appending.groups, self._slots):
+            inputs[group.position] = tables[0][keys[0]]
+        return inputs
+
+    def _admit(self, inputs: list[Any]) -> SizeValues | None:
+        appending = self._appender.appending
+        growing = [group.position for group in appending.groups]
+        others = [value for at, value in enumerate(inputs) if at not in growing]
+        kind = self._compiled.key_of(others, self._capture.state).kind(others)
+        self._kind = self._kind or kind
+        has_gaps = any(type(x) is not int and not is_dense(x.shape, x.stride()) for x in others)
+        sizes = None if kind != self._kind or has_gaps else appending.trace.guard.admit(inputs)
+        if sizes is None:
+            return None
+        inputs[-1] = numbers = _numbers(1 << max(sizes.shape(appending.counts), default=0).bit_length())
+        return SizeValues({**sizes.symbols, NUMBERS: len(numbers)})
+
+    def _run(self, inputs: list[Any], sizes: SizeValues) -> list[Any]:
+        groups, twin = self._appender.appending.groups, self._appender.variant
+        if not self._rooms:
+            earlier = [*self._earlier, *[None] * len(groups)]
+            self._rooms, self._earlier = list(map(Room, self._cached(), earlier)), []
+        try:
+            # With the cache's own views gone, a room can tell whether anything else has one.
+            self._held = []
+            for group, (tables, keys) in zip(groups, self._slots):
+                inputs[group.position] = None
+                _assign(tables, keys, [None] * len(keys))
+            for group, room in zip(groups, self._rooms):
+                inputs[group.position] = room.with_space(sizes(group.length))
+            values = twin.values_of(inputs, self._capture.state)
+            plan = twin.executable.keep("the latest", twin.executable.reshape(values, sizes))
+            if plan.fallback:
+                self._compiled.strict_mode.permit_fallback(plan.fallback)
+            leaves = run_plan(twin.trace, plan, values)
+            for group, room in zip(groups, self._rooms):
+                room.commit(sizes(group.length), sizes(group.kept))
+            for field in self._written:
+                self._tables[field.container][field.key] = leaves[field.after]
+            return leaves
+        finally:
+            for room, (tables, keys) in zip(self._rooms, self._slots):
+                _assign(tables, keys, room.tensors())
+            self._note_cache()
+
+
+def _assign(tables: Sequence[Any], keys: Sequence[object], values: Sequence[object]) -> None:
+    for table, key, value in zip(tables, keys, values):
+        table[key] = value
+
+
+def _is_passed_on(leaf: object, field: caches.Field) -> bool:
+    return isinstance(leaf, Output) and (leaf.position, leaf.is_result, leaf.view) == (field.before, False, None)
+
+
+def _without(args: Sequence[object], kwargs: dict[str, object], name: str) -> Arguments:
+    return Arguments(args, {**kwargs, name: None})
+
+
+class Decodings:
+    """Of one module, for each cache that it is given by keyword."""
+
+    def __init__(self) -> None:
+        self._by_cache: weakref.WeakKeyDictionary[Any, Decoding] = weakref.WeakKeyDictionary()
+        self.names: set[str] = set()  # the keywords
+
+    def go_on(self, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+        """The result of a call like the last on its cache, or else NOT_RUN."""
+        for name in self.names & kwargs.keys():
+            cache = kwargs[name]
+            decoding = self._by_cache.get(cache) if caches.is_cache(type(cache)) else None  # type: ignore[arg-type]
+            if decoding and decoding.name == name:
+                try:
+                    return decoding.step(args, kwargs)
+                except (RunInEager, NeedsPython):  # the general way meets it again, and reports it
+                    break
+        return NOT_RUN
+
+    def begin(self, capture: Capture, compiled: Compiled, given: Arguments) -> Any:
+        """The result of a call that appends to its cache, or else NOT_RUN."""
+        cache = given.containers[0]
+        name = next((name for name, value in given.kwargs.items() if value is cache), None)
+        if name is None or torch.is_grad_enabled() or compiled.settings.observations or not _can_be_a_key(cache):
+            return NOT_RUN
+        with compiled.lock:
+            variant = compiled.checked_variant(given.inputs, capture.state)
+            if variant and variant.appender is None:
+                variant.appender = _appender_for(variant, given, capture.state, compiled.settings) or False
+        if not variant or not variant.appender or not _are_apart(given, name):
+            return NOT_RUN
+        self.names = self.names | {name}
+        self._by_cache[cache] = decoding = Decoding(capture, variant, given, name, self._by_cache.get(cache))
+        return decoding.step(given.args, given.kwargs)
+
+
+def _can_be_a_key(cache: object) -> bool:
+    return type(cache).__hash__ is object.__hash__
+
+
+def _are_apart(given: Arguments, name: str) -> bool:
+    """Whether the cache is given once, and none of its tensors is another argument too."""
+    others = _without(given.args, given.kwargs, name)
+    cached = caches.Contents()
+    cached.describe(given.kwargs[name])
+    return not others.containers and cached.positions.keys().isdisjoint(map(id, others.inputs))
