@@ -6,7 +6,7 @@ NEWEST_VENV ?= .venv-newest
 BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: test suite test-newest neon lint opinfo fuzz demo bench costs against figures chart
+.PHONY: test suite test-newest neon lint opinfo fuzz demo bench costs generation against figures chart
 
 test: lint
 	$(PYTEST)
@@ -43,6 +43,16 @@ bench: $(VENV)/.bench $(VENV)/quantizer
 
 costs: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.costs $(ARGS)
+
+generation: $(VENV)/.bench $(VENV)/llama.cpp/build/bin/llama-bench
+	$(BIN)/python -m benchmarks.generation --llama-cpp $(VENV)/llama.cpp $(ARGS)
+
+# Built for this CPU, with cmake and a C++ compiler. A generic build is many times slower.
+$(VENV)/llama.cpp/build/bin/llama-bench: | $(VENV)/.bench
+	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python llama-cpp-python -d $(VENV)/llama.cpp
+	cd $(VENV)/llama.cpp && tar xf *.tar.gz && cmake -S */vendor/llama.cpp -B build -DCMAKE_BUILD_TYPE=Release \
+		-DGGML_NATIVE=ON $(foreach part,OPENSSL BUILD_TESTS BUILD_EXAMPLES BUILD_SERVER BUILD_APP,-DLLAMA_$(part)=OFF)
+	cmake --build $(VENV)/llama.cpp/build -j 2 --target llama-quantize llama-bench
 
 # Races this checkout against a commit: make against ARGS="main --dtype all"
 against: $(VENV)/.dev

@@ -51,6 +51,14 @@ def _against_revision(result: dict) -> Iterator[Row]:
         yield Row("revision", _cpu(result), result["revision"], labels | {race["dtype"]: speed}, (*labels, "Revision"))
 
 
+def _generation(result: dict) -> Iterator[Row]:
+    for row in result["results"]:
+        labels = {"Model": row["model"], "Precision": row["dtype"], "Figure": row["figure"]}
+        keys = {"torchweld": "torchweld", "llama.cpp": "llama.cpp", "Ratio": "ratio"}
+        figures = {title: "" if row[key] is None else output.rounded(row[key]) for title, key in keys.items()}
+        yield Row("generation", _cpu(result), result["revision"], labels | figures)
+
+
 def _against_peers(result: dict) -> Iterator[Row]:
     if (set(result["leads"]), result["batch"], result["threads"]) != (set(LEAD_MODELS), 1, 2):
         raise ValueError("the table of leads is for the default models, at batch 1 on two threads")
@@ -66,7 +74,13 @@ def _against_peers(result: dict) -> Iterator[Row]:
     yield Row("lead", _cpu(result), result["revision"], cells)
 
 
-_READERS = {"recorded": _recorded, "costs": _costs, "revision": _against_revision, "race": _against_peers}
+_READERS = {
+    "recorded": _recorded,
+    "costs": _costs,
+    "revision": _against_revision,
+    "race": _against_peers,
+    "generation": _generation,
+}
 
 
 def read(folder: Path) -> list[Row]:

@@ -1,0 +1,1 @@
+"""Chat through `generate`, beside llama.cpp."""
