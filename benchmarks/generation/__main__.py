@@ -1,15 +1,12 @@
 """Races `generate` against llama.cpp. The two take turns, and every prompt is new in its text and its length."""
 
 import argparse
-import os
 import statistics
 import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-
-import torch
 
 from benchmarks import host, options, output, process
 from benchmarks.generation import chat
@@ -18,12 +15,6 @@ from benchmarks.generation.llama_cpp import FORMATS, LlamaCpp
 _MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 _PARTS = ["speed", "depth", "batch", "divergence"]
 _FIRST_PROMPT, _PROMPT, _REPLY, _DEPTH, _SHORT_REPLY, _BATCH = 32, 256, 300, 4096, 64, 8
-
-
-def _set_up(threads: int, cache: str) -> None:
-    os.environ["TORCHWELD_CACHE"] = cache
-    torch.set_num_threads(threads)
-    torch.set_grad_enabled(False)
 
 
 def _row(figure: str, ours: float, theirs: float | None = None, ratio: float | None = None) -> dict:
@@ -43,7 +34,7 @@ def _speeds(name: str, dtype: str, args: argparse.Namespace) -> Iterator[dict]:
         def call(function, *arguments):
             return child.submit(function, *arguments).result()
 
-        call(_set_up, threads, cache)
+        call(chat.set_up, threads, cache)
         first, third = call(chat.start, name, dtype, _FIRST_PROMPT)
         yield _row("Seconds to the first token, cold", first)
         yield _row("Seconds to the third token, cold", third)
@@ -74,7 +65,7 @@ def _rows(size: str, args: argparse.Namespace) -> Iterator[dict]:
     if "divergence" in args.parts:
         labels = [*args.dtype, *["int4, calibrated"] * ("int4" in args.dtype)]
         with tempfile.TemporaryDirectory() as cache, process.spawn() as child:
-            child.submit(_set_up, args.threads, cache).result()
+            child.submit(chat.set_up, args.threads, cache).result()
             for label, value in child.submit(chat.divergences, name, labels).result().items():
                 yield {"model": size, "dtype": label} | _row("KL divergence", value)
 

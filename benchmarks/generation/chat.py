@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import resource
 import time
 import warnings
@@ -63,6 +64,12 @@ def _load(name: str, **options: object) -> torch.nn.Module:
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore", torchweld.AccuracyWarning)
     return transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+
+
+def set_up(threads: int, cache: str) -> None:
+    os.environ["TORCHWELD_CACHE"] = cache
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
 
 
 def _generate(model: torch.nn.Module, inputs: dict[str, torch.Tensor], count: int, clock: _Clock) -> None:
