@@ -14,6 +14,7 @@ from .. import _torch
 from .._backends.constants import RunInEager
 from .._capture.errors import Uncapturable
 from .._integrations import transformers
+from .._ir.graph import Input
 from .._settings import Settings
 from .._torch import TracingContext
 from .budget import Budget
@@ -21,7 +22,6 @@ from .changes import FIRST_CALL, differences
 from .compiled import Compiled
 from .first_call import EagerCall, NeedsEagerRun
 from .io.arguments import check_tensor
-from .keys import Input
 from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, is_transformed, isa_or_warn, timed
 from .strict import StrictMode
 

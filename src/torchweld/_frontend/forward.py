@@ -20,6 +20,7 @@ from .._backends.constants import RunInEager
 from .._capture.errors import NeedsPython, Uncapturable
 from .._capture.patches import tracing_thread
 from .._integrations import transformers
+from .._ir.graph import Input
 from .._runtime.forks import new_lock
 from .._settings import Settings
 from .backend import DynamoGraph
@@ -33,7 +34,6 @@ from .guards.observer import structure_of
 from .guards.watches import are_same
 from .io.arguments import Arguments
 from .io.caches import Outcome
-from .keys import Input
 from .module_function import ModuleFunction
 from .observed_call import ObservedCall
 from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, is_transformed, isa_or_warn, thread, timed

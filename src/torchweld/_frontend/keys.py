@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 
 from .. import _torch
 from .._capture.symbols import memory_order
+from .._ir.graph import Input
 from .._training.trainer import Trainer
 from .variant import description_of
 
-Input: TypeAlias = torch.Tensor | int
 _needs_gradient = operator.attrgetter("requires_grad")
 
 

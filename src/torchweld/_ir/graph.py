@@ -13,6 +13,7 @@ from torch.fx.node import map_aggregate
 
 # An int, or a sympy expression over the input sizes. Sizes also stand in nodes' arguments.
 Size: TypeAlias = Any
+Input: TypeAlias = torch.Tensor | int  # what a graph takes from a call
 Sizes: TypeAlias = tuple[Size, ...]
 
 

@@ -16,7 +16,7 @@ from ..._backends.constants import RunInEager
 from ..._backends.planner import is_dense
 from ..._capture.errors import NeedsPython
 from ..._capture.trace import Output
-from ..._ir.graph import Level, level_of
+from ..._ir.graph import Input, Level, level_of
 from ..._ir.sizes import SizeValues
 from ..._plan.running import run_plan
 from ..._settings import Settings
@@ -24,7 +24,6 @@ from ..capture_table import Capture
 from ..compiled import Compiled
 from ..io import caches
 from ..io.arguments import Arguments, CacheSlot
-from ..keys import Input
 from ..variant import Variant
 from .graph import NUMBERS, AppendingTrace, appending_trace
 from .room import Room
