@@ -62,7 +62,7 @@ class Weight(NamedTuple):
         return self.tensor.const_data_ptr(), self.tensor.dtype, self.tensor.shape, self.tensor.stride(), self.stamp  # type: ignore[attr-defined]
 
 
-def _unchanged(value: Any) -> Any:
+def _unchanged(value: object) -> Any:
     return value
 
 

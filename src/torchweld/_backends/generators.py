@@ -109,5 +109,5 @@ def call(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 class EagerDraws(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         return call(func, args, kwargs or {})

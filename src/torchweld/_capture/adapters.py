@@ -31,7 +31,7 @@ def is_in_host_memory(tensor: Tensor) -> bool:
     return tensor.is_cpu or is_adapted(tensor.device)
 
 
-def to_host(value: Any) -> Any:
+def to_host(value: object) -> Any:
     return _adapters[value.device.type].to_host(value) if isinstance(value, Tensor) and not value.is_cpu else value
 
 

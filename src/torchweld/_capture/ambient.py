@@ -30,7 +30,7 @@ def _interrupt_deferred() -> Iterator[None]:
         return
     pending: list[Any] = []
 
-    def defer(*arguments: Any) -> None:
+    def defer(*arguments: object) -> None:
         if pending:
             handler(*pending.pop())
         else:

@@ -21,7 +21,7 @@ def _dropout(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return real(*args, **kwargs)
 
 
-def _max_pool1d(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _max_pool1d(real: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     """Without gradients, real tensors have a kernel of their own, whose result is contiguous."""
     result = real(*args, **kwargs)
     return result.contiguous() if torch.is_tensor(result) and not result.requires_grad else result

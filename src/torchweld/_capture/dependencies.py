@@ -44,7 +44,7 @@ def _is_view_of(tensor: Any, parent: Any) -> bool:
     return tensor.untyped_storage() is parent.untyped_storage()
 
 
-def dependencies_of(leaves: Sequence[Any], values: Sequence[Any]) -> list[OutputDependencies]:
+def dependencies_of(leaves: Sequence[object], values: Sequence[object]) -> list[OutputDependencies]:
     """Parents come before their children."""
     edges: dict[tuple[Any, int], list[int]] = {}
     for index, leaf in enumerate(leaves):

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 def choosing_freely(select_backend: Callable[..., Any]) -> Callable[..., Any]:
     """Torch picks another convolution at batch 16. Only on volumes does that change the result's layout."""
 
-    def select(source: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def select(source: torch.Tensor, *args: object, **kwargs: object) -> Any:
         batch = source.shape[0] if 0 < source.dim() <= 4 else None
         if isinstance(batch, torch.SymInt) and (batch.node.hint or 0) > 0:
             # The other sizes stay symbolic, since the choice also checks them against the weight.
@@ -25,7 +25,7 @@ def choosing_freely(select_backend: Callable[..., Any]) -> Callable[..., Any]:
 def deciding_flags(function: Callable[..., Any]) -> Callable[..., Any]:
     """A flag such as `is_causal=length > 1` is symbolic, which the operator refuses. Asking makes it a guard."""
 
-    def decided(value: Any) -> Any:
+    def decided(value: object) -> Any:
         return bool(value) if isinstance(value, torch.SymBool) else value
 
     return lambda *args, **kwargs: function(*map(decided, args), **{name: decided(v) for name, v in kwargs.items()})
@@ -54,7 +54,7 @@ def matching_sizes(attention: Callable[..., Any]) -> Callable[..., Any]:
 def keeping_shape(reshape: Callable[..., Any]) -> Callable[..., Any]:
     """To find the strides of a reshape, torch asks which sizes are one, even if the shape stays as it is."""
 
-    def reshaped(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def reshaped(tensor: torch.Tensor, *args: object, **kwargs: object) -> Any:
         sizes = args[0] if len(args) == 1 and isinstance(args[0], (tuple, list)) else args
         if not kwargs and len(sizes) == tensor.dim() > 0 and all(isinstance(s, (int, torch.SymInt)) for s in sizes):
             others = [size for size, own in zip(sizes, tensor.shape) if not statically_known_true(size == own)]

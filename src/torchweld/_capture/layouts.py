@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 from .._ir.graph import leaves
 from .._ir.sizes import SizeValues
 from .._runtime.views import extent
-from .._torch import disable_current_modes, no_python_dispatcher
+from .._torch import OpOverload, disable_current_modes, no_python_dispatcher
 from .symbols import SYMBOLIC, empty_in_order, memory_order
 
 aten = torch.ops.aten
@@ -24,11 +24,11 @@ _PREDICTABLE = {
 Example = Callable[[Any], Any]  # gives a value to a number that may be symbolic
 
 
-def _at_hand(number: Any) -> Any:
+def _at_hand(number: object) -> Any:
     return number.node.hint if isinstance(number, SYMBOLIC) else number
 
 
-def _without_ones(number: Any) -> Any:
+def _without_ones(number: object) -> Any:
     """An axis of one fits any layout, so it shows nothing about the other sizes that the trace will serve."""
     if not isinstance(number, SYMBOLIC):
         return number
@@ -37,7 +37,7 @@ def _without_ones(number: Any) -> Any:
     return values(expression)
 
 
-def _real(value: Any, example: Example, filling: int) -> Any:
+def _real(value: object, example: Example, filling: int) -> Any:
     if not isinstance(value, torch.Tensor):
         return example(value)
     shape, strides = list(map(example, value.shape)), list(map(example, value.stride()))
@@ -58,7 +58,7 @@ def _has_plain_layout(tensor: torch.Tensor) -> bool:
     return strides == sorted(strides, reverse=True) and not _tied_sizes(tensor)
 
 
-def _real_results(op: Any, args: Sequence[Any], kwargs: dict[str, Any], example: Example) -> list[Any]:
+def _real_results(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], example: Example) -> list[Any]:
     """Empty if the operator takes neither zeros, as an index would, nor ones, as a divisor would."""
     with disable_current_modes(), no_python_dispatcher(), torch.no_grad():
         for filling in (0, 1):
@@ -70,14 +70,14 @@ def _real_results(op: Any, args: Sequence[Any], kwargs: dict[str, Any], example:
     return []
 
 
-def _wrong_axes(real: Any, fake: Any, example: Example) -> list[int]:
+def _wrong_axes(real: object, fake: object, example: Example) -> list[int]:
     """The sizes of the axes whose strides were guessed wrongly."""
     if not torch.is_tensor(real) or not torch.is_tensor(fake) or list(real.shape) != list(map(example, fake.shape)):
         return []
     return [size for size, true, guess in zip(real.shape, real.stride(), fake.stride()) if true != example(guess)]
 
 
-def _is_misplaced(reals: Sequence[Any], fakes: Sequence[Any], example: Example) -> bool:
+def _is_misplaced(reals: Sequence[object], fakes: Sequence[object], example: Example) -> bool:
     return any(size > 1 for real, fake in zip(reals, fakes) for size in _wrong_axes(real, fake, example))
 
 

@@ -37,18 +37,18 @@ def is_tracing() -> bool:
     return tracing_thread.is_tracing
 
 
-def unpatched(value: Any) -> Any:
+def unpatched(value: object) -> Any:
     """What stood in the place of this value before a patch, so that no guard takes a patch for a change."""
     return vars(value).get(_REPLACED, value) if type(value) is type(unpatched) else value
 
 
 @contextmanager
-def _patched(owner: Any, name: str, replace: Callable[[Any], Any]) -> Iterator[None]:
+def _patched(owner: object, name: str, replace: Callable[[Any], Any]) -> Iterator[None]:
     """`replace` gets the real function, and gives the tracing thread's."""
     real, own = getattr(owner, name), vars(owner).get(name, ABSENT)
     replacement = replace(real)
 
-    def by_thread(*args: Any, **kwargs: Any) -> Any:
+    def by_thread(*args: object, **kwargs: object) -> Any:
         return (replacement if tracing_thread.is_tracing else real)(*args, **kwargs)
 
     vars(by_thread)[_REPLACED] = own

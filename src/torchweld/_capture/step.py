@@ -54,7 +54,7 @@ def _laid_out_as(source: Any, gradient: torch.Tensor | None) -> torch.Tensor | N
     return None if gradient is None else torch.empty_like(source).copy_(gradient)
 
 
-def _check_traceable(node: Any) -> None:
+def _check_traceable(node: object) -> None:
     """An operator's registered gradient is made of operators. A Function's may do anything."""
     function = _torch.function_behind(node)
     if function and not function.__module__.startswith(("torch._library.", "torchweld.")):

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.fx.node import map_aggregate
 
 from .. import _torch
-from .._ir.graph import Size, plain
+from .._ir.graph import Input, Size, plain
 from .._ir.sizes import SizeValues
 from .._torch import enable_python_dispatcher, fake_tensor, shape_config
 from .errors import TraceFailed
@@ -28,7 +28,7 @@ _TIED = "tied"
 Place = tuple[int, int | None]  # an input's position, and the axis if it is a tensor
 
 
-def expression_of(number: Any) -> Size:
+def expression_of(number: object) -> Size:
     """A symbolic number as sympy."""
     if not isinstance(number, SYMBOLIC):
         return number
@@ -61,7 +61,7 @@ def empty_in_order(shape: Sequence[Any], order: Sequence[int], dtype: torch.dtyp
     return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
 
-def sizes_of(inputs: Sequence[Any]) -> dict[Place, int]:
+def sizes_of(inputs: Sequence[Input]) -> dict[Place, int]:
     sizes: dict[Place, int] = {}
     for position, value in enumerate(inputs):
         if isinstance(value, torch.Tensor):
@@ -92,13 +92,13 @@ class ShapeGuard(NamedTuple):
         """Whether the symbol is there only to be equal to another."""
         return name.startswith(_TIED)
 
-    def keeping_ones(self, inputs: Sequence[Any]) -> ShapeGuard:
+    def keeping_ones(self, inputs: Sequence[Input]) -> ShapeGuard:
         """This guard, but the sizes that are one in these inputs must stay so."""
         sizes = sizes_of(inputs)
         ones = (sympy.Eq(sympy.Symbol(name), 1) for name, place in self.symbols.items() if sizes[place] == 1)
         return self._replace(conditions=tuple(dict.fromkeys((*self.conditions, *ones))))
 
-    def objection(self, inputs: Sequence[Any]) -> str:
+    def objection(self, inputs: Sequence[Input]) -> str:
         """Why `admit` refuses these inputs."""
         sizes = sizes_of(inputs)
         for place, size in self.fixed.items():

@@ -63,7 +63,7 @@ class Trace:
                 node.meta["level"] = Level.RUNTIME
 
 
-def flatten(tree: Any) -> tuple[list[Any], pytree.TreeSpec]:
+def flatten(tree: object) -> tuple[list[Any], pytree.TreeSpec]:
     return pytree.tree_flatten(tree, is_leaf=lambda value: type(value) is torch.Size)
 
 
@@ -91,7 +91,7 @@ class _TracedCall:
         self.fake: list[Any] = []
         self.placeholders: dict[int, Node] = {}
 
-    def add(self, real: Any, fake: Any) -> Any:
+    def add(self, real: object, fake: object) -> Any:
         if isinstance(fake, torch.Tensor):
             self.placeholders[len(self.real)] = self.tracer.add_placeholder(fake, len(self.real))
         self.real.append(real)
@@ -132,7 +132,7 @@ class _TracedCall:
             if fake.is_leaf and (fake.grad is not None or fake.requires_grad != real.requires_grad):
                 raise NeedsPython("the model sets the .grad or requires_grad of a weight or an argument")
 
-    def output(self, value: Any, results: dict[Any, Any]) -> Any:
+    def output(self, value: object, results: dict[Any, Any]) -> Any:
         if isinstance(value, torch.Size):
             return Shape(tuple(value))
         if isinstance(value, (*PLAIN_TYPES, *SYMBOLIC)):

@@ -61,7 +61,7 @@ class Storage:
     reinterpreted: bool = False  # seen as another dtype too, or by overlapping tensors
 
 
-def _spec(tensor: Any) -> Spec | None:
+def _spec(tensor: object) -> Spec | None:
     return Spec(tuple(tensor.shape), tensor.dtype, tensor.stride()) if isinstance(tensor, torch.Tensor) else None
 
 
@@ -152,7 +152,7 @@ class Tracer(TorchDispatchMode):
         origin = {"module": self.module_path[-1], "operators": self._names[:1]}
         return add_node(self.graph, target, as_expressions(args), spec, origin, as_expressions(kwargs))
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: object, types: object, args: object = (), kwargs: object = None) -> Any:
         self.paths_of_gradients.setdefault(_torch.next_sequence_number() - 1, self.module_path[-1])
         self.hooks_saved_tensors |= _torch.saved_tensors_have_hooks()
         try:
@@ -185,7 +185,7 @@ class Tracer(TorchDispatchMode):
         finally:
             self._names = outer
 
-    def _as_fake(self, value: Any) -> Any:
+    def _as_fake(self, value: object) -> Any:
         if isinstance(value, torch.device) and is_adapted(value):
             return torch.device("cpu")
         return self._adopt(value) if isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor) else value
@@ -298,7 +298,7 @@ class Tracer(TorchDispatchMode):
         return result
 
 
-def _meets_operands(target: torch.Tensor, operands: Sequence[Any]) -> bool:
+def _meets_operands(target: torch.Tensor, operands: Sequence[object]) -> bool:
     memory, geometry = target.untyped_storage(), Geometry.of(target).known()
     sharing = [each for each in operands if torch.is_tensor(each) and each.untyped_storage() is memory]
     if any(Geometry.of(each).known() != geometry and may_overlap(target, each) for each in sharing):

@@ -110,7 +110,7 @@ class DynamoGraph:
             return self.python.run(reason, self._graph.forward, values, {})
         return self._first_call(compiled, cause, EagerCall(inputs, state), values)
 
-    def _first_call(self, compiled: Compiled, cause: str, eager: EagerCall, values: Sequence[Any]) -> Any:
+    def _first_call(self, compiled: Compiled, cause: str, eager: EagerCall, values: Sequence[object]) -> Any:
         if cause:
             self.strict_mode.permit_capture(compiled.name, cause)
         timed(eager.run, self._graph.forward, values, {})
@@ -177,7 +177,7 @@ class DynamoGraph:
         graph, weights = self._graph, dict(zip(places[len(places) - len(state) :], state))
         owners = _owners_of(self._root() if self._root else None, weights)
 
-        def function(inputs: Sequence[Any], state: Sequence[torch.Tensor], module_path: list[str] | None) -> Any:
+        def function(inputs: Sequence[Input], state: Sequence[torch.Tensor], module_path: list[str] | None) -> Any:
             by_place = dict(zip(places, (*inputs, *state))) | baked
             values = [by_place[at] for at in range(len(by_place))]
             if module_path is None:

@@ -77,7 +77,7 @@ class ModuleTree:
         self._holders: dict[int, list[int]] = defaultdict(list)  # of each value, by id
         self.walk(root, self._parts_in_tree)
 
-    def _parts_in_tree(self, value: Any) -> Iterable[Any]:
+    def _parts_in_tree(self, value: object) -> Iterable[Any]:
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
         elif isinstance(value, nn.Module):
@@ -89,7 +89,7 @@ class ModuleTree:
             self._holders[id(value())].append(id(value))
         return _parts_of(value)
 
-    def walk(self, root: Any, parts_of: Callable[[Any], Iterable[Any]]) -> None:
+    def walk(self, root: object, parts_of: Callable[[Any], Iterable[Any]]) -> None:
         waiting, seen = [root], set()
         while waiting:
             value = waiting.pop()
@@ -100,7 +100,7 @@ class ModuleTree:
                     self._holders[id(part)].append(id(value))
                 waiting += reversed(parts)
 
-    def holders_of(self, values: Iterable[Any]) -> set[int]:
+    def holders_of(self, values: Iterable[object]) -> set[int]:
         """The ids of all that leads to these values."""
         waiting, found = list(map(id, values)), set()
         while waiting:
@@ -182,7 +182,7 @@ def independent_copy(root: nn.Module) -> nn.Module:
     memo |= {key: table.copy() for key, table in tables.items() if key not in holders}
     shared.clear()
 
-    def copy_object(value: Any) -> Any:
+    def copy_object(value: object) -> Any:
         known = set(memo)
         try:
             return copy.deepcopy(value, memo)
@@ -219,7 +219,7 @@ def _rebuilt(
 ) -> Any:
     """The value, with the memo's replacements in it if it is among their holders."""
 
-    def rebuilt(item: Any) -> Any:
+    def rebuilt(item: object) -> Any:
         return _rebuilt(item, memo, holders, copy_object)
 
     kind = type(value)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -16,7 +15,7 @@ _NOISE = 1e-2  # values below this are held to the tolerance as if they were thi
 _NEAR_TIES = 0.02  # the share of whole numbers that rounding may flip, as after argmax or a comparison
 
 
-def difference(got: Sequence[Any], want: Sequence[Any], compares_values: bool, has_halves: bool) -> str:
+def difference(got: Sequence[object], want: Sequence[object], compares_values: bool, has_halves: bool) -> str:
     """How two lists of leaves differ, or "" if they agree."""
     if len(got) != len(want):
         return f"it has {len(got)} values for eager's {len(want)}"
@@ -32,7 +31,7 @@ def difference(got: Sequence[Any], want: Sequence[Any], compares_values: bool, h
     return ""
 
 
-def _is_same_number(ours: Any, eagers: Any) -> bool:
+def _is_same_number(ours: object, eagers: object) -> bool:
     return is_same(ours, eagers) or (type(ours) is type(eagers) is float and math.isclose(ours, eagers))
 
 

@@ -15,6 +15,7 @@ from .._backends.constants import RunInEager
 from .._capture.errors import TraceFailed, Uncapturable
 from .._capture.symbols import Place, sizes_of
 from .._capture.trace import Function, Output, Trace, flatten, trace
+from .._ir.graph import Input
 from .._ir.sizes import SizeValues
 from .._plan.executable import Executable
 from .._plan.plan import Plan
@@ -87,7 +88,7 @@ class Compiled:
         return variant.build(leaves)
 
     def _find(
-        self, key: Key, inputs: Sequence[Any], state: Sequence[torch.Tensor]
+        self, key: Key, inputs: Sequence[Input], state: Sequence[torch.Tensor]
     ) -> tuple[Variant, WeightGuard, Plan] | None:
         for variant in self.variants:
             weights, plan = variant.weights, variant.executable.plans.get(key)
@@ -95,15 +96,15 @@ class Compiled:
                 return variant, weights, plan
         return None
 
-    def key_of(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Key:
+    def key_of(self, inputs: Sequence[Input], state: Sequence[torch.Tensor]) -> Key:
         return key_of(inputs, state, self._trainer)
 
-    def checked_variant(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Variant | None:
+    def checked_variant(self, inputs: Sequence[Input], state: Sequence[torch.Tensor]) -> Variant | None:
         """The one that holds for these inputs, if it has agreed with eager. The caller holds the lock."""
         variant, _ = self._admitting(self.key_of(inputs, state).kind(inputs), inputs, state) or (None, None)
         return variant if variant and variant.gaps.has_served and not variant.mismatch else None
 
-    def is_ready(self, variant: Variant, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> bool:
+    def is_ready(self, variant: Variant, inputs: Sequence[Input], state: Sequence[torch.Tensor]) -> bool:
         """Brings a variant's twin up to date for a call. False if that call needs a capture, or is to be measured."""
         weights = variant.weights
         if not (weights and weights.holds(variant.constants_among(inputs, state))):
@@ -119,7 +120,7 @@ class Compiled:
     def executables(self) -> list[Executable]:
         return [executable for variant in self.variants for executable in variant.executables()]
 
-    def _run(self, variant: Variant, plan: Plan, values: Sequence[Any], inputs: int) -> list[Any]:
+    def _run(self, variant: Variant, plan: Plan, values: Sequence[object], inputs: int) -> list[Any]:
         self.latest = variant
         if plan.fallback:
             self.strict_mode.permit_fallback(plan.fallback)
@@ -196,7 +197,7 @@ class Compiled:
         """Frees the packed copies of weights that have changed since. The traces stay."""
         with self.lock:
             for variant in self.variants:
-                tensors = variant.constants_among(variant.kind.inputs, state)
+                tensors = variant.constants_among([0] * len(variant.kind.inputs), state)  # no input is a constant
                 if variant.weights and not variant.weights.holds(tensors):
                     variant.weights = variant.appender = None
                     variant.executable = Executable(variant.graph, self.settings)
@@ -204,7 +205,7 @@ class Compiled:
     def found_tensors(self) -> list[torch.Tensor]:
         return [tensor for variant in self.variants for tensor in variant.trace.found]
 
-    def prepare_edges(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> list[Sequence[Any]]:
+    def prepare_edges(self, inputs: Sequence[Input], state: Sequence[torch.Tensor]) -> list[Sequence[Any]]:
         """Plans for sizes on the other side of one. Gives the inputs of those that need a capture first."""
         uncaptured = []
         for edge in edge_inputs(inputs, self.latest.trace.guard) if self.latest else ():
@@ -218,7 +219,7 @@ class Compiled:
         return uncaptured
 
     def _prepare(
-        self, key: Key, inputs: Sequence[Any], state: Sequence[torch.Tensor]
+        self, key: Key, inputs: Sequence[Input], state: Sequence[torch.Tensor]
     ) -> tuple[Variant, WeightGuard, Plan]:
         kind = key.kind(inputs)
         admitting = self._admitting(kind, inputs, state)
@@ -234,7 +235,7 @@ class Compiled:
         return found
 
     def _plan(
-        self, key: Key, variant: Variant, sizes: SizeValues, inputs: Sequence[Any], state: Sequence[torch.Tensor]
+        self, key: Key, variant: Variant, sizes: SizeValues, inputs: Sequence[Input], state: Sequence[torch.Tensor]
     ) -> tuple[Variant, WeightGuard, Plan]:
         if variant.mismatch:
             raise RunInEager(variant.mismatch)
@@ -253,7 +254,7 @@ class Compiled:
         return [variant for variant in self.variants if variant.kind == kind]
 
     def _admitting(
-        self, kind: Kind, inputs: Sequence[Any], state: Sequence[torch.Tensor]
+        self, kind: Kind, inputs: Sequence[Input], state: Sequence[torch.Tensor]
     ) -> tuple[Variant, SizeValues] | None:
         self.variants = [each for each in self.variants if each.describes(state)]
         for variant in self._similar(kind):
@@ -288,7 +289,7 @@ class Compiled:
         follow_eager_layouts(traced, inputs, flatten(eager.result)[0])
         if kind.modes.trained_weights is not None:
             traced.release_constants(range(len(inputs), len(inputs) + len(state)))
-        variant = Variant(traced, kind, len(inputs), state, self.settings)
+        variant = Variant(traced, kind, state, self.settings)
         if len(traced.graph.nodes) > _LARGE_GRAPH:
             gc.collect()  # or so many new objects bring on a full collection during some later call
         self.variants = [*self.variants[1 - MAX_TRACES :], variant]
@@ -303,7 +304,7 @@ class Compiled:
         return changes[0] if changes else _OTHER_WEIGHTS
 
 
-def _take_from_eager(traced: Trace, result: Any) -> None:
+def _take_from_eager(traced: Trace, result: object) -> None:
     """Fake tensors are all on the CPU, so only eager knows each result's device."""
     leaves, structure = flatten(result)
     if structure.type is Outcome and structure != traced.structure:

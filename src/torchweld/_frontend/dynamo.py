@@ -74,7 +74,7 @@ def under_dynamo(forward: Callable[..., Any], backend: Callable[..., Any]) -> Ca
         context.callback.__class__ = _noting_compiles(context.callback.__class__)
     compiled = context(forward)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         try:
             with _torch.dynamo().config.patch(_SETTINGS):
                 return compiled(*args, **kwargs)

@@ -31,7 +31,7 @@ def stamps_of(tensors: Iterable[torch.Tensor]) -> Stamps:
     return {id(each): (stamp, each.shape, each.stride(), each.storage_offset()) for each, stamp in zip(held, stamps)}
 
 
-def _weight_positions(variant: Variant, values: Sequence[Any], inputs: int) -> list[int]:
+def _weight_positions(variant: Variant, values: Sequence[object], inputs: int) -> list[int]:
     """Those of parameters in training too, which are no constants."""
     constant, written = set(variant.constant_positions), variant.trace.written
     is_weight = (at in constant or isinstance(value, nn.Parameter) for at, value in enumerate(values))
@@ -59,12 +59,12 @@ class ErrorMeter:
         self._calls, self._calls_before = 0, 0  # with the present weights, and with the last
         self._ran_unmeasured = False
 
-    def is_current(self, variant: Variant, weights: WeightGuard, values: Sequence[Any], inputs: int) -> bool:
+    def is_current(self, variant: Variant, weights: WeightGuard, values: Sequence[object], inputs: int) -> bool:
         self._notice(variant, weights, values, inputs)
         return self.figure is not None and not self._wants_next
 
     def wants_eager(
-        self, variant: Variant, weights: WeightGuard, values: Sequence[Any], inputs: int, learns: bool
+        self, variant: Variant, weights: WeightGuard, values: Sequence[object], inputs: int, learns: bool
     ) -> bool:
         """Before a call. One that `learns` is a training step, which is never run twice for this."""
         if self.is_current(variant, weights, values, inputs):

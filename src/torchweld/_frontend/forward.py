@@ -27,7 +27,8 @@ from .backend import DynamoGraph
 from .capture_table import Capture, CaptureTable
 from .clone import STAND_IN, StandsForForward, StandsForMethod, own_attributes
 from .compiled import Compiled
-from .decoding.steps import NOT_RUN, Decodings
+from .decoding.steps import NOT_RUN
+from .decoding.table import Decodings
 from .dynamo import under_dynamo
 from .first_call import NeedsEagerRun
 from .guards.observer import structure_of

@@ -31,12 +31,12 @@ def recomputed_attributes(module: nn.Module) -> set[str]:
     }
 
 
-def is_own_to_library(hook: Any) -> bool:
+def is_own_to_library(hook: object) -> bool:
     """A library installs such a hook by itself, and it changes no result."""
     return transformers.is_collecting_hook(hook)
 
 
-def _is_pure(hook: Any) -> bool:
+def _is_pure(hook: object) -> bool:
     return isinstance(hook, _WEIGHT_HOOKS) or is_own_to_library(hook)
 
 

@@ -12,7 +12,6 @@ from .. import _torch
 from .._capture.symbols import memory_order
 from .._ir.graph import Input
 from .._training.trainer import Trainer
-from .variant import description_of
 
 _needs_gradient = operator.attrgetter("requires_grad")
 
@@ -65,6 +64,10 @@ class Key(NamedTuple):
 
     def kind(self, inputs: Sequence[Input]) -> Kind:
         return Kind(self.modes, tuple(map(_kind_of, inputs)))
+
+
+def description_of(tensor: torch.Tensor) -> Hashable:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
 
 
 def _kind_of(value: Input) -> TensorKind | None:

@@ -50,7 +50,7 @@ class ModuleFunction:
         with self.guard.as_recorded(but=self._copied) if is_in_backward else nullcontext():
             return caches.outcome_of(forward(module, args, kwargs), list(containers.values()))
 
-    def _traced(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], module_path: list[str]) -> Any:
+    def _traced(self, module: nn.Module, args: Sequence[object], kwargs: dict[str, Any], module_path: list[str]) -> Any:
         """An eager call has changed nothing. It may still have stored a value that was there already."""
         keep_eager_behaviour(module)
         _follow_modules(module, module_path)
@@ -76,7 +76,7 @@ def _dicts_of(module: nn.Module) -> list[Any]:
     ]
 
 
-def _forward(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _forward(module: nn.Module, args: Sequence[object], kwargs: dict[str, Any]) -> Any:
     # The module's own hooks have run on the real tensors already, but the copy needs its weights made too.
     for hook in hooks.weight_hooks(module):
         hook(module, args)
@@ -84,7 +84,7 @@ def _forward(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 
 def _follow_modules(root: nn.Module, path: list[str]) -> None:
-    def leave(*_: Any) -> None:
+    def leave(*_: object) -> None:
         path.pop()
 
     for name, module in root.named_modules():

@@ -126,7 +126,7 @@ def _encoder(
     flags = padding != 0
     is_trailing = (flags[:, 1:] | ~flags[:, :-1]).all()
 
-    def zero_padding(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+    def zero_padding(layer: nn.Module, args: object, output: Tensor) -> Tensor:
         return output.masked_fill((flags & is_trailing)[..., None], 0)
 
     with self.layers[-1].register_forward_hook(zero_padding):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from .._capture.adapters import to_host
 from .._capture.trace import Output, Trace
 from .._codegen import debug
 from .._ir import compute
-from .._ir.graph import Level, Spec, is_constant, level_of
+from .._ir.graph import Input, Level, Spec, is_constant, level_of
 from .._ir.printing import text_of
 from .._passes import pipeline
 from .._plan.executable import Executable
@@ -23,10 +23,7 @@ from .._training.steps import JointGraphs
 from .guards.weights import WeightGuard
 from .io.result_layouts import GapCheck
 from .io.results import builder_of
-
-
-def description_of(tensor: torch.Tensor) -> Hashable:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
+from .keys import Kind, description_of
 
 
 def _is_read_in_place(placeholder: Node) -> bool:
@@ -38,9 +35,7 @@ def _is_read_in_place(placeholder: Node) -> bool:
 
 
 class Variant:
-    def __init__(
-        self, traced: Trace, kind: Any, inputs: int, state: Sequence[torch.Tensor], settings: Settings
-    ) -> None:
+    def __init__(self, traced: Trace, kind: Kind, state: Sequence[torch.Tensor], settings: Settings) -> None:
         self.trace, self.kind = traced, kind
         debug.show("graph", "traced", lambda: text_of(traced.graph))
         self.descriptions = [description_of(tensor) for tensor in (*state, *traced.found)]
@@ -67,7 +62,7 @@ class Variant:
         self.outdated = self.outdated or self.executable
         self._fuse(settings)
 
-    def follow_weights(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> WeightGuard:
+    def follow_weights(self, inputs: Sequence[Input], state: Sequence[torch.Tensor]) -> WeightGuard:
         """Brings the constants up to date. The caller holds a lock."""
         tensors = self.constants_among(inputs, state)
         if self.weights is None or not self.weights.holds(tensors):
@@ -83,10 +78,10 @@ class Variant:
         twins = self.appender.variant.executables() if self.appender else []
         return [self.executable, *twins, *self.joint_graphs.executables()]
 
-    def values_of(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> list[Any]:
+    def values_of(self, inputs: Sequence[Input], state: Sequence[torch.Tensor]) -> list[Any]:
         return [*inputs, *state, *self.trace.found]
 
-    def constants_among(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def constants_among(self, inputs: Sequence[Input], state: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         if len(self.constant_positions) == len(state) and not self.trace.found:
             return state
         values = self.values_of(inputs, state)

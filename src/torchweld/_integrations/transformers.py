@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 import torch
 
@@ -16,7 +15,7 @@ SETUP_FLAG = "_output_capturing_hooks_installed"  # an attribute of the model
 _COLLECTOR = "transformers.utils.output_capturing"
 
 
-def is_collecting_hook(hook: Any) -> bool:
+def is_collecting_hook(hook: object) -> bool:
     """What such a hook collects is returned from the same call."""
     return getattr(hook, "__module__", "") == _COLLECTOR
 

@@ -59,8 +59,8 @@ def indexed_write(
     layout: Sequence[int],
     region: Region,
     op: OpOverload,
-    args: Sequence[Any],
-    options: Mapping[str, Any],
+    args: Sequence[object],
+    options: Mapping[str, object],
     in_place: bool = False,
 ) -> Tensor:
     """`x` after a region of it is replaced with `op(region, *args, **options)`. `op` is one of INDEXED_WRITES."""

@@ -28,7 +28,7 @@ _MAX_TEMPLATES = 64
 _log = logging.getLogger("torchweld")
 
 
-def geometry_of(values: Sequence[Any]) -> Hashable:
+def geometry_of(values: Sequence[object]) -> Hashable:
     """All that a plan is made for, beside its graph."""
     key: list[Any] = [torch.get_num_threads()]
     for value in values:
@@ -52,7 +52,7 @@ class Executable:
         release_workspaces_with(self)
         debug.show("graph", "fused", lambda: text_of(graph))
 
-    def plan_for(self, values: Sequence[Any], sizes: SizeValues | None = None) -> Plan:
+    def plan_for(self, values: Sequence[object], sizes: SizeValues | None = None) -> Plan:
         """`values` is indexed by the placeholders' positions. Raises RunInEager if these sizes have no program."""
         key = geometry_of(values)
         plan = self.plans.get(key)
@@ -61,7 +61,7 @@ class Executable:
                 plan = self.keep(key, self.reshape(values, sizes))
         return plan
 
-    def reshape(self, values: Sequence[Any], sizes: SizeValues | None = None) -> Plan:
+    def reshape(self, values: Sequence[object], sizes: SizeValues | None = None) -> Plan:
         """A new plan, which is not kept. Only the dtypes and the geometry of the run-time values matter."""
         sizes = sizes or SizeValues({})
         with self._lock, plain_torch():
@@ -72,7 +72,7 @@ class Executable:
         debug.show("plan", "from a template" if plan.origin else "for these sizes alone", plan.text)
         return plan
 
-    def _resized(self, values: Sequence[Any], sizes: SizeValues) -> Plan | None:
+    def _resized(self, values: Sequence[object], sizes: SizeValues) -> Plan | None:
         """From a template, which is made now if none fits and they have been worth making."""
         evaluator = Evaluator(self.constants, sizes)
         for at, template in enumerate(self.templates):

@@ -125,7 +125,7 @@ class Plan:
         in_aten = (placed for placed in self._placements if placed.engine == aten.NAME)
         self.fallback = next((f"{' + '.join(placed.operators)}: {placed.reason}" for placed in in_aten), "")
 
-    def _plan_or_repeat(self, planner: Planner, node: Node, stencils: Stencils, all_sizes: Sequence[Any]) -> None:
+    def _plan_or_repeat(self, planner: Planner, node: Node, stencils: Stencils, all_sizes: Sequence[object]) -> None:
         kind, own_sizes, sources, _, packed = like = stencils.likenesses[node]
         buffers: list[Buffer] = []
         parts = [kind, planner.machine.threads, own_sizes(all_sizes)]
@@ -264,7 +264,7 @@ class Plan:
         self.program = self.program.relinked(self._held)
         return True
 
-    def run(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
+    def run(self, tensors: Sequence[object]) -> list[torch.Tensor]:
         """`tensors` is indexed by position."""
         try:
             results = self.program.run([to_host(tensors[position]) for position in self.positions])
@@ -274,7 +274,7 @@ class Plan:
             self.clip_counter.keep(results[-1])
         return [export(tensor) for export, tensor in zip(self._results, results)]
 
-    def walk(self, tensors: Sequence[Any]) -> Generator[Any, Any, None]:
+    def walk(self, tensors: Sequence[object]) -> Generator[Any, Any, None]:
         """As `run`, for a training step. It yields at the pause, and then its results."""
         try:
             results = yield from self.program.walk([to_host(tensors[position]) for position in self.positions])

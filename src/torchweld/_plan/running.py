@@ -35,7 +35,7 @@ def _without_modes() -> Iterator[None]:
         yield
 
 
-def run_plan(traced: Trace, plan: Plan, values: Sequence[Any]) -> list[Any]:
+def run_plan(traced: Trace, plan: Plan, values: Sequence[object]) -> list[Any]:
     if torch.is_autocast_enabled("cpu"):
         with torch.autocast("cpu", enabled=False):  # the graph has its casts already
             return run_plan(traced, plan, values)

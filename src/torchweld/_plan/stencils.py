@@ -85,7 +85,7 @@ class Stencils:
         constants = [source for source in node.all_input_nodes if source not in inputs]
         places: list[int] = []
 
-        def outline(tree: Any) -> Any:
+        def outline(tree: object) -> Any:
             if isinstance(tree, Node):
                 if tree in constants:
                     return constants.index(tree), outline(tree.meta["spec"])

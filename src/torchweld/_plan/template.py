@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -22,7 +21,7 @@ class Template:
     def __init__(
         self,
         graph: Graph,
-        values: Sequence[Any],
+        values: Sequence[object],
         settings: Settings,
         constants: Constants,
         example: SizeValues,
@@ -34,7 +33,7 @@ class Template:
         self._names, self._assumed = list(example.symbols), symbols.assumed
         self.recording, self._replay = symbols.recording, symbols.recording.compiled()
 
-    def plan_for(self, values: Sequence[Any], sizes: SizeValues, evaluator: Evaluator) -> Plan | None:
+    def plan_for(self, values: Sequence[object], sizes: SizeValues, evaluator: Evaluator) -> Plan | None:
         if self.plan.machine.threads != torch.get_num_threads():
             return None
 

@@ -118,7 +118,7 @@ class Accuracy:
             warn_if_large(figure.error, f"on {figure.measured_on}")
 
 
-def call_of(name: str, inputs: Sequence[Any]) -> str:
+def call_of(name: str, inputs: Sequence[object]) -> str:
     shapes = ["x".join(map(str, x.shape)) or "a scalar" for x in inputs if hasattr(x, "shape")]
     listed = ", ".join(shapes[:3] + ["..."] * (len(shapes) > 3))
     return f"call of {name} ({listed})" if shapes else f"call of {name}"

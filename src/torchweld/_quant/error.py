@@ -18,7 +18,7 @@ class AccuracyWarning(UserWarning):
     """Lower precision has moved the answers far from fp32's."""
 
 
-def _floats(output: Any) -> list[torch.Tensor]:
+def _floats(output: object) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
 
 

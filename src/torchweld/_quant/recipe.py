@@ -52,7 +52,7 @@ class Layer:
 class Recipe:
     """The result of calibration. It holds nothing about the CPU, and weights only of layers in int4."""
 
-    def __init__(self, layers: Mapping[str, Layer], fingerprint: Mapping[str, Any]) -> None:
+    def __init__(self, layers: Mapping[str, Layer], fingerprint: Mapping[str, object]) -> None:
         self._layers, self._fingerprint = dict(layers), dict(fingerprint)
         self._origin = "the recipe"
 
@@ -125,7 +125,7 @@ def _rows_among(tensors: Mapping[str, torch.Tensor], path: str, shape: tuple[int
     return rows
 
 
-def _fields(value: Any, names: tuple[str, ...], where: str) -> list[Any]:
+def _fields(value: object, names: tuple[str, ...], where: str) -> list[Any]:
     if not isinstance(value, dict):
         raise RecipeError(f"{where} must be an object")
     for name in (*value, *names):
@@ -134,13 +134,13 @@ def _fields(value: Any, names: tuple[str, ...], where: str) -> list[Any]:
     return [value[name] for name in names]
 
 
-def _choice(value: Any, choices: tuple[str, ...], where: str) -> str:
+def _choice(value: object, choices: tuple[str, ...], where: str) -> str:
     if not isinstance(value, str) or value not in choices:
         raise RecipeError(f"{where} has {value!r}, not one of {', '.join(choices)}")
     return value
 
 
-def _numbers(value: Any, where: str) -> tuple[Any, ...]:
+def _numbers(value: object, where: str) -> tuple[Any, ...]:
     if not isinstance(value, list) or not value:
         raise RecipeError(f"{where} must be a list of numbers")
     for number in value:
@@ -149,7 +149,7 @@ def _numbers(value: Any, where: str) -> tuple[Any, ...]:
     return tuple(value)
 
 
-def parse_recipe(document: Any, read_rows: ReadRows) -> Recipe:
+def parse_recipe(document: object, read_rows: ReadRows) -> Recipe:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise RecipeError(f'it is not a recipe: "format" must be "{FORMAT}"')
     if document.get("version") not in (1, VERSION):
@@ -163,7 +163,7 @@ def parse_recipe(document: Any, read_rows: ReadRows) -> Recipe:
     return Recipe({path: _parse_layer(layer, path, read_rows) for path, layer in layers.items()}, model)
 
 
-def _parse_layer(layer: Any, path: str, read_rows: ReadRows) -> Layer:
+def _parse_layer(layer: object, path: str, read_rows: ReadRows) -> Layer:
     where, checksum = f"layer {path!r}", layer.pop("rounded_for", None) if isinstance(layer, dict) else None
     precision, scaling, shape, *lists = _fields(layer, ("precision", "scaling", "weight_shape", *_STATISTICS), where)
     low, high, mean = (_numbers(values, f"{name!r} of {where}") for values, name in zip(lists, _STATISTICS))

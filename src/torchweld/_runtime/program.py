@@ -287,7 +287,9 @@ class Program:
     def _pause_at(self) -> int:
         return next(index for index, stage in enumerate(self._stages) if stage.call and stage.call.pauses)
 
-    def _run_stages(self, stages: list[_Stage], tensors: dict[int, Any], addresses: Any, workspace: _Workspace) -> None:
+    def _run_stages(
+        self, stages: list[_Stage], tensors: dict[int, Any], addresses: object, workspace: _Workspace
+    ) -> None:
         for stage in stages:
             if stage.call:
                 self._run_call(stage, stage.call, tensors)

@@ -36,11 +36,11 @@ class Recording:
         self._inputs.append(self._new(example))
         return self._inputs[-1]
 
-    def _new(self, example: Any) -> Symbolic:
+    def _new(self, example: object) -> Symbolic:
         self._count += 1
         return Symbolic(self, self._count - 1, example)
 
-    def text_of(self, operand: Any) -> str:
+    def text_of(self, operand: object) -> str:
         if type(operand) is Symbolic:
             assert operand.recording is self
             return f"v{operand.index}"
@@ -48,7 +48,7 @@ class Recording:
             return f"({operand})"
         return self._names.setdefault((type(operand), operand), f"c{len(self._names)}")
 
-    def compute(self, text: str, example: Any) -> Any:
+    def compute(self, text: str, example: object) -> Any:
         if text not in self._known:
             self._known[text] = new = self._new(example)
             self._lines.append(f"v{new.index} = {text}")
@@ -72,12 +72,12 @@ class Recording:
         return scope["replay"]
 
 
-def example_of(number: Any) -> Any:
+def example_of(number: object) -> Any:
     return number.example if type(number) is Symbolic else number
 
 
 def _arithmetic(sign: str, is_reflected: bool = False) -> Callable[[Symbolic, Any], Any]:
-    def method(self: Symbolic, other: Any) -> Any:
+    def method(self: Symbolic, other: object) -> Any:
         if type(other) not in (Symbolic, int, float, bool):
             return NotImplemented
         if type(other) is int and type(self.example) is int:
@@ -95,7 +95,7 @@ def _arithmetic(sign: str, is_reflected: bool = False) -> Callable[[Symbolic, An
 
 
 def _comparison(sign: str, is_reflected: bool = False) -> Callable[[Symbolic, Any], Any]:
-    def method(self: Symbolic, other: Any) -> Any:
+    def method(self: Symbolic, other: object) -> Any:
         if type(other) not in (Symbolic, int, float, bool):
             return NotImplemented
         a, b = (other, self) if is_reflected else (self, other)
@@ -110,7 +110,7 @@ class Symbolic:
 
     __slots__ = ("example", "index", "recording")
 
-    def __init__(self, recording: Recording, index: int, example: Any) -> None:
+    def __init__(self, recording: Recording, index: int, example: object) -> None:
         self.recording, self.index, self.example = recording, index, example
 
     __add__, __radd__ = _arithmetic("+"), _arithmetic("+", True)
@@ -138,7 +138,7 @@ class Symbolic:
     def __ceil__(self) -> Any:
         return sym_call(math.ceil, self)
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: object) -> tuple[Any, Any]:
         return self // other, self % other  # type: ignore[operator]
 
     def bit_length(self) -> Any:
@@ -168,7 +168,7 @@ class Symbolic:
 _UNRESOLVED = Symbolic, tuple, list, dict, slice
 
 
-def sym_call(function: Callable[..., Any], *arguments: Any) -> Any:
+def sym_call(function: Callable[..., Any], *arguments: object) -> Any:
     """Calls a pure function, which is called again for other sizes. So its branches add no conditions."""
     symbolic = next((each for each in arguments if type(each) is Symbolic), None)
     if symbolic is None:
@@ -178,15 +178,15 @@ def sym_call(function: Callable[..., Any], *arguments: Any) -> Any:
     return recording.compute(text, function(*map(example_of, arguments)))
 
 
-def sym_min(*numbers: Any) -> Any:
+def sym_min(*numbers: object) -> Any:
     return _extreme(min, numbers)
 
 
-def sym_max(*numbers: Any) -> Any:
+def sym_max(*numbers: object) -> Any:
     return _extreme(max, numbers)
 
 
-def _extreme(pick: Callable[..., Any], numbers: Sequence[Any]) -> Any:
+def _extreme(pick: Callable[..., Any], numbers: Sequence[object]) -> Any:
     if Symbolic not in map(type, numbers):
         return pick(numbers)
     distinct = dict.fromkeys(numbers)

@@ -95,8 +95,7 @@ def _of_call(call: Compiled) -> Iterator[tuple[bool, Capture]]:
     for variant in call.variants:
         if variant.trace.structure.type is Outcome or variant.mismatch:
             continue
-        kind: Any = variant.kind
-        gradients, autocast, default_dtype, *_ = kind[0]
+        modes = variant.kind.modes
         traced, tensors, specs = variant.trace, [*state, *variant.trace.found], given_specs(variant.trace)
         inputs = specs[: len(specs) - len(tensors)]
         if specs[len(inputs) :] != [Spec(tuple(each.shape), each.dtype, each.stride()) for each in tensors]:
@@ -105,8 +104,10 @@ def _of_call(call: Compiled) -> Iterator[tuple[bool, Capture]]:
         planned = [plan.sizes for plan in list(variant.executable.plans.values())]
         known = planned[0] if planned else _some_sizes(traced)
         example = [list(known.shape(spec.shape)) for spec in inputs] if known else None
-        capture = Capture(traced, function, function.template, state, inputs, autocast or None, default_dtype, example)
-        yield gradients is not None, capture
+        capture = Capture(
+            traced, function, function.template, state, inputs, modes.autocast, modes.default_dtype, example
+        )
+        yield modes.gradients is not None, capture
 
 
 def _some_sizes(traced: Trace) -> SizeValues | None:

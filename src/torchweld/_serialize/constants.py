@@ -60,7 +60,7 @@ class FileConstants(Constants):
     def _weight(self, position: int) -> torch.Tensor:
         return self._read(self._names[position])
 
-    def _text(self, value: Any) -> str:
+    def _text(self, value: object) -> str:
         if isinstance(value, (Node, Formula)):
             if value not in self._digests:
                 self._digests[value] = _digest(self._text(self._parts(value)).encode())

@@ -26,7 +26,7 @@ class Interpreter:
         self._steps = [(node, sizes.within((node.args, node.kwargs))) for node in steps]
         self._last_reader = {source: node for node in graph.nodes for source in node.all_input_nodes}
 
-    def run(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
+    def run(self, tensors: Sequence[object]) -> list[torch.Tensor]:
         values: dict[Node, Any] = {}
 
         def value_of(node: Node) -> Any:

@@ -53,7 +53,7 @@ def _open(path: str, digest: bytes | None = None) -> LoadedModel:
 class LoadedModel(nn.Module):
     """Its weights stay in the file and the cache. Its only buffers are those that `forward` updates."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         raise TypeError("a loaded model is optimized already: call what torchweld.load returned")
 
     def train(self, mode: bool = True) -> LoadedModel:
@@ -135,7 +135,7 @@ class LoadedForward(Forward):
             self._route_unwatched(args, kwargs) if torch.compiler.is_dynamo_compiling() else self._route(args, kwargs)
         )
 
-    def _route(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _route(self, args: Sequence[object], kwargs: dict[str, Any]) -> Any:
         key, match, values = self._prepare(args, kwargs)
         runner = match.runner
         if self._packed is None or is_transformed():
@@ -154,7 +154,7 @@ class LoadedForward(Forward):
         # Outside the handler, so that an error of ATen's comes alone.
         return self.python.run(reason, runner.run, (runner.interpreter(match.sizes), values), {}, may_be_bad=True)
 
-    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Hashable, Match, list[Any]]:
+    def _prepare(self, args: Sequence[object], kwargs: dict[str, Any]) -> tuple[Hashable, Match, list[Any]]:
         """A key for the call's plan, its trace, and the tensor at each position or None for a weight in the file."""
         tensors: list[torch.Tensor] = []
         bound = self.document.signature.bind(args, kwargs)
@@ -174,7 +174,7 @@ class LoadedForward(Forward):
         )
         return key, match, [*(tensors[place] for place in match.places), *state]
 
-    def in_aten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
+    def in_aten(self, args: Sequence[object], kwargs: dict[str, Any]) -> Callable[[], Any]:
         """The call on the saved graph in ATen, with all weights in memory: what to compare speed and answers with."""
         _, match, values = self._prepare(args, kwargs)
         values[len(match.places) :] = [self._read(name) for name, _ in match.runner.saved.weights]

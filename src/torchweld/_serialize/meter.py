@@ -28,12 +28,12 @@ class LoadedMeter:
     def figure_for(self, now: Stamps) -> Figure | None:
         return self.figure
 
-    def before(self, plan: Plan, values: Sequence[Any], reference: Callable[[Any], Interpreter]) -> None:
+    def before(self, plan: Plan, values: Sequence[object], reference: Callable[[Any], Interpreter]) -> None:
         if self._wants_next:
             self._wants_next = False
             self._measure(plan, values, reference)
 
-    def after(self, plan: Plan, values: Sequence[Any], reference: Callable[[Any], Interpreter]) -> None:
+    def after(self, plan: Plan, values: Sequence[object], reference: Callable[[Any], Interpreter]) -> None:
         """A call that wrote to its values cannot be repeated, so the next is measured. One that draws never is."""
         clips = plan.clip_counter.take() if plan.clip_counter else ()
         self._accuracy.count(clips)
@@ -45,7 +45,7 @@ class LoadedMeter:
         else:
             self._measure(plan, values, reference)
 
-    def _measure(self, plan: Plan, values: Sequence[Any], reference: Callable[[Any], Interpreter]) -> None:
+    def _measure(self, plan: Plan, values: Sequence[object], reference: Callable[[Any], Interpreter]) -> None:
         """Neither run changes a tensor: what a call writes is among their first results."""
         skipped = len(self._trace.written)
         with plain_torch():

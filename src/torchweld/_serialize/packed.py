@@ -77,7 +77,7 @@ class PackedWeights:
             self._map_new_bundles()
         return self._own.get(key, self._mapped.get(key))
 
-    def add(self, key: str, value: Any) -> None:
+    def add(self, key: str, value: object) -> None:
         self._own[key], self._has_news = value, True
 
     def has_mark(self, mark: str) -> bool:
@@ -114,7 +114,7 @@ class PackedWeights:
                     with contextlib.suppress(OSError):
                         os.utime(place)  # so that what is in use is dropped last
 
-    def _write(self, values: Mapping[str, Any]) -> None:
+    def _write(self, values: Mapping[str, object]) -> None:
         if not values:
             return
         index, spans, size = {}, list[Any](), 0

@@ -43,7 +43,7 @@ class Runner:
         self.shared_inputs = {*saved.trace.written, *(leaf.position for leaf in outputs if leaf.view)}
         self._returned_inputs = {leaf.position for leaf in outputs} - self.shared_inputs - self._names.keys()
 
-    def plan(self, key: Hashable, values: Sequence[Any], sizes: SizeValues, packed: PackedWeights) -> Plan:
+    def plan(self, key: Hashable, values: Sequence[object], sizes: SizeValues, packed: PackedWeights) -> Plan:
         """The caller holds the model's lock. Raises RunInEager if these sizes have no program."""
         if self.executable is None and not packed.has_mark(mark := f"dry-run-{self._number}"):
             # Kernels trust the graph's types, so ATen confirms them first. This changes no tensor.
@@ -72,7 +72,7 @@ class Runner:
         with blaming(self._origin):
             return Interpreter(self.saved.trace.graph, sizes, lambda at: self._read(self._names[at]), self._origin)
 
-    def run_measured(self, plan: Plan, values: Sequence[Any]) -> Any:
+    def run_measured(self, plan: Plan, values: Sequence[object]) -> Any:
         if self.meter is None:
             return self.run(plan, values)
         self.meter.before(plan, values, self.interpreter)
@@ -80,7 +80,7 @@ class Runner:
         self.meter.after(plan, values, self.interpreter)
         return result
 
-    def run(self, plan: Plan | Interpreter, values: Sequence[Any]) -> Any:
+    def run(self, plan: Plan | Interpreter, values: Sequence[object]) -> Any:
         traced = self.saved.trace
         if traced.written:
             try:

@@ -18,7 +18,7 @@ Rerun = Callable[[Sequence[Any]], Any]  # the call in eager, on other tensors
 class Replay:
     """What the call saw. The eager run is made when the first gradient is asked for, and shared with the others."""
 
-    def __init__(self, traced: Trace, rerun: Rerun, values: Sequence[Any]) -> None:
+    def __init__(self, traced: Trace, rerun: Rerun, values: Sequence[object]) -> None:
         self.saved = [
             None
             if not torch.is_tensor(value)
@@ -52,7 +52,7 @@ class Replay:
             yield
 
     def gradients(
-        self, saved: Sequence[Any], given: dict[int, torch.Tensor], parents: Sequence[int], needed: Sequence[bool]
+        self, saved: Sequence[object], given: dict[int, torch.Tensor], parents: Sequence[int], needed: Sequence[bool]
     ) -> list[Any]:
         """Of the values and then of the `parents`, where the search stops. Results are named by their leaf's index."""
         sources, results = self._run(saved)
@@ -65,7 +65,7 @@ class Replay:
             found = iter(torch.autograd.grad([results[at] for at in given], wanted, list(given.values()), **options))
         return [next(found) if need else None for need in needed]
 
-    def _run(self, saved: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def _run(self, saved: Sequence[object]) -> tuple[list[Any], list[Any]]:
         if self._done is None:
             with self.as_before(), nullcontext() if self._random_state is None else EagerDraws():
                 # Aliases stop the search for gradients here, even if one input was computed from another.

@@ -60,7 +60,7 @@ class Trainer:
             self._reason = self._reason or "gradients were taken in a way that needs eager's backward pass"
             return self._function(tensors[:inputs], tensors[inputs:], None)
 
-        def begin(graded: Graded, given: Sequence[Any]) -> PausedStep:
+        def begin(graded: Graded, given: Sequence[object]) -> PausedStep:
             try:
                 function = StepFunction(self._function, traced, graded)
                 step_trace, step_plan = joint_graphs.plan(function, graded, given, inputs, self._count_capture)

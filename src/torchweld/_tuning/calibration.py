@@ -28,7 +28,7 @@ def retarget(fast: nn.Module, settings: Settings) -> None:
         forward.retarget(settings)
 
 
-def _samples(batches: Iterable[Any]) -> Iterator[Sample]:
+def _samples(batches: Iterable[object]) -> Iterator[Sample]:
     for index, sample in enumerate(samples_of(batches, "calibration", "Calibrating")):
         if any(isinstance(leaf, torch.Tensor) and leaf.isnan().any() for leaf in pytree.tree_leaves(sample)):
             raise ValueError(f"calibration batch {index} holds NaN")
@@ -54,7 +54,7 @@ def _fingerprint(model: nn.Module) -> dict[str, Any]:
 
 
 def calibrate(
-    fast: nn.Module, settings: Settings, batches: Iterable[Any], observer: str, keep: int | None
+    fast: nn.Module, settings: Settings, batches: Iterable[object], observer: str, keep: int | None
 ) -> tuple[Recipe, list[Sample]]:
     """Also gives the first `keep` batches, or all, for measuring the error."""
     observations, kept = Observations(observer, wants_moments=settings.dtype == INT4), []

@@ -50,7 +50,7 @@ def _calls_put_off(model: nn.Module) -> int:
     return sum(forward.strict_mode.put_off for forward in forwards_of(model).values())
 
 
-def copied(tree: Any) -> Any:
+def copied(tree: object) -> Any:
     """A tensor that occurs twice still does, since a capture depends on that."""
     copies: dict[int, torch.Tensor] = {}
     return pytree.tree_map_only(torch.Tensor, lambda x: copies.setdefault(id(x), x.detach().clone()), tree)
@@ -63,7 +63,7 @@ def with_progress(items: Iterable[_T], description: str) -> Iterable[_T]:
     )
 
 
-def samples_of(batches: Iterable[Any], purpose: str, description: str) -> Iterator[Sample]:
+def samples_of(batches: Iterable[object], purpose: str, description: str) -> Iterator[Sample]:
     if isinstance(batches, (torch.Tensor, Mapping, str)) or not (
         isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
     ):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 from torch import nn
 
@@ -27,7 +26,7 @@ def _run(fast: nn.Module, sample: Sample) -> None:
     sample._replace(kwargs=sample.kwargs | lengths).run(fast, fast.generate)  # type: ignore[arg-type]
 
 
-def warm_up(fast: nn.Module, examples: Iterable[Any], strict: bool) -> None:
+def warm_up(fast: nn.Module, examples: Iterable[object], strict: bool) -> None:
     samples = list(samples_of(examples, "warmup", "Reading examples"))
     was_strict = any(forward.strict_mode.is_strict for forward in forwards_of(fast).values())
     try:

@@ -68,13 +68,13 @@ def _text(config: Any, batch: int, length: int | None) -> Inputs:
     return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
 
-def _image(config: Any, batch: int, length: int | None) -> Inputs:
+def _image(config: object, batch: int, length: int | None) -> Inputs:
     size = length or getattr(config, "image_size", None) or _IMAGE_SIZE
     height, width = (size, size) if isinstance(size, int) else size
     return {"pixel_values": torch.randn(batch, getattr(config, "num_channels", 3), height, width)}
 
 
-def _waveform(config: Any, batch: int, length: int | None) -> Inputs:
+def _waveform(config: object, batch: int, length: int | None) -> Inputs:
     return {"input_values": torch.randn(batch, length or _AUDIO_SAMPLES)}
 
 

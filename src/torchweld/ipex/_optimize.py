@@ -25,7 +25,7 @@ def optimize(
     split_master_weight_for_bf16: bool | None = None,
     fuse_update_step: bool | None = None,
     auto_kernel_selection: bool | None = None,
-    sample_input: Any = None,
+    sample_input: object = None,
     graph_mode: bool | None = None,
     concat_linear: bool | None = None,
 ) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from contextlib import ContextDecorator
 from types import EllipsisType
-from typing import Any
 
 import torch
 
@@ -51,7 +50,7 @@ class AutoMixPrecision(ContextDecorator):
         switches.mixing = Mixing(self._conf.dtype, self._mode == "training", cursor)
         return self
 
-    def __exit__(self, error: Any, *_: Any) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         switches.mixing, cursor = self._outer.pop()
         if cursor and error is None:
             cursor.check_finished()

@@ -18,7 +18,7 @@ from ._jit import scripted
 _MOVED = "_moved_to_dpcpp"
 
 
-def _is_for_device(target: Any, *examples: Any) -> bool:
+def _is_for_device(target: object, *examples: object) -> bool:
     if isinstance(target, torch.jit.ScriptModule):
         return False
     own = [*target.parameters(), *target.buffers()] if isinstance(target, nn.Module) else []
@@ -29,7 +29,7 @@ def _is_for_device(target: Any, *examples: Any) -> bool:
 
 
 def _stock(name: str) -> Any:
-    def missing(*_: Any, **__: Any) -> None:
+    def missing(*_: object, **__: object) -> None:
         raise RuntimeError(f"this torch has no torch.jit.{name}, and torchweld's takes only modules on {NAME}")
 
     return getattr(torch.jit, name, missing)
@@ -39,7 +39,7 @@ def route_torch_jit() -> None:
     stock_script, stock_trace, stock_to = _stock("script"), _stock("trace"), nn.Module.to
 
     @functools.wraps(stock_script)
-    def script(obj: Any, *args: Any, **kwargs: Any) -> Any:
+    def script(obj: Any, *args: object, **kwargs: Any) -> Any:
         if _is_for_device(obj):
             return scripted.script(obj)
         if isinstance(obj, type) and len(args) < 2:  # a class's names are looked up in the caller's frame

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,9 +13,9 @@ from torch.fx import Graph, Node
 
 from ..._capture.symbols import Place, ShapeGuard
 from ..._capture.trace import Output, Trace
+from ..._capture.tracer import Geometry
 from ..._ir import writes
-from ..._ir.graph import Level, Size, Spec, add_node, arguments, dtype_of, results_of, shape_of, spec_of
-from ..._runtime.views import Shape
+from ..._ir.graph import Level, Size, Sizes, Spec, add_node, arguments, dtype_of, results_of, shape_of, spec_of
 from ..io.caches import Field
 
 aten = torch.ops.aten
@@ -38,50 +38,62 @@ class AppendingTrace(NamedTuple):
     counts: list[Size]  # that the last input must reach
 
 
-def _concatenation(traced: Trace, placeholder: Node, leaf: object) -> tuple[Node, Size] | None:
-    """If the leaf is the placeholder with more positions, or the end of that: the node, and the leaf's length."""
-    if not isinstance(leaf, Output) or not leaf.is_result or len(placeholder.users) != 1:
-        return None
-    node, strides = results_of(traced.graph)[leaf.position]
-    if node.target is not aten.cat.default or node not in placeholder.users or len(shape_of(placeholder)) != 4:
-        return None
-    (first, *rest), axis = arguments(node)[0], (*node.args, 0)[1]
-    is_append = first is placeholder and len(rest) == 1 and rest[0] is not first and axis in (2, -2)
-    readers = sum(
-        isinstance(each, Output) and each.is_result and each.position == leaf.position for each in traced.outputs
-    )
-    if not is_append or readers > 1 or {dtype_of(first), dtype_of(rest[0])} != {dtype_of(node)}:
-        return None
-    shape, view = shape_of(node), leaf.view
-    if len(shape_of(rest[0])) != 4:
-        return None
+class _Append(NamedTuple):
+    field: Field
+    cached: Node
+    new: Node
+    joined: Node
+    kept: Size
+
+
+def _kept_length(joined: Node, strides: Sizes, view: Geometry | None) -> Size | None:
+    """None unless the view is of the last positions."""
+    batch, heads, length, features = shape_of(joined)
     if view is None:
-        return node, shape[2]
-    is_end = view.strides == strides and sympy.expand(view.offset - (shape[2] - view.shape[2]) * strides[2]) == 0
-    return (node, view.shape[2]) if is_end and (*view.shape[:2], view.shape[3]) == (*shape[:2], shape[3]) else None
+        return length
+    if view.strides != strides or (*view.shape[:2], view.shape[3]) != (batch, heads, features):
+        return None
+    return view.shape[2] if sympy.expand(view.offset - (length - view.shape[2]) * strides[2]) == 0 else None
+
+
+def _append_to(traced: Trace, field: Field, cached: Node) -> _Append | None:
+    """If the call leaves the field's tensor with more positions, and has no other use for it."""
+    leaf = traced.outputs[field.after]
+    if not isinstance(leaf, Output) or not leaf.is_result:
+        return None
+    joined, strides = results_of(traced.graph)[leaf.position]
+    if joined.target is not aten.cat.default or list(cached.users) != [joined]:
+        return None
+    pieces, *axis = arguments(joined)
+    if len(pieces) != 2 or axis not in ([2], [-2]):
+        return None
+    first, new = pieces
+    are_alike = all(len(shape_of(each)) == 4 and dtype_of(each) == dtype_of(joined) for each in pieces)
+    results = [each.position for each in traced.outputs if isinstance(each, Output) and each.is_result]
+    if first is not cached or new is cached or not are_alike or results.count(leaf.position) > 1:
+        return None
+    kept = _kept_length(joined, strides, leaf.view)
+    return None if kept is None else _Append(field, cached, new, joined, kept)
 
 
 def appending_trace(traced: Trace, fields: Sequence[Field], inputs: int, counts: bool) -> AppendingTrace | None:
     """None if nothing is appended. With `counts`, `arange` is read from the last input, and so needs no planning."""
     placeholders = {node.meta["position"]: node for node in traced.graph.find_nodes(op="placeholder")}
     returned = {leaf.position for leaf in traced.outputs if isinstance(leaf, Output) and not leaf.is_result}
-    alike: dict[Hashable, list[tuple[Field, Node, Size]]] = defaultdict(list)
+    holders = Counter(field.before for field in fields)
+    alike: dict[Hashable, list[_Append]] = defaultdict(list)
     for field in fields:
-        placeholder = None if field.before in returned else placeholders.get(field.before)
-        if placeholder and (found := _concatenation(traced, placeholder, traced.outputs[field.after])):
-            node, kept = found
-            alike[shape_of(placeholder), shape_of(node), dtype_of(node), kept].append((field, node, kept))
+        is_alone = field.before in placeholders and field.before not in returned and holders[field.before] == 1
+        if is_alone and (each := _append_to(traced, field, placeholders[field.before])):
+            alike[shape_of(each.cached), shape_of(each.joined), dtype_of(each.joined), each.kept].append(each)
     if not alike:
         return None
-    leaders = {field.before: members[0][0].before for members in alike.values() for field, _, _ in members}
+    leaders = {each.field.before: members[0].field.before for members in alike.values() for each in members}
     sources = [at for at in range(inputs) if leaders.get(at, at) == at]
     positions = {at: sources.index(leaders.get(at, at)) for at in range(inputs)}
     positions |= {at: at - inputs + len(sources) + 1 for at in placeholders if at >= inputs}
-    groups, rewriter = [], _Rewriter(positions, len(sources))
-    for members in alike.values():
-        field, node, kept = members[0]
-        groups.append(Group([each for each, _, _ in members], positions[field.before], shape_of(node)[2], kept))
-        rewriter.add_group([each for _, each, _ in members], positions[field.before])
+    rewriter = _Rewriter(positions, len(sources))
+    groups = list(map(rewriter.add_group, alike.values()))
     graph, results = rewriter.rewrite(traced.graph, counts)
 
     def moved(leaf: object) -> object:
@@ -114,40 +126,40 @@ class _Rewriter:
         self.counts: list[Size] = []
         self._graph, self._positions = Graph(), positions
         self._numbers = self._input(last_input, (sympy.Symbol(NUMBERS, integer=True, positive=True),), torch.int64)
-        self._places: dict[Node, tuple[Node, int]] = {}  # of each concatenation: its group's input, and its index
+        self._appends: dict[Node, tuple[_Append, Node, int]] = {}  # by its result, with its group's input and its index
 
-    def _input(self, position: int, shape: Shape, dtype: torch.dtype) -> Node:
+    def _input(self, position: int, shape: Sizes, dtype: torch.dtype) -> Node:
         node = self._graph.placeholder(f"input{position}")
         node.meta.update(spec=Spec(shape, dtype), position=position, level=Level.RUNTIME, module="", operators=())
         return node
 
-    def add_group(self, concatenations: Sequence[Node], position: int) -> None:
-        first = concatenations[0]
-        whole = self._input(position, (len(concatenations), *shape_of(first)), dtype_of(first))
-        self._places |= {node: (whole, index) for index, node in enumerate(concatenations)}
+    def add_group(self, members: Sequence[_Append]) -> Group:
+        leader = members[0]
+        position, shape = self._positions[leader.field.before], shape_of(leader.joined)
+        whole = self._input(position, (len(members), *shape), dtype_of(leader.joined))
+        self._appends |= {each.joined: (each, whole, index) for index, each in enumerate(members)}
+        return Group([each.field for each in members], position, shape[2], leader.kept)
+
+    def _like(self, node: Node, target: object, *args: object) -> Node:
+        return add_node(self._graph, target, args, spec_of(node), node.meta)
 
     def rewrite(self, original: Graph, counts: bool) -> tuple[Graph, dict[int, int]]:
         """Also gives the new index of each result that remains."""
         graph, copies = self._graph, dict[Node, Node]()
+        cached = {append.cached for append, _, _ in self._appends.values()}
         for node in original.nodes:
-            if node in self._places:
-                part = add_node(
-                    graph, aten.select.int, (self._places[node][0], 0, self._places[node][1]), spec_of(node), node.meta
-                )
-                new = copies[arguments(node)[0][1]]
-                copies[node] = add_node(graph, writes.append, (part, new), spec_of(node), node.meta)
+            if node in self._appends:
+                append, whole, index = self._appends[node]
+                part = self._like(node, aten.select.int, whole, 0, index)
+                copies[node] = self._like(node, writes.append, part, copies[append.new])
                 copies[node].meta["has_effect"] = True
             elif counts and node.target is aten.arange.default and dtype_of(node) == torch.int64:
-                self.counts.append(count := shape_of(node)[0])
-                copies[node] = add_node(
-                    graph, aten.slice.Tensor, (self._numbers, 0, 0, count), spec_of(node), node.meta
-                )
-            elif node.op == "placeholder":
-                if not any(user in self._places and arguments(user)[0][0] is node for user in node.users):
-                    copies[node] = graph.node_copy(node)
-                    copies[node].meta["position"] = self._positions[node.meta["position"]]
-            elif node.op != "output":
+                self.counts += shape_of(node)
+                copies[node] = self._like(node, aten.slice.Tensor, self._numbers, 0, 0, *shape_of(node))
+            elif node.op != "output" and node not in cached:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
-        kept = {at: each for at, each in enumerate(results_of(original)) if each[0] not in self._places}
+                if node.op == "placeholder":
+                    copies[node].meta["position"] = self._positions[node.meta["position"]]
+        kept = {at: each for at, each in enumerate(results_of(original)) if each[0] not in self._appends}
         graph.output([(copies[node], strides) for node, strides in kept.values()])
         return graph, {old: new for new, old in enumerate(kept)}

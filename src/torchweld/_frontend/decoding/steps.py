@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import functools
 import operator
-import weakref
 from collections.abc import Hashable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._backends.constants import RunInEager
 from ..._backends.planner import is_dense
-from ..._capture.errors import NeedsPython
 from ..._capture.trace import Output
-from ..._ir.graph import Input, Level, level_of
+from ..._ir.graph import Input
 from ..._ir.sizes import SizeValues
 from ..._plan.running import run_plan
-from ..._settings import Settings
 from ..capture_table import Capture
 from ..compiled import Compiled
 from ..io import caches
-from ..io.arguments import Arguments, CacheSlot
+from ..io.arguments import Arguments
 from ..variant import Variant
-from .graph import NUMBERS, AppendingTrace, appending_trace
+from .appender import Appender
+from .graph import NUMBERS
 from .room import Room
 
 NOT_RUN = object()
@@ -38,35 +35,6 @@ def _numbers(count: int) -> Tensor:
         return torch.arange(count, device="cpu")
 
 
-class Appender(NamedTuple):
-    """A variant's twin, which appends in place."""
-
-    appending: AppendingTrace
-    variant: Variant
-    fields: list[caches.Field]  # all of the cache's
-    change: caches.Change
-
-
-def _in_aten(variant: Variant) -> int:
-    return sum("reason" in node.meta and level_of(node) is Level.RUNTIME for node in variant.graph.nodes)
-
-
-def _appender_for(variant: Variant, given: Arguments, state: Sequence[Tensor], settings: Settings) -> Appender | None:
-    traced, change = variant.trace, variant.trace.structure.context
-    forms = [leaf.form for leaf in given.template.leaves if type(leaf) is CacheSlot]
-    if traced.structure.type is not caches.Outcome or len(forms) != 1 or traced.written or traced.devices:
-        return None
-    fields = caches.fields_of(forms[0], change.arguments[0]) or []
-    for counts in (True, False) if fields and not traced.dependencies else ():
-        appending = appending_trace(traced, fields, len(given.inputs), counts)
-        if appending is None:
-            return None
-        twin = Variant(appending.trace, variant.kind, len(appending.sources) + 1, state, settings)
-        if _in_aten(twin) <= _in_aten(variant) and not twin.graph.output_node().meta.get("watched"):
-            return Appender(appending, twin, fields, change)
-    return None
-
-
 class Decoding:
     """The calls of one kind on one cache, while nothing else changes the cache. It does not keep the cache alive."""
 
@@ -76,7 +44,7 @@ class Decoding:
         assert isinstance(capture.call, Compiled) and isinstance(variant.appender, Appender)
         self.name, self._capture, self._compiled, self._variant = name, capture, capture.call, variant
         self._appender: Appender = variant.appender
-        appending, others = self._appender.appending, _without(given.args, given.kwargs, name)
+        appending, others = self._appender.appending, without_cache(given.args, given.kwargs, name)
         self._key, self._count = others.key, len(appending.sources)
         places = {id(value): at for at, value in enumerate(given.inputs) if isinstance(value, Tensor)}
         self._given_at = [appending.sources.index(places[id(each)]) for each in others.inputs]
@@ -131,7 +99,7 @@ class Decoding:
         is_in_use = self._variant.appender is self._appender and capture.call is compiled
         if not is_in_use or self._variant.mismatch or not self._is_as_left(cache):
             return NOT_RUN
-        others = _without(args, kwargs, self.name)
+        others = without_cache(args, kwargs, self.name)
         is_known = not capture.known_tensors.isdisjoint(map(id, others.inputs))
         if others.key != self._key or is_known or not capture.guard.holds():
             return NOT_RUN
@@ -206,53 +174,5 @@ def _is_passed_on(leaf: object, field: caches.Field) -> bool:
     return isinstance(leaf, Output) and (leaf.position, leaf.is_result, leaf.view) == (field.before, False, None)
 
 
-def _without(args: Sequence[object], kwargs: dict[str, object], name: str) -> Arguments:
+def without_cache(args: Sequence[object], kwargs: dict[str, object], name: str) -> Arguments:
     return Arguments(args, {**kwargs, name: None})
-
-
-class Decodings:
-    """Of one module, for each cache that it is given by keyword."""
-
-    def __init__(self) -> None:
-        self._by_cache: weakref.WeakKeyDictionary[Any, Decoding] = weakref.WeakKeyDictionary()
-        self.names: set[str] = set()  # the keywords
-
-    def go_on(self, args: Sequence[object], kwargs: dict[str, object]) -> Any:
-        """The result of a call like the last on its cache, or else NOT_RUN."""
-        for name in self.names & kwargs.keys():
-            cache = kwargs[name]
-            decoding = self._by_cache.get(cache) if caches.is_cache(type(cache)) else None  # type: ignore[arg-type]
-            if decoding and decoding.name == name:
-                try:
-                    return decoding.step(args, kwargs)
-                except (RunInEager, NeedsPython):  # the general way meets it again, and reports it
-                    break
-        return NOT_RUN
-
-    def begin(self, capture: Capture, compiled: Compiled, given: Arguments) -> Any:
-        """The result of a call that appends to its cache, or else NOT_RUN."""
-        cache = given.containers[0]
-        name = next((name for name, value in given.kwargs.items() if value is cache), None)
-        if name is None or torch.is_grad_enabled() or compiled.settings.observations or not _can_be_a_key(cache):
-            return NOT_RUN
-        with compiled.lock:
-            variant = compiled.checked_variant(given.inputs, capture.state)
-            if variant and variant.appender is None:
-                variant.appender = _appender_for(variant, given, capture.state, compiled.settings) or False
-        if not variant or not variant.appender or not _are_apart(given, name):
-            return NOT_RUN
-        self.names = self.names | {name}
-        self._by_cache[cache] = decoding = Decoding(capture, variant, given, name, self._by_cache.get(cache))
-        return decoding.step(given.args, given.kwargs)
-
-
-def _can_be_a_key(cache: object) -> bool:
-    return type(cache).__hash__ is object.__hash__
-
-
-def _are_apart(given: Arguments, name: str) -> bool:
-    """Whether the cache is given once, and none of its tensors is another argument too."""
-    others = _without(given.args, given.kwargs, name)
-    cached = caches.Contents()
-    cached.describe(given.kwargs[name])
-    return not others.containers and cached.positions.keys().isdisjoint(map(id, others.inputs))

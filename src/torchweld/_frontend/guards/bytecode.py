@@ -40,7 +40,7 @@ class Blocks(NamedTuple):
     catches_errors: bool
 
 
-def _strings_in(constant: Any) -> Iterator[str]:
+def _strings_in(constant: object) -> Iterator[str]:
     if isinstance(constant, str) and len(constant) <= LONGEST_NAME:
         yield constant
     elif isinstance(constant, (tuple, frozenset)):

@@ -165,7 +165,7 @@ def is_transparent(kind: type) -> bool:
     return all(base in _TRANSPARENT or base is torch.Size or not is_native(base) for base in kind.__mro__)
 
 
-def is_generator(value: Any) -> bool:
+def is_generator(value: object) -> bool:
     return issubclass(type(value), _GENERATORS)
 
 

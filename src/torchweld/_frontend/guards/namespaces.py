@@ -44,7 +44,7 @@ class _Namespace:
     keys: set[Any] = field(default_factory=set)
 
 
-def _ignored_in(owner: Any) -> set[str]:
+def _ignored_in(owner: object) -> set[str]:
     """Names that change by themselves, to no effect on a result."""
     if isinstance(owner, (torch.autocast, torch.no_grad, torch.enable_grad, torch.set_grad_enabled)):
         return {"prev", "prev_cache_enabled", "prev_fastdtype"}  # kept from entry to exit
@@ -87,7 +87,7 @@ class Namespaces:
                 for namespace in self._waiting.get(name, ()):
                     self._follow(namespace, name)
 
-    def _namespace(self, owner: Any, items: dict[Any, Any], route: Route) -> _Namespace:
+    def _namespace(self, owner: object, items: dict[Any, Any], route: Route) -> _Namespace:
         if id(items) not in self._namespaces:
             self._namespaces[id(items)] = _Namespace(owner, items, dict.copy(items), route)
         return self._namespaces[id(items)]

@@ -79,7 +79,7 @@ class Observer:
         self._is_apart, self._is_collecting, self._is_fine = False, False, steps_by_instruction()
 
     @contextmanager
-    def watching(self, arguments: Sequence[Any] = ()) -> Iterator[None]:
+    def watching(self, arguments: Sequence[object] = ()) -> Iterator[None]:
         self._attempt(None, self.reads.add_names, (_torch.BUFFERS,), False)
         self._attempt(None, self.reads.add_root, nn.Parameter, "Parameter", False)  # for patches to tensors' methods
         for argument in arguments:
@@ -97,7 +97,7 @@ class Observer:
         """The garbage collector runs other code's callbacks and finalizers wherever it likes."""
         thread = threading.get_ident()
 
-        def note(own_phase: str, phase: str, info: Any) -> None:
+        def note(own_phase: str, phase: str, info: object) -> None:
             if phase == own_phase and threading.get_ident() == thread:
                 self._is_collecting = phase == "start"
 
@@ -110,7 +110,7 @@ class Observer:
             gc.callbacks.remove(first)
             gc.callbacks.remove(last)
 
-    def _attempt(self, frame: types.FrameType | None, step: Callable[..., None], *args: Any) -> None:
+    def _attempt(self, frame: types.FrameType | None, step: Callable[..., None], *args: object) -> None:
         """An error here must not reach the model's code."""
         try:
             step(*args)
@@ -125,7 +125,7 @@ class Observer:
             sys.settrace(None)
         self._on_reason()
 
-    def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+    def _on_call(self, frame: types.FrameType, event: str, arg: object) -> Any:
         if self._is_apart or self._is_collecting:
             return None
         if reason := _reason_in_call(frame):
@@ -139,7 +139,7 @@ class Observer:
             self._attempt(frame, self._begin, frame.f_code, code is Code.USER)
         return None if code is Code.PLUMBING else self._steppers.get(key)
 
-    def _while_apart(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+    def _while_apart(self, frame: types.FrameType, event: str, arg: object) -> Any:
         self._is_apart = event != "return"
         return self._while_apart
 

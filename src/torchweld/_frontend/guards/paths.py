@@ -40,7 +40,7 @@ class Path:
             if block.is_true_or_false and any(type(value) is torch.SymBool for value in frame.f_locals.values()):
                 other.add(frame, Block())  # a symbolic flag is neither, whatever the sizes
 
-        def on_call(frame: types.FrameType, event: str, arg: Any) -> Any:
+        def on_call(frame: types.FrameType, event: str, arg: object) -> Any:
             return stepper(frame.f_code, take, is_fine) if id(frame.f_code) in self._codes else None
 
         with traced_by(on_call):

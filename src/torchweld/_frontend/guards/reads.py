@@ -45,7 +45,7 @@ def _dict_of_class(kind: type) -> dict[str, Any]:
     return gc.get_referents(vars(kind))[0]
 
 
-def _name_of(value: Any) -> str:
+def _name_of(value: object) -> str:
     named = value if isinstance(value, (type, types.BuiltinFunctionType)) else type(value)
     name = ".".join(filter(None, (named.__module__ if named.__module__ != "builtins" else "", named.__name__)))
     return name if named is value else f"an object of type {name}"
@@ -70,7 +70,7 @@ class Reads:
         self._pending: list[tuple[Any, Route]] = []
         self.namespaces = Namespaces(self._pending.append)
 
-    def add_root(self, value: Any, label: str, by_user: bool) -> None:
+    def add_root(self, value: object, label: str, by_user: bool) -> None:
         self._pending.append((value, Route(label, by_user, False)))
         self._drain()
 
@@ -99,7 +99,7 @@ class Reads:
         self.namespaces.make_reflective()
         self._drain()
 
-    def has_reached(self, value: Any) -> bool:
+    def has_reached(self, value: object) -> bool:
         return any((id(value), True, in_library) in self._visited for in_library in (False, True))
 
     def watch_tensors(self, name: str) -> None:

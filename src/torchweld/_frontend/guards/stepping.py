@@ -49,7 +49,7 @@ def steps_by_instruction() -> bool:
     """Some releases of Python cannot begin that in the middle of a call. Then a line's blocks are taken together."""
     events = []
 
-    def step(frame: types.FrameType, event: str, arg: Any) -> Any:
+    def step(frame: types.FrameType, event: str, arg: object) -> Any:
         events.append(event)
         frame.f_trace_opcodes = event != "call"
         return step
@@ -66,7 +66,7 @@ def stepper(code: types.CodeType, take: Callable[[types.FrameType, Block], None]
     """
     by_offset, by_line, _ = blocks_of(code)
 
-    def step(frame: types.FrameType, event: str, arg: Any) -> Any:
+    def step(frame: types.FrameType, event: str, arg: object) -> Any:
         if event == "line":
             blocks = by_line.get(frame.f_lineno, ())
             frame.f_trace_opcodes = is_fine and len(blocks) > 1

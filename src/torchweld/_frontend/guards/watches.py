@@ -41,7 +41,7 @@ def is_same(now: Any, before: Any) -> bool:
     return isinstance(now, PLAIN_TYPES) and repr(now) == repr(before)
 
 
-def are_same(now: Collection[Any], before: Collection[Any]) -> bool:
+def are_same(now: Collection[object], before: Collection[object]) -> bool:
     return len(now) == len(before) and (all(map(operator.is_, now, before)) or all(map(is_same, now, before)))
 
 
@@ -51,7 +51,7 @@ class Names:
     def __init__(
         self,
         label: str,
-        owner: Any,
+        owner: object,
         items: dict[Any, Any],
         names: Set[Any] | None,
         ignored: Set[Any],
@@ -203,7 +203,7 @@ class Value:
         return (self._seen,)
 
 
-def attribute(label: str, owner: Any, name: str) -> Value:
+def attribute(label: str, owner: object, name: str) -> Value:
     """It goes past any Python code of the owner's."""
 
     def read() -> Any:
@@ -212,7 +212,7 @@ def attribute(label: str, owner: Any, name: str) -> Value:
         except (AttributeError, ValueError):  # the second for an empty cell
             return ABSENT
 
-    def write(value: Any) -> None:
+    def write(value: object) -> None:
         object.__delattr__(owner, name) if value is ABSENT else object.__setattr__(owner, name, value)
 
     return Value(label, read, write)

@@ -38,7 +38,7 @@ class Template(NamedTuple):
     cached: frozenset[int] = frozenset()  # the positions of the tensors and ints that caches hold
 
     def fill(
-        self, tensors: Sequence[Any], containers: dict[int, Any] | None = None
+        self, tensors: Sequence[object], containers: dict[int, Any] | None = None
     ) -> tuple[Sequence[Any], dict[str, Any]]:
         """The parts of the caches that it makes go into `containers`."""
         made = {} if containers is None else containers

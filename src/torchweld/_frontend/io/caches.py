@@ -29,14 +29,14 @@ def is_cache(kind: type) -> bool:
     return kind.__module__ == "transformers.cache_utils"
 
 
-def is_leaf(value: Any) -> bool:
+def is_leaf(value: object) -> bool:
     return type(value) is torch.Size or is_cache(type(value))  # type: ignore[arg-type]
 
 
 class Contents:
     """Gathers the values and the containers of what it describes, each tensor and container once."""
 
-    def __init__(self, containers: Sequence[Any] = ()) -> None:
+    def __init__(self, containers: Sequence[object] = ()) -> None:
         self.values: list[Any] = []
         self.containers = list(containers)
         self.positions: dict[int, int] = {}
@@ -78,7 +78,7 @@ class Contents:
         return kind, number, tuple(items), tuple(map(self.describe, items.values()))
 
 
-def build(form: Form, values: Sequence[Any], containers: dict[int, Any]) -> Any:
+def build(form: Form, values: Sequence[object], containers: dict[int, Any]) -> Any:
     """Fills the containers that are given in place, and adds those that it makes."""
     if type(form) is int:
         return values[form]
@@ -143,10 +143,10 @@ class Change:
 class Outcome:
     """What a call with caches returns, and what it leaves in them. To pytree, it is a node over those values."""
 
-    def __init__(self, values: Sequence[Any], change: Change) -> None:
+    def __init__(self, values: Sequence[object], change: Change) -> None:
         self.values, self.change = values, change
 
-    def apply(self, containers: Sequence[Any]) -> Any:
+    def apply(self, containers: Sequence[object]) -> Any:
         """Changes the caller's caches, and gives the result."""
         known = dict(enumerate(containers))
         for form in self.change.arguments:
@@ -165,7 +165,7 @@ def _register() -> None:
     pytree.register_pytree_node(Outcome, lambda outcome: (list(outcome.values), outcome.change), _unflatten)
 
 
-def outcome_of(result: Any, containers: Sequence[Any]) -> Any:
+def outcome_of(result: object, containers: Sequence[object]) -> Any:
     """The result itself, if no cache came in and none goes out."""
     leaves, structure = pytree.tree_flatten(result, is_leaf=is_leaf)
     if not containers and not any(is_cache(type(leaf)) for leaf in leaves):  # type: ignore[arg-type]

@@ -17,6 +17,7 @@ from ..._backends.planner import is_dense
 from ..._capture.errors import NeedsPython
 from ..._capture.symbols import memory_order
 from ..._capture.trace import Output, Trace
+from ..._ir.graph import Input
 from ..._ir.sizes import SizeValues
 
 
@@ -38,13 +39,13 @@ def _patterns(gaps: dict[int, torch.Tensor]) -> Hashable:
     return tuple((at, _pattern(tensor)) for at, tensor in gaps.items())
 
 
-def _results(traced: Trace, leaves: Sequence[Any]) -> list[tuple[Output, torch.Tensor]]:
+def _results(traced: Trace, leaves: Sequence[object]) -> list[tuple[Output, torch.Tensor]]:
     """Each with eager's tensor."""
     pairs = zip(traced.outputs, leaves)
     return [(out, x) for out, x in pairs if isinstance(out, Output) and torch.is_tensor(x) and x.is_cpu and x.numel()]
 
 
-def _misplaced(traced: Trace, sizes: SizeValues, leaves: Sequence[Any]) -> Iterator[tuple[Output, torch.Tensor]]:
+def _misplaced(traced: Trace, sizes: SizeValues, leaves: Sequence[object]) -> Iterator[tuple[Output, torch.Tensor]]:
     wholes: Any = traced.graph.output_node().args[0]
     for output, tensor in _results(traced, leaves):
         if output.is_result:
@@ -53,7 +54,7 @@ def _misplaced(traced: Trace, sizes: SizeValues, leaves: Sequence[Any]) -> Itera
                 yield output, tensor
 
 
-def _shares_otherwise(traced: Trace, inputs: Sequence[Any], leaves: Sequence[Any]) -> bool:
+def _shares_otherwise(traced: Trace, inputs: Sequence[Any], leaves: Sequence[object]) -> bool:
     """Whether a new tensor of the trace's is a view in eager, or the other way round."""
     given = {x.untyped_storage(): at for at, x in enumerate(inputs) if type(x) is not int}
     places: dict[torch.UntypedStorage, set[int | None]] = {}
@@ -66,7 +67,7 @@ def _shares_otherwise(traced: Trace, inputs: Sequence[Any], leaves: Sequence[Any
     return any(len(found) > 1 for found in places.values()) or len(positions) > len(set(positions))
 
 
-def follow_eager_layouts(traced: Trace, inputs: Sequence[Any], leaves: Sequence[Any]) -> None:
+def follow_eager_layouts(traced: Trace, inputs: Sequence[Input], leaves: Sequence[object]) -> None:
     """Where fake tensors guessed a result's strides wrongly, the trace takes eager's."""
     sizes = traced.guard.admit(inputs)
     if sizes is None or _with_gaps(inputs):
@@ -102,19 +103,19 @@ class GapCheck:
     def has_served(self) -> bool:
         return any(self._serves.values())
 
-    def knows(self, inputs: Sequence[Any]) -> bool:
+    def knows(self, inputs: Sequence[Input]) -> bool:
         return _patterns(_with_gaps(inputs)) in self._serves
 
-    def compare(self, inputs: Sequence[Any], sizes: SizeValues, leaves: Sequence[Any]) -> None:
+    def compare(self, inputs: Sequence[Input], sizes: SizeValues, leaves: Sequence[object]) -> None:
         """`leaves` are eager's."""
         traced, gaps = self._traced, _with_gaps(inputs)
         if gaps and (any(_misplaced(traced, sizes, leaves)) or _shares_otherwise(traced, inputs, leaves)):
             self._serves[_patterns(gaps)] = False
 
-    def accept(self, inputs: Sequence[Any]) -> None:
+    def accept(self, inputs: Sequence[Input]) -> None:
         self._serves[_patterns(_with_gaps(inputs))] = True
 
-    def check(self, inputs: Sequence[Any], reads_strides: bool) -> None:
+    def check(self, inputs: Sequence[Input], reads_strides: bool) -> None:
         gaps = _with_gaps(inputs)
         if not self._shared.isdisjoint(gaps):
             raise RunInEager(

@@ -58,7 +58,7 @@ def _apply_rule(graph: Graph, node: Node, args: Any, kwargs: Any) -> Any:
     return rule(Builder(graph, node), *args, **kwargs)
 
 
-def _keep(graph: Graph, node: Node, args: Any, kwargs: Any, reason: str) -> Node:
+def _keep(graph: Graph, node: Node, args: object, kwargs: object, reason: str) -> Node:
     kept = add_node(graph, node.target, args, node.meta["spec"], node.meta, kwargs)  # type: ignore[arg-type]
     kept.meta.update(reason=reason, has_effect=node.meta.get("has_effect", False))
     if kept.meta["has_effect"]:

@@ -13,7 +13,7 @@ from ..._ir.graph import dtype_of, shape_of
 from .builder import Builder, Declined
 
 
-def miniature(value: Any) -> Any:
+def miniature(value: object) -> Any:
     """A small tensor that broadcasts as this node does, or a number of this size's type."""
     if isinstance(value, Node):
         shape = [1 if size == 1 else 2 for size in shape_of(value)]

@@ -41,7 +41,7 @@ class Signature(NamedTuple):
             },
         )
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str | int, Any]:
+    def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str | int, Any]:
         """By name or else by position, without defaults. Keywords for `**kwargs` keep their order, which it can see."""
         names = [*self.positional, *[None] * len(args)]
         bound: dict[str | int, Any] = {names[at] or at: value for at, value in enumerate(args)}
@@ -50,11 +50,11 @@ class Signature(NamedTuple):
         bound |= {key: kwargs[key] for key in (*self.positional, *self.keyword_only) if key and key in kwargs}
         return {key: value for key, value in (bound | kwargs).items() if not self._is_default(key, value)}  # type: ignore[operator]
 
-    def _is_default(self, key: Any, value: Any) -> bool:
+    def _is_default(self, key: object, value: object) -> bool:
         return key in self.defaults and type(value) in _PLAIN and repr(value) == repr(self.defaults[key])
 
 
-def pattern_of(value: Any, tensors: list[Any]) -> Hashable:
+def pattern_of(value: object, tensors: list[Any]) -> Hashable:
     """A key for all but the tensors, or their slots, which are added to the list."""
     if isinstance(value, (torch.Tensor, Slot)):
         tensors.append(value)
@@ -72,7 +72,7 @@ class _Text(str):
     __repr__ = str.__str__
 
 
-def with_slots(value: Any, fill: Callable[[Any], Any]) -> Any:
+def with_slots(value: object, fill: Callable[[Any], Any]) -> Any:
     """The arguments with another value in each tensor's or slot's place."""
     if isinstance(value, (torch.Tensor, Slot)):
         return fill(value)
@@ -91,5 +91,5 @@ def describe(bound: Mapping[str | int, Any], tensor_text: Callable[[Any], str]) 
     return f"({', '.join(f'{key}={value!r}' if type(key) is str else repr(value) for key, value in filled.items())})"
 
 
-def tensor_text(dtype: torch.dtype, shape: Sequence[Any]) -> str:
+def tensor_text(dtype: torch.dtype, shape: Sequence[object]) -> str:
     return f"{str(dtype).removeprefix('torch.')}[{', '.join(map(str, shape))}]"

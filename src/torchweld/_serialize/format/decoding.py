@@ -56,7 +56,7 @@ def written_weights(document: Any) -> list[str]:
     return [entry(document["weights"], at - inputs, "weight")[0] for at in document["written"] if at >= inputs]
 
 
-def decode_trace(document: Any, changing: Collection[str], read_literal: ReadLiteral) -> SavedTrace:
+def decode_trace(document: object, changing: Collection[str], read_literal: ReadLiteral) -> SavedTrace:
     """`changing` names the weights that any of the file's traces writes to."""
     return _Decoder(document, read_literal).saved_trace(changing)
 
@@ -109,7 +109,7 @@ class _Decoder:
         self._check_example(saved)
         return saved
 
-    def _sizes(self, listed: Any) -> tuple[Any, ...]:
+    def _sizes(self, listed: object) -> tuple[Any, ...]:
         found = tuple(values.decode(listed, self._size))
         within(len(found), limits.AXES, "a tensor's number of axes")
         valid = (isinstance(size, sympy.Expr) or (type(size) is int and 0 <= size < 1 << 63) for size in found)
@@ -123,12 +123,12 @@ class _Decoder:
             _check_bytes(spec, SizeValues({}))
         return spec
 
-    def _fixed_type(self, index: Any) -> Spec:
+    def _fixed_type(self, index: object) -> Spec:
         spec = entry(self._types, index, "type")
         require(_is_fixed(spec), "a weight has a symbolic size")
         return spec
 
-    def _type(self, index: Any) -> Spec | None:
+    def _type(self, index: object) -> Spec | None:
         return None if index is None else entry(self._types, index, "type")
 
     def _add_given(self, spec: Spec, level: Level) -> None:
@@ -151,7 +151,7 @@ class _Decoder:
         node.meta["has_effect"] = typed(fields.get("effect", False), bool, "a node's effect")
         self._nodes.append(node)
 
-    def _result(self, index: Any, strides: Any) -> tuple[Node, Any]:
+    def _result(self, index: object, strides: object) -> tuple[Node, Any]:
         node = entry(self._nodes, index, "value")
         layout = None if strides is None else self._sizes(strides)
         require(layout is None or len(layout) == len(node.meta["spec"].shape), "a result has the wrong strides")

@@ -105,7 +105,7 @@ def name_of_rows(path: str) -> str:
     return f"__rounded_{path}__"
 
 
-def _recipe(document: Any, read: ReadLiteral) -> Recipe:
+def _recipe(document: object, read: ReadLiteral) -> Recipe:
     def rows(path: str, shape: tuple[int, int]) -> torch.Tensor:
         return read(name_of_rows(path), Spec(shape, torch.int32, (shape[1], 1)))
 

@@ -86,10 +86,10 @@ class _Encoder:
             return self._types.setdefault(spec, len(self._types))
         return None if spec is None else [self._type(each) for each in spec]
 
-    def _value(self, value: Any) -> Any:
+    def _value(self, value: object) -> Any:
         return values.encode(value, self._reference)
 
-    def _reference(self, value: Any) -> Any:
+    def _reference(self, value: object) -> Any:
         if isinstance(value, Node):
             return {"value": self._numbers[value]}
         if isinstance(value, sympy.Basic):
@@ -106,7 +106,7 @@ class _Encoder:
             return {"result" if value.is_result else "given": [position, view]}
         return None
 
-    def _returns(self, leaves: Sequence[Any], structure: pytree.TreeSpec) -> Any:
+    def _returns(self, leaves: Sequence[object], structure: pytree.TreeSpec) -> Any:
         # The classes of results look at their fields, so what is not plain goes in as a tensor.
         marks = [leaf if isinstance(leaf, PLAIN_TYPES) else torch.empty(0) for leaf in leaves]
         marked = {id(mark): leaf for mark, leaf in zip(marks, leaves) if mark is not leaf}

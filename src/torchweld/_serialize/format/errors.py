@@ -14,7 +14,7 @@ class ModelFileError(ValueError):
     """A model cannot be saved, or a file is cut, altered, newer or past a limit. The message says which."""
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """A value from the file, short and with its control characters escaped."""
     brief = reprlib.Repr()
     brief.maxstring = 100
@@ -26,7 +26,7 @@ def require(condition: object, fault: str) -> None:
         raise ModelFileError(fault)
 
 
-def typed(value: Any, kind: type[_T], what: str) -> _T:
+def typed(value: object, kind: type[_T], what: str) -> _T:
     if type(value) is not kind:
         raise ModelFileError(f"{what} is {shown(value)}, not of the type {kind.__name__}")
     return value
@@ -38,7 +38,7 @@ def name(value: Any, what: str) -> str:
     return value
 
 
-def entry(table: list[_T], index: Any, what: str) -> _T:
+def entry(table: list[_T], index: object, what: str) -> _T:
     if type(index) is not int or not 0 <= index < len(table):
         raise ModelFileError(f"there is no {what} {shown(index)}")
     return table[index]

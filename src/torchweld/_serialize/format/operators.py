@@ -76,7 +76,7 @@ def name_of(target: Any) -> str:
     return _OWN_NAMES.get(target) or str(target)
 
 
-def target_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def target_of(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     if name in _OWN:
         target, kinds = _OWN[name]
         fits = len(args) == len(kinds) and all(map(isinstance, args, kinds)) and not kwargs

@@ -22,7 +22,7 @@ class Record(OrderedDict[str, Any]):
             return self.get(field)
         raise AttributeError(f"{vars(self).get('_name')} has no field {field!r}")
 
-    def __setattr__(self, field: str, value: Any) -> None:
+    def __setattr__(self, field: str, value: object) -> None:
         self[field] = value
 
     def __getitem__(self, key: Any) -> Any:

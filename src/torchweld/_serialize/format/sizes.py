@@ -53,12 +53,12 @@ def encode(size: sympy.Basic, symbols: Mapping[str, int]) -> Any:
     return [_NAMES[type(size)], *(encode(operand, symbols) for operand in size.args)]
 
 
-def decode(value: Any, symbols: list[sympy.Symbol]) -> sympy.Basic:
+def decode(value: object, symbols: list[sympy.Symbol]) -> sympy.Basic:
     within(_terms(value, 0), limits.SIZE_TERMS, "a size's number of terms")
     return _build(value, symbols)
 
 
-def _terms(value: Any, depth: int) -> int:
+def _terms(value: object, depth: int) -> int:
     """Bounds the work of building the expression, and the digits of its value."""
     within(depth, limits.NESTING, "a size's nesting")
     if type(value) is not list:
@@ -77,7 +77,7 @@ def _whole(value: Any) -> int:
     return value
 
 
-def _build(value: Any, symbols: list[sympy.Symbol]) -> sympy.Basic:
+def _build(value: object, symbols: list[sympy.Symbol]) -> sympy.Basic:
     match value:
         case int():
             return sympy.Integer(_whole(value))

@@ -24,7 +24,7 @@ _CONSTANTS = {**DTYPES, **{word: getattr(torch, word) for word in _OPTIONS.split
 _CONSTANT_TYPES = (torch.dtype, torch.layout, torch.memory_format, torch.device)
 
 
-def constant_name(value: Any) -> str:
+def constant_name(value: object) -> str:
     word = str(value).removeprefix("torch.")
     require(word in _CONSTANTS, f"it uses {value}, which the format lacks")
     return word
@@ -66,7 +66,7 @@ def encode(value: Any, reference: Callable[[Any], Any] = lambda _: None) -> Any:
 def decode(value: Any, references: Mapping[str, Callable[[Any], Any]], depth: int = 0) -> Any:
     """`references` has a function for each further kind that may stand here."""
 
-    def inner(item: Any) -> Any:
+    def inner(item: object) -> Any:
         return decode(item, references, depth + 1)
 
     def fields(pairs: Any) -> list[tuple[str, Any]]:

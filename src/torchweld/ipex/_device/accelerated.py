@@ -57,7 +57,7 @@ _IN_PLACE = [*(getattr(aten, f"{name}_").default for name in _ACTIVATIONS.split(
 _OPTIMIZERS_USE = [aten.add.Tensor, aten.mul.Tensor, aten.cat.default, aten.mean.dim, *_PRODUCTS]
 
 
-def _real(value: Any, read: Callable[[Tensor], Tensor]) -> Any:
+def _real(value: object, read: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, list):
         return [_real(item, read) for item in value]
     return read(value) if isinstance(value, Tensor) else value
@@ -77,7 +77,7 @@ def _operator(op: Operator) -> Kernel:
     is_product, is_3d = op in _PRODUCTS, "pool3d" in op.__name__
     is_norm = op in (aten.native_batch_norm.default, aten.native_layer_norm.default)  # whose weights stay in fp32
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: object, **kwargs: object) -> Any:
         if switches.mixing.dtype is None and not (any_layout and any_internal(args)):
             return plain(*args, **kwargs)
         mixing, tensors = mixing_now(), tensors_in(args)
@@ -106,7 +106,7 @@ def _batch_norm(with_running_statistics: Kernel) -> Kernel:
     op = aten.native_batch_norm.default
     plain = plain_kernel(op)
 
-    def kernel(x: Tensor, *rest: Any) -> Any:
+    def kernel(x: Tensor, *rest: object) -> Any:
         if not rest[4]:
             return with_running_statistics(x, *rest)
         result, *statistics = plain(x, *rest)
@@ -180,7 +180,7 @@ def _in_place(op: Operator) -> Kernel:
     return kernel
 
 
-def _clone(x: Tensor, **kwargs: Any) -> Tensor:
+def _clone(x: Tensor, **kwargs: object) -> Tensor:
     buffer = buffer_of(x) if switches.auto_dnnl else None
     reported = infer_output(aten.clone.default, (x,), kwargs) if buffer else None
     if not buffer or not reported:

@@ -26,7 +26,7 @@ def _memory_of_storage(storage: UntypedStorage) -> Memory | None:
 
 def _exposing(original: Callable[[Any], int], find_memory: Callable[[Any], Memory | None]) -> Callable[[Any], int]:
     @functools.wraps(original)
-    def address_of(owner: Any) -> int:
+    def address_of(owner: object) -> int:
         # torch and torchweld only compare the addresses of device tensors, and that must not cost a reorder.
         if not is_library(sys._getframe(1)) and (memory := find_memory(owner)):
             memory.before_write()

@@ -33,7 +33,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 
 
 def _casting(op: Operator, lowers: bool) -> Kernel:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: object, **kwargs: object) -> Any:
         dtype = torch.get_autocast_dtype(NAME) if lowers else torch.float32
         with _without(_KEY):
             return op(*[_cast(arg, dtype) for arg in args], **{k: _cast(v, dtype) for k, v in kwargs.items()})
@@ -44,7 +44,7 @@ def _casting(op: Operator, lowers: bool) -> Kernel:
 def uncast(kernel: Kernel) -> Kernel:
     """Kernels compute on CPU tensors, which the CPU's autocast would otherwise catch."""
 
-    def shielded(*args: Any, **kwargs: Any) -> Any:
+    def shielded(*args: object, **kwargs: object) -> Any:
         if not _is_any_enabled():
             return kernel(*args, **kwargs)
         with _without("AutocastCPU"):

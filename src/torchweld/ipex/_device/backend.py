@@ -24,13 +24,13 @@ class _Module(_torch.BackendModule):
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16]
 
-    def get_rng_state(self, device: Any = None) -> Tensor:
+    def get_rng_state(self, device: object = None) -> Tensor:
         return torch.get_rng_state()
 
-    def set_rng_state(self, state: Tensor, device: Any = None) -> None:
+    def set_rng_state(self, state: Tensor, device: object = None) -> None:
         torch.set_rng_state(state)
 
-    def synchronize(self, device: Any = None) -> None:
+    def synchronize(self, device: object = None) -> None:
         """Runs the deferred convolutions. Every other operator has finished when it returns."""
         materialize_all()
 
@@ -90,7 +90,7 @@ class _MakesCpuGenerators(type(_Generator)):  # type: ignore[misc]
         names_device = isinstance(place, (str, torch.device)) and is_ours(torch.device(place))
         return _Generator(CPU) if names_device else _Generator(*args, **kwargs)
 
-    def __instancecheck__(cls, value: Any) -> bool:
+    def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, _Generator) if cls is Generator else super().__instancecheck__(value)
 
 

@@ -19,7 +19,7 @@ _CHOOSING = (
 )
 
 
-def _moved(value: Any, target: torch.device) -> Any:
+def _moved(value: object, target: torch.device) -> Any:
     if isinstance(value, (list, tuple)):
         return type(value)(_moved(item, target) for item in value)
     return value.to(target) if isinstance(value, Tensor) else value
@@ -28,7 +28,7 @@ def _moved(value: Any, target: torch.device) -> Any:
 def _by_way_of_cpu(op: Operator) -> Kernel:
     """With copies, which autograd and tracers can follow."""
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: object, **kwargs: object) -> Any:
         return _moved(op(*_moved(args, CPU), **kwargs), device())
 
     return uncast(kernel)

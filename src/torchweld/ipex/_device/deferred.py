@@ -110,7 +110,7 @@ def _join(op: Operator, args: Sequence[Any], place: int = 0, in_place: bool = Fa
         return link.give_to(x) if in_place else link.new_tensor()
 
 
-def _join_sum(op: Operator, args: Sequence[Any], in_place: bool) -> Tensor | None:
+def _join_sum(op: Operator, args: Sequence[object], in_place: bool) -> Tensor | None:
     x, y = args
     place = 0 if in_place or _deferred_of(x) else 1
     are_alike = isinstance(x, Tensor) and isinstance(y, Tensor) and x.shape == y.shape
@@ -122,7 +122,7 @@ def with_joining(op: Operator, general: Kernel) -> Kernel:
     functional = getattr(getattr(aten, op.overloadpacket.__name__.removesuffix("_")), _torch.overload_name_of(op))
     in_place, join = functional is not op, _join_sum if functional is aten.add.Tensor else _join
 
-    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+    def kernel(*args: object, **kwargs: object) -> Tensor:
         result = join(functional, args, in_place=in_place) if waiting and not kwargs else None
         return general(*args, **kwargs) if result is None else result
 

@@ -16,12 +16,12 @@ from .memory import CPU, NAME, on_device, on_host
 from .operators import aten
 
 
-def _is_on_device(value: Any) -> bool:
+def _is_on_device(value: object) -> bool:
     return isinstance(value, Tensor) and value.device.type == NAME
 
 
 def _retarget(module: GraphModule) -> None:
-    def retargeted(value: Any) -> Any:
+    def retargeted(value: object) -> Any:
         return CPU if isinstance(value, torch.device) and value.type == NAME else value
 
     for node in module.graph.nodes:
@@ -58,7 +58,7 @@ def _on_cpu(module: GraphModule, options: dict[str, Any]) -> Any:
 def register() -> None:
     original = _torch.INDUCTOR_BACKEND.get()
 
-    def compile_graph(self: Any, module: GraphModule, examples: Sequence[Any], **kwargs: Any) -> Any:
+    def compile_graph(self: Any, module: GraphModule, examples: Sequence[Any], **kwargs: object) -> Any:
         if not any(_is_on_device(node.meta.get("example_value")) for node in module.graph.nodes):
             return original(self, module, examples, **kwargs)
         return _torch.aot_backend(lambda graph: _on_cpu(graph, dict(self.config)))(module, examples)

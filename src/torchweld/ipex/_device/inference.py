@@ -42,7 +42,7 @@ def described(value: Any) -> Any:
     return tuple(map(described, value)) if is_sequence else value
 
 
-def _zeros(value: Any) -> Any:
+def _zeros(value: object) -> Any:
     if type(value) is Geometry:
         memory = torch.zeros(extent(value.shape, value.strides), dtype=value.dtype, device="cpu")
         return memory.as_strided(value.shape, value.strides)
@@ -60,12 +60,12 @@ def _infer(
     return OperatorCall(op, args, described(result if isinstance(result, tuple) else [result]), chained_at)
 
 
-def infer_call(op: Operator, args: Sequence[Any], chained_at: int | None = None) -> OperatorCall | None:
+def infer_call(op: Operator, args: Sequence[object], chained_at: int | None = None) -> OperatorCall | None:
     """Runs the CPU's operator on zeros, once for each set of shapes and settings. None if it refuses them."""
     return _infer(op, described(args), (), chained_at)
 
 
-def infer_output(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Geometry] | None:
+def infer_output(op: Operator, args: Sequence[object], kwargs: dict[str, Any]) -> Sequence[Geometry] | None:
     """As `infer_call`, but once for all values of a float, since those decide no layout."""
     given = [1.0 if type(value) is float else described(value) for value in (*args, *kwargs.values())]
     call = _infer(op, tuple(given[: len(args)]), tuple(zip(kwargs, given[len(args) :])), None)

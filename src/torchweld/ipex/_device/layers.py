@@ -44,13 +44,13 @@ def _serves_one_call(weight: Tensor) -> bool:
     return memory.was_packed and not memory.derived and weight.requires_grad and torch.is_grad_enabled()
 
 
-def _lowerable(op: Operator, args: Sequence[Any]) -> OperatorCall | None:
+def _lowerable(op: Operator, args: Sequence[object]) -> OperatorCall | None:
     """The call, if generated kernels take it."""
     call = infer_call(op, args) if switches.auto_dnnl and host_isa() and are_float32(tensors_in(args)) else None
     return call if call and all(0 not in result.shape for result in call.results if result) else None
 
 
-def _host_tensors(args: Sequence[Any]) -> list[Tensor]:
+def _host_tensors(args: Sequence[object]) -> list[Tensor]:
     return [in_any_layout(tensor).resolve_neg() for tensor in tensors_in(args)]
 
 

@@ -21,7 +21,7 @@ _LEFT_ALONE += (aten.matmul,)  # type: ignore[assignment]  # the products that i
 _is_grad_enabled = torch.is_grad_enabled
 
 
-def _moved(value: Any, target: torch.device) -> Any:
+def _moved(value: object, target: torch.device) -> Any:
     if isinstance(value, list):
         return [_moved(item, target) for item in value]
     if not isinstance(value, Tensor) or value.is_cpu == (target is CPU) or value.layout != torch.strided:
@@ -54,7 +54,7 @@ def _with_moves(op: Operator, backend: Kernel | None, ordinary: set[int]) -> Ker
     original, in_place = rewrapping(op, boxed, skipped=1), parameters(op)[0].is_write
     shortcut = None if any(parameter.alias_info for parameter in parameters(op)) else backend
 
-    def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+    def kernel(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> Any:
         needs_gradient = False
         for arg in args:  # most calls have only device tensors, and need nothing moved
             if not isinstance(arg, Tensor) or arg.is_cpu or kwargs:
@@ -81,7 +81,7 @@ def _with_moves(op: Operator, backend: Kernel | None, ordinary: set[int]) -> Ker
     def is_ordinary(keys: torch.DispatchKeySet) -> bool:
         return keys.raw_repr() in ordinary and not _torch.is_in_forward_ad()
 
-    def mixed(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+    def mixed(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> Any:
         if torch.is_grad_enabled() and (_needs_gradient(args) or (kwargs and _needs_gradient(kwargs.values()))):
             target = CPU if in_place and isinstance(args[0], Tensor) and args[0].is_cpu else device()
             args = tuple(_moved(arg, target) for arg in args)

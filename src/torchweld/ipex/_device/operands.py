@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from .memory import memory_of
 
 
-def any_internal(args: Sequence[Any]) -> bool:
+def any_internal(args: Sequence[object]) -> bool:
     for arg in args:
         if isinstance(arg, Tensor):
             if not arg.is_cpu and memory_of(arg).is_internal:
@@ -21,7 +20,7 @@ def any_internal(args: Sequence[Any]) -> bool:
     return False
 
 
-def tensors_in(args: Sequence[Any]) -> list[Tensor]:
+def tensors_in(args: Sequence[object]) -> list[Tensor]:
     return [leaf for arg in args for leaf in (arg if isinstance(arg, list) else [arg]) if isinstance(leaf, Tensor)]
 
 

@@ -34,7 +34,7 @@ def _down(value: Any) -> Any:
     return CPU if kind is torch.device and is_ours(value) else value
 
 
-def up(value: Any, is_dil: bool) -> Any:
+def up(value: object, is_dil: bool) -> Any:
     if isinstance(value, Tensor):
         # The device has only dense tensors. The other kinds stay on the CPU, and mix with its own.
         is_dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
@@ -68,7 +68,7 @@ def rewrapping(op: Operator, function: Kernel, skipped: int = 0) -> Kernel:
     if len(places) < 2:
         return function
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: object) -> Any:
         for at in places:
             if at < len(args) and type(args[at]) in _NUMBERS:
                 tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
@@ -80,7 +80,7 @@ def rewrapping(op: Operator, function: Kernel, skipped: int = 0) -> Kernel:
 
 
 def _reading(call: Kernel, makes_dil: bool) -> Kernel:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: object, **kwargs: object) -> Any:
         if kwargs:
             kwargs = {name: _down(value) for name, value in kwargs.items()}
         return up(call(*map(_down, args), **kwargs), makes_dil and switches.auto_dnnl)
@@ -91,7 +91,7 @@ def _reading(call: Kernel, makes_dil: bool) -> Kernel:
 def _pointwise_in_place(call: Kernel) -> Kernel:
     """Most writes are these, which resize nothing."""
 
-    def kernel(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def kernel(target: Tensor, *args: object, **kwargs: object) -> Tensor:
         if not target.is_cpu:
             memory_of(target).before_write()
         if kwargs:
@@ -109,12 +109,12 @@ def _writing(call: Kernel, written: list[tuple[int, str]]) -> Kernel:
         aliases = {id(tensor): on_host(tensor, writes=True) for tensor in targets}
         owners = {id(aliases[id(tensor)]): tensor for tensor in targets}
 
-        def down(value: Any) -> Any:
+        def down(value: object) -> Any:
             if isinstance(value, (list, tuple)):
                 return [down(item) for item in value]
             return aliases[id(value)] if id(value) in aliases else _down(value)
 
-        def returned(value: Any) -> Any:
+        def returned(value: object) -> Any:
             return owners[id(value)] if id(value) in owners else up(value, switches.auto_dnnl)
 
         try:

@@ -46,7 +46,7 @@ def _can_share_data(a: Tensor, b: Tensor) -> bool:
     return a.layout == b.layout == torch.strided and {a.device.type, b.device.type} <= {"cpu", NAME}
 
 
-def _any_operator(op: Operator, *args: Any, **kwargs: Any) -> Any:
+def _any_operator(op: Operator, *args: object, **kwargs: object) -> Any:
     return plain_kernel(op)(*args, **kwargs)
 
 

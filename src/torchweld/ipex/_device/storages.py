@@ -16,7 +16,7 @@ _READS = "__getitem__", "clone", "new", "tolist", "_write_file"
 _WRITES = "__setitem__", "fill_", "copy_", "resize_", "_byteswap", "_set_from_file"
 
 
-def _is_on_device(value: Any) -> bool:
+def _is_on_device(value: object) -> bool:
     return isinstance(value, UntypedStorage) and value.device.type == NAME
 
 
@@ -27,7 +27,7 @@ def _readable(value: Any) -> Any:
 def _by_way_of_host(name: str) -> Any:
     original = getattr(UntypedStorage, name)
 
-    def method(storage: UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+    def method(storage: UntypedStorage, *args: object, **kwargs: object) -> Any:
         args, kwargs = tuple(map(_readable, args)), {key: _readable(value) for key, value in kwargs.items()}
         if not _is_on_device(storage):
             return original(storage, *args, **kwargs)

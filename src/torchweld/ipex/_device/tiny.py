@@ -56,7 +56,7 @@ def _alias(x: Any) -> Tensor | None:
 
 
 def _of_one(method: Any, general: Kernel) -> Kernel:
-    def kernel(x: Any) -> Any:
+    def kernel(x: object) -> Any:
         alias = _alias(x)
         if alias is None or switches.mixing.dtype is not None or _is_autocasting():
             return general(x)

@@ -24,7 +24,7 @@ _NAMES = {form.format(name) for name in _ARITHMETIC.split() for form in ("{}", "
 _NUMBERS = bool, int, float, complex
 
 
-def _is_on_device(value: Any) -> bool:
+def _is_on_device(value: object) -> bool:
     return isinstance(value, Tensor) and value.device.type == NAME
 
 
@@ -46,7 +46,7 @@ class _NumbersAsTensors(TorchFunctionMode):
 
 def _with_numbers_as_tensors(transform: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(transform)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> Any:
         if torch.compiler.is_compiling() or not any(map(_is_on_device, pytree.tree_leaves(args))):
             return transform(*args, **kwargs)
         with _NumbersAsTensors():

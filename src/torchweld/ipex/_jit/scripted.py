@@ -34,7 +34,7 @@ class _Function(nn.Module):
         super().__init__()
         self.function = function
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return self.function(*args, **kwargs)
 
 
@@ -49,7 +49,7 @@ class _FollowsMode(Forward):
         return _restored, (self.module, self.replaced, self.settings.fuses, self.settings.module_path)
 
     @_torch.disable_dynamo
-    def _route(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _route(self, args: Sequence[object], kwargs: dict[str, Any]) -> Any:
         if self.settings.module_path:
             return super()._route(args, kwargs) if is_unmixed() else self._eager("called by itself", args, kwargs)
         mixing = mixing_now()
@@ -77,7 +77,7 @@ class _FollowsMode(Forward):
         """TorchScript fused without `.eval()`, so programs leave it out where no layer needs it."""
         return any(module.training and isinstance(module, _DIFFER_IN_TRAINING) for module in self.module.modules())
 
-    def _eager(self, reason: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _eager(self, reason: str, args: Sequence[object], kwargs: dict[str, Any]) -> Any:
         """The eager operators mix by themselves."""
         return self.python.run(reason, self.__wrapped__, args, kwargs, all_eager=True)
 
@@ -93,7 +93,7 @@ class _FollowsMode(Forward):
             assert isinstance(self.settings.chooser, EntryChooser)
             return self.settings.chooser
 
-    def _in_int8(self, cursor: Cursor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _in_int8(self, cursor: Cursor, args: Sequence[object], kwargs: dict[str, Any]) -> Any:
         if self.settings.isa is None or is_transformed() or self.captures.why_in_python():
             return NOT_RUN
         chooser = self._chooser_for(cursor)
@@ -108,7 +108,7 @@ class _FollowsMode(Forward):
             self._store_narrow(result, entry, (args, kwargs))
         return result
 
-    def _store_narrow(self, result: Any, precision: Precision, given: Any) -> None:
+    def _store_narrow(self, result: object, precision: Precision, given: object) -> None:
         """As the eager operators leave their results. The caller's own tensors are never rounded."""
         others = (*pytree.tree_leaves(given), *self.tensors())
         foreign = {id(memory_of(tensor)) for tensor in others if _is_on_device(tensor)}
@@ -122,11 +122,11 @@ class _FollowsMode(Forward):
                 memory.store(narrowed(real, precision), real.stride())
 
 
-def _restored(module: nn.Module, replaced: Any, fuses: bool, module_path: str) -> _FollowsMode:
+def _restored(module: nn.Module, replaced: object, fuses: bool, module_path: str) -> _FollowsMode:
     return _FollowsMode(module, replaced, Settings(isa_or_warn(), fuses=fuses, module_path=module_path))
 
 
-def _is_on_device(value: Any) -> bool:
+def _is_on_device(value: object) -> bool:
     return isinstance(value, Tensor) and not value.is_cpu and value.device.type == NAME
 
 

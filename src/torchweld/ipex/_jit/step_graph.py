@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -34,7 +33,7 @@ class StepGraph:
         return "\n".join(node.kind() for node in self._nodes)
 
 
-def graph_for(module: nn.Module, /, *args: Any, **kwargs: Any) -> StepGraph:
+def graph_for(module: nn.Module, /, *args: object, **kwargs: object) -> StepGraph:
     """Runs the module, and lists the steps that ran."""
     forwards, cursor = forwards_of(module), mixing_now().cursor
 
