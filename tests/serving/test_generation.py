@@ -251,6 +251,43 @@ def test_a_cache_is_freed_with_its_block(llama):
     assert [each() for each in held] == [None, None]
 
 
+def test_a_reset_frees_the_block(llama, monkeypatch):
+    made, block_for = [], room._block_for
+    monkeypatch.setattr(room, "_block_for", lambda *args: made.append(block_for(*args)) or made[-1])
+    steps = _Steps(*llama)
+    held = weakref.ref(made.pop())
+    assert held() is not None
+    steps.caches[0].reset()
+    assert held() is None
+
+
+def test_a_pickle_holds_each_tensor_once(llama):
+    cache = _Steps(*llama).caches[0]
+    room_for_all = sum(
+        each.nbytes // each.shape[2] * 256 for layer in cache.layers for each in (layer.keys, layer.values)
+    )
+    assert len(pickle.dumps(cache)) < 1.1 * room_for_all
+
+
+def test_to_autograd_each_cached_tensor_is_its_own(llama):
+    layer, weight = _Steps(*llama).caches[0].layers[0], torch.ones(8, requires_grad=True)
+    layer.keys.detach_()
+    with torch.enable_grad():
+        total = (layer.keys * weight).sum()
+        layer.values.mul_(weight)
+        total.backward()
+    torch.testing.assert_close(weight.grad, layer.keys.sum((0, 1, 2)))
+
+
+def test_warmup_leaves_an_examples_cache_as_it_was():
+    fast, model = pair_of("llama")
+    inputs = prompt(2, 9, 2)
+    cache = model(**{name: value[:, :5] for name, value in inputs.items()}).cache
+    torchweld.warmup(fast, [{**inputs, "cache": cache, "max_new_tokens": 4}], strict=True)
+    assert cache.get_seq_length() == 5
+    assert_same_generation(fast, model, inputs, 6, [cache, copy.deepcopy(cache)])
+
+
 def test_inference_mode():
     fast, model = pair_of("llama")
     with torch.inference_mode():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +12,7 @@ from rich.progress import track
 from torch import nn
 
 from .._frontend.forward import forwards_of
+from .._frontend.io.caches import is_cache
 from .._torch import pytree
 
 _T = TypeVar("_T")
@@ -52,8 +54,14 @@ def _calls_put_off(model: nn.Module) -> int:
 
 def copied(tree: object) -> Any:
     """A tensor that occurs twice still does, since a capture depends on that."""
-    copies: dict[int, torch.Tensor] = {}
-    return pytree.tree_map_only(torch.Tensor, lambda x: copies.setdefault(id(x), x.detach().clone()), tree)
+    copies: dict[int, object] = {}
+
+    def copy_of(leaf: object) -> object:
+        if isinstance(leaf, torch.Tensor):
+            return copies.setdefault(id(leaf), leaf.detach().clone())
+        return copies.setdefault(id(leaf), copy.deepcopy(leaf)) if is_cache(type(leaf)) else leaf  # type: ignore[arg-type]
+
+    return pytree.tree_map(copy_of, tree)
 
 
 def with_progress(items: Iterable[_T], description: str) -> Iterable[_T]:

@@ -17,8 +17,13 @@ def _block_for(like: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Zeroed, since a pickled cache holds all of it. It grows by a share, so the copying stays linear."""
     count, batch, heads, length, features = like
     capacity = round_up(length + max(length // 4, 1), _STEP)
-    with torch.inference_mode(False):
-        return torch.zeros(count, batch, heads, capacity, features, dtype=dtype, device="cpu")
+    return torch.zeros(count, batch, heads, capacity, features, dtype=dtype, device="cpu")
+
+
+def _on_own_storage(part: Tensor) -> Tensor:
+    """The same memory, under a storage that has no more than it. A pickle writes each tensor's whole storage."""
+    start = int(part.storage_offset()) * part.itemsize
+    return part.new_empty(0).set_(part.untyped_storage()[start : start + part.nbytes], 0, part.shape, part.stride())
 
 
 class Room:
@@ -27,42 +32,34 @@ class Room:
     In eager each step makes new tensors. So the block is written only while nothing else has a view of it.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], earlier: Room | None) -> None:
-        """Takes over the block of an earlier room if it can, since beam search replaces the tensors at each step."""
-        batch, heads, length, features = tensors[0].shape
-        shape, dtype = (len(tensors), batch, heads, length, features), tensors[0].dtype
-        self._take(earlier._block if earlier and earlier._could_hold(shape, dtype) else _block_for(shape, dtype))
-        self._start, self._stop = 0, length
-        torch.stack(list(tensors), out=self._part(0, length))
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._fill_a_block(tensors, tensors[0].shape[2])
 
-    def _take(self, block: Tensor) -> None:
-        self._block, self._storage = block, block.untyped_storage()
-        self._users = _torch.use_count_of(self._storage)
+    def _fill_a_block(self, tensors: Sequence[Tensor], length: int) -> None:
+        batch, heads, held, features = tensors[0].shape
+        with torch.inference_mode(False), torch.no_grad():
+            block = _block_for((len(tensors), batch, heads, length, features), tensors[0].dtype)
+            torch.stack(list(tensors), out=block.narrow(3, 0, held))
+            self._block, self._parts = block, list(map(_on_own_storage, block))
+        self._start, self._stop = 0, held
+        self._storages = [part.untyped_storage() for part in self._parts]
+        self._users = self._count_users()
 
-    def _is_shared(self) -> bool:
-        return _torch.use_count_of(self._storage) != self._users
-
-    def _could_hold(self, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
-        own = self._block.shape
-        is_alike = (own[:3], own[4], self._block.dtype) == (shape[:3], shape[4], dtype)
-        return is_alike and shape[3] < own[3] and not self._is_shared()
-
-    def _part(self, start: int, stop: int) -> Tensor:
-        return self._block.narrow(3, start, stop - start)
+    def _count_users(self) -> int:
+        return sum(map(_torch.use_count_of, self._storages))
 
     def with_space(self, length: int) -> Tensor:
         """All the tensors as one, at a greater length. The new positions are to be written, and then committed."""
-        if self._start + length > self._block.shape[3] or self._is_shared():
-            held, shape = self._part(self._start, self._stop), self._block.shape
-            self._take(_block_for((*shape[:3], length, shape[4]), held.dtype))
-            self._start, self._stop = 0, held.shape[3]
-            self._part(0, self._stop).copy_(held)
-        return self._part(self._start, self._start + length)
+        if self._start + length > self._block.shape[3] or self._count_users() != self._users:
+            self._fill_a_block(self.tensors(), length)
+        return self._block.narrow(3, self._start, length)
 
     def commit(self, length: int, kept: int) -> None:
         """A sliding window keeps only the last positions."""
         self._stop = self._start + length
         self._start = self._stop - kept
 
-    def tensors(self) -> Sequence[Tensor]:
-        return self._part(self._start, self._stop).unbind(0)
+    def tensors(self) -> list[Tensor]:
+        """As in eager, autograd takes each for a tensor of its own, and not for a view."""
+        start, count = self._start, self._stop - self._start
+        return [part.narrow(2, start, count).data for part in self._parts]

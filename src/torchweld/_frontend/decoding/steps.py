@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Hashable, Sequence
 from itertools import chain
 from typing import Any
@@ -38,9 +39,7 @@ def _numbers(count: int) -> Tensor:
 class Decoding:
     """The calls of one kind on one cache, while nothing else changes the cache. It does not keep the cache alive."""
 
-    def __init__(
-        self, capture: Capture, variant: Variant, given: Arguments, name: str, earlier: Decoding | None
-    ) -> None:
+    def __init__(self, capture: Capture, variant: Variant, given: Arguments, name: str) -> None:
         assert isinstance(capture.call, Compiled) and isinstance(variant.appender, Appender)
         self.name, self._capture, self._compiled, self._variant = name, capture, capture.call, variant
         self._appender: Appender = variant.appender
@@ -61,37 +60,32 @@ class Decoding:
             for group in appending.groups
         ]
         self._rooms: list[Room] = []
-        self._earlier = earlier._give_up_rooms() if earlier else []
         self._kind: Hashable = None
-        self._held: list[object] = []
+        self._held: list[object] = []  # so that the ids that were seen stay theirs
         self._seen: list[object] = []
         self._note_cache()
-
-    def _give_up_rooms(self) -> list[Room]:
-        self._held, self._seen = [], []
-        return self._rooms
 
     def _cached(self) -> list[list[Tensor]]:
         return [list(map(operator.getitem, tables, keys)) for tables, keys in self._slots]
 
-    def _look(self) -> tuple[list[object], list[object]]:
-        """All that the cache holds: what must be the same objects, and what must be equal."""
-        held = [*chain.from_iterable(map(dict.values, self._dicts)), *chain.from_iterable(self._lists)]
-        return held, [*chain.from_iterable(self._dicts), *map(len, self._tables), *map(type, self._parts)]
+    def _contents(self) -> list[object]:
+        return [*chain.from_iterable(map(dict.values, self._dicts)), *chain.from_iterable(self._lists)]
+
+    def _outline(self, contents: list[object]) -> list[object]:
+        return [*map(id, contents), *chain.from_iterable(self._dicts), *map(len, self._tables), *map(type, self._parts)]
 
     def _geometry(self) -> list[object]:
         return [list(map(read, tensors)) for tensors in self._cached() for read in _geometry_of]
 
     def _note_cache(self) -> None:
-        self._held, self._seen = self._look()
-        self._seen.append(self._geometry())
+        """Tensors are held weakly. When the cache lets go of one, the rooms go too."""
+        contents, forget = self._contents(), functools.partial(_clear, self._rooms, self._seen)
+        self._held = [weakref.ref(each, forget) if type(each) is Tensor else each for each in contents]
+        self._seen[:] = self._outline(contents), self._geometry()
 
     def _is_as_left(self, cache: object) -> bool:
-        held, seen = self._look()
-        is_same = (
-            vars(cache) is self._tables[0] and seen == self._seen[:-1] and all(map(operator.is_, held, self._held))
-        )
-        return is_same and self._geometry() == self._seen[-1]
+        is_same = vars(cache) is self._tables[0] and self._seen[:1] == [self._outline(self._contents())]
+        return is_same and self._seen[1:] == [self._geometry()]
 
     def step(self, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         """The call's result, or NOT_RUN if it needs the general way. Raises RunInEager, with the cache as it was."""
@@ -139,8 +133,7 @@ class Decoding:
     def _run(self, inputs: list[Any], sizes: SizeValues) -> list[Any]:
         groups, twin = self._appender.appending.groups, self._appender.variant
         if not self._rooms:
-            earlier = [*self._earlier, *[None] * len(groups)]
-            self._rooms, self._earlier = list(map(Room, self._cached(), earlier)), []
+            self._rooms += list(map(Room, self._cached()))
         try:
             # With the cache's own views gone, a room can tell whether anything else has one.
             self._held = []
@@ -163,6 +156,11 @@ class Decoding:
             for room, (tables, keys) in zip(self._rooms, self._slots):
                 _assign(tables, keys, room.tensors())
             self._note_cache()
+
+
+def _clear(rooms: list[Room], seen: list[object], _: object) -> None:
+    rooms.clear()
+    seen.clear()
 
 
 def _assign(tables: Sequence[Any], keys: Sequence[object], values: Sequence[object]) -> None:

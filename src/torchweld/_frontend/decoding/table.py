@@ -50,7 +50,7 @@ class Decodings:
         if not variant or not variant.appender or not _are_apart(given, name):
             return NOT_RUN
         self.names = self.names | {name}
-        self._by_cache[cache] = decoding = Decoding(capture, variant, given, name, self._by_cache.get(cache))
+        self._by_cache[cache] = decoding = Decoding(capture, variant, given, name)
         return decoding.step(given.args, given.kwargs)
 
 
