@@ -87,12 +87,12 @@ def test_sizes_around_every_edge(planned, monkeypatch, isa, dtype, kernel):
 def test_nothing_is_written_past_a_result(planned, monkeypatch, streaming, kernel):
     margins = []
 
-    def fenced(shape, strides, **options):
-        block = torch.full((math.prod(shape) + 64,), 7.0, **options)
+    def fenced(shape, strides, dtype):
+        block = torch.full((math.prod(shape) + 64,), 7.0, dtype=dtype)
         margins.extend([block[:33], block[-31:]])
         return block.as_strided(shape, strides, 33)  # and no line is aligned
 
-    monkeypatch.setattr(torch, "empty_strided", fenced)
+    monkeypatch.setattr("torchweld._runtime.program.empty_strided_cpu", fenced)
     for shape in EDGES[kernel]:
         check(*inputs(shape, 1, torch.float16), 1)
     assert len(margins) == 8 * len(EDGES[kernel])
