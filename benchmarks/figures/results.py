@@ -59,6 +59,10 @@ def _generation(result: dict) -> Iterator[Row]:
         yield Row("generation", _cpu(result), result["revision"], labels | figures)
 
 
+def _whisper(result: dict) -> Iterator[Row]:
+    yield Row("whisper", _cpu(result), result["revision"], result["result"])
+
+
 def _against_peers(result: dict) -> Iterator[Row]:
     if (set(result["leads"]), result["batch"], result["threads"]) != (set(LEAD_MODELS), 1, 2):
         raise ValueError("the table of leads is for the default models, at batch 1 on two threads")
@@ -80,6 +84,7 @@ _READERS = {
     "revision": _against_revision,
     "race": _against_peers,
     "generation": _generation,
+    "whisper": _whisper,
 }
 
 

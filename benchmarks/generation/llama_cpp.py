@@ -22,13 +22,15 @@ class LlamaCpp:
     def file_of(self, name: str, dtype: str) -> Path:
         """The model's GGUF file, which is made once."""
         stem = self.folder / name.replace("/", "--")
-        whole, rounded = (Path(f"{stem}-{kind}.gguf") for kind in ("bf16", FORMATS[dtype]))
+        whole, rounded, draft = (Path(f"{stem}-{kind}.gguf") for kind in ("bf16", FORMATS[dtype], "draft"))
         if not whole.exists():
             (converter,) = self.folder.glob("*/vendor/llama.cpp/convert_hf_to_gguf.py")
             checkpoint = snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-            _run(sys.executable, converter, checkpoint, "--outtype", "bf16", "--outfile", whole)
+            _run(sys.executable, converter, checkpoint, "--outtype", "bf16", "--outfile", draft)
+            draft.rename(whole)
         if not rounded.exists():
-            _run(self.folder / "build/bin/llama-quantize", whole, rounded, FORMATS[dtype])
+            _run(self.folder / "build/bin/llama-quantize", whole, draft, FORMATS[dtype])
+            draft.rename(rounded)
         return rounded
 
     def speed(self, file: Path, threads: int, prompt: int = 0, reply: int = 0, depth: int = 0) -> float:

@@ -12,9 +12,11 @@ from tests.support.harness import check, constant
 from tests.support.precision import error
 from tests.support.tensors import values, with_specials
 from torchweld._codegen import isa as table
+from torchweld._codegen.formats import FORMATS
 from torchweld._codegen.formula import Formula, apply, operand
 from torchweld._ir import compute
 from torchweld._ir.compute import SUM, ConvGeometry, PoolGeometry
+from torchweld._quant.rounding import searched
 
 X = operand(0, torch.float32)
 
@@ -114,3 +116,16 @@ def test_a_model_runs_and_a_bad_index_raises(emulated, monkeypatch):
     assert report.isa == "neon_dot" and report.steps and not report.fallbacks
     with pytest.raises(IndexError):
         fast(tokens + 9)
+
+
+@pytest.mark.parametrize("row", ARM_ROWS)
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_weights_in_groups(emulated, row, format):
+    x, rows = values(7, 150), searched(values(37, 150, seed=1), format, None, table.select_isa())
+    x[2, 3] = math.inf
+    check(compute.linear, x, constant(rows), None, SUM, [], 0, format, isa=emulated(row))
+
+
+def test_attention_for_one_query(emulated):
+    query, key, value = (values(2, heads, size, 18, seed=size + heads) for heads, size in ((6, 1), (2, 140), (2, 140)))
+    check(compute.attention, query, key, value.flip(2), values(2, 1, 1, 140), None, False, isa=emulated("neon"))

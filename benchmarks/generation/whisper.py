@@ -1,0 +1,97 @@
+"""Races Whisper in int8 against CTranslate2, on speech that espeak-ng makes. Both decode greedily."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import scipy.io.wavfile
+import scipy.signal
+import torch
+import transformers
+
+import torchweld
+from benchmarks import host, options, output, process
+
+_NAME, _RATE = "openai/whisper-base", 16_000
+_PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+_TEXTS = [
+    "Good morning. The train to the coast leaves at nine, and it stops at every station on the way.",
+    "Please put the flour, the butter and two eggs in a large bowl. Then mix them well, and let the dough rest in a "
+    "cool place for an hour before you bake it.",
+    "The weather will be cold and wet in the north, with strong winds in the evening. In the south it will stay dry, "
+    "and there may be some sun in the afternoon. Tomorrow the rain will reach the whole country.",
+]
+_held: list[Callable[[np.ndarray], list[int]]] = []
+
+
+def _features(text: str, folder: str) -> np.ndarray:
+    subprocess.run(["espeak-ng", "-s", "150", "-w", path := Path(folder, "speech.wav"), text], check=True)
+    rate, samples = scipy.io.wavfile.read(path)
+    extract = transformers.AutoFeatureExtractor.from_pretrained(_NAME)
+    return extract(scipy.signal.resample_poly(samples / 32768, _RATE, rate), sampling_rate=_RATE).input_features
+
+
+def start_torchweld(threads: int, _: str) -> None:
+    torch.set_num_threads(threads)
+    transformers.logging.set_verbosity_error()
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(_NAME, dtype=torch.float32)
+    fast = torchweld.optimize(model, dtype=torch.int8)
+    _held.append(lambda features: fast.generate(torch.from_numpy(features), language="en")[0].tolist())
+
+
+def start_ctranslate2(threads: int, folder: str) -> None:
+    import ctranslate2
+
+    converted = ctranslate2.converters.TransformersConverter(_NAME).convert(f"{folder}/model", quantization="int8")
+    model = ctranslate2.models.Whisper(converted, compute_type="int8", intra_threads=threads)
+
+    def transcribe(features: np.ndarray) -> list[int]:
+        return model.generate(ctranslate2.StorageView.from_array(features), [_PROMPT], beam_size=1)[0].sequences_ids[0]
+
+    _held.append(transcribe)
+
+
+def transcribe(clips: list[np.ndarray]) -> tuple[float, list[list[int]]]:
+    began = time.perf_counter()
+    tokens = list(map(_held[0], clips))
+    return time.perf_counter() - began, tokens
+
+
+def main(argv: list[str] | None = None) -> int:
+    from benchmarks.generation import whisper  # under a name that the other processes can import
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.generation.whisper", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each side takes (5)")
+    options.add_threads_and_json(parser)
+    args = parser.parse_args(argv)
+    with tempfile.TemporaryDirectory() as folder, process.spawn() as ours, process.spawn() as theirs:
+        clips = [np.ascontiguousarray(_features(text, folder), np.float32) for text in _TEXTS]
+        ours.submit(whisper.start_torchweld, args.threads, folder).result()
+        theirs.submit(whisper.start_ctranslate2, args.threads, folder).result()
+        _, *turns = (
+            [side.submit(whisper.transcribe, clips).result() for side in (ours, theirs)] for _ in range(args.rounds + 1)
+        )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(_NAME)
+    texts = [tokenizer.batch_decode(tokens, skip_special_tokens=True) for _, tokens in turns[-1]]
+    pairs = [[len(clips) / seconds for seconds, _ in turn] for turn in turns]
+    mine, peers = map(statistics.median, zip(*pairs))
+    row = {
+        "torchweld, clips/s": output.rounded(mine),
+        "CTranslate2, clips/s": output.rounded(peers),
+        "Ratio": output.rounded(statistics.median(a / b for a, b in pairs)),
+        "Clips with the same text": f"{sum(a == b for a, b in zip(*texts))} of {len(clips)}",
+    }
+    print(f"{host.cpu_name()}, {args.threads} threads", row, *(text for side in texts for text in side), sep="\n")
+    if args.json:
+        output.write_json(args.json, {"benchmark": "whisper", "threads": args.threads, "result": row})
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
