@@ -25,6 +25,7 @@ class Settings:
     observations: Observations | None = None  # set while calibrating
     accuracy: Accuracy | None = None  # set while lower precision is measured in service
     chooser: Callable[[Graph, Settings], None] | None = None  # sets the layers' precisions, in place of all the above
+    tables: str = ""  # the precision of embedding tables, if it does not follow the layers'
     fuses: bool = True
     compares_values: bool = True  # with eager's, at a capture's first call
     module_path: str = ""  # of the module that the graph was traced from

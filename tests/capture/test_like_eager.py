@@ -221,6 +221,19 @@ def test_writes_that_meet_their_operands(function):
 
 
 @each(
+    whole=lambda x: torch.add(x.cumsum(1), 1, out=(x.T * 2).contiguous().T).uniform_(),
+    part=lambda x: torch.rand_like(torch.add(x[1:].cumsum(1), 1, out=(x.T * 2).contiguous().T[1:])),
+)
+def test_a_draw_goes_by_the_layout_of_what_was_written_to(function):
+    model, x = model_of(function), torch.randn(7, 3)
+    fast = torchweld.optimize(model)
+    for seed in range(2):
+        drawn = [(torch.manual_seed(seed), each(x))[1] for each in (fast, model)]
+        assert torch.equal(*drawn)
+    assert_kernels_ran(fast)
+
+
+@each(
     columns=lambda x: (y := x * 2)[:, 2].add_(y[:, 0]),
     rows=lambda x: (y := x * 2)[1].copy_(y[0]),
     interleaved=lambda x: (y := x * 2)[:, ::2].mul_(y[:, 1::2]),

@@ -9,6 +9,7 @@ import transformers
 import torchweld
 from tests.cli.test_bad_input import assert_refused
 from tests.cli.test_commands import MLP
+from tests.serving.generators import MODELS, prompt
 
 FORMAT_1 = Path(__file__).parent.parent / "data" / "model-v1.weld"
 
@@ -39,6 +40,14 @@ def test_a_compiled_text_model_takes_a_tokenizers_output(cli, tmp_path):
     ids = torch.randint(50, (3, 5))
     inputs = {"input_ids": ids, "token_type_ids": ids % 2, "attention_mask": torch.ones_like(ids)}
     torch.testing.assert_close(torchweld.load(tmp_path / "model.weld")(**inputs).logits, model(**inputs).logits)
+
+
+def test_a_compiled_language_model_generates(cli, tmp_path):
+    model = MODELS["llama"]().eval()
+    model.generation_config.max_new_tokens = 7
+    model.save_pretrained(tmp_path)
+    assert cli("compile", tmp_path, "-o", tmp_path / "model.weld", "--length", 9).status == 0
+    assert torch.equal(torchweld.load(tmp_path / "model.weld").generate(**prompt()), model.generate(**prompt()))
 
 
 def test_bad_files_and_paths(cli, model_file, tmp_path):

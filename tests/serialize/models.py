@@ -25,6 +25,24 @@ class Sampler(nn.Module):
         return {"logits": logits, "first": logits[0], "best": logits.cumsum(1).max(-1), "length": x.shape[1]}
 
 
+class Rounded(nn.Module):
+    """Has each kind of weight that is stored rounded: tied, merged, folded, computed and transposed."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.attention = nn.Embedding(300, 72), nn.MultiheadAttention(72, 2, batch_first=True)
+        self.gate, self.value = nn.Linear(72, 40), nn.utils.parametrizations.weight_norm(nn.Linear(72, 40, bias=False))
+        self.conv, self.norm = nn.Conv1d(40, 24, 3, padding=1), nn.BatchNorm1d(24)
+        self.up = nn.ConvTranspose1d(24, 72, 4, stride=2, groups=2)
+        nn.init.normal_(self.norm.weight).data[0] = 0
+
+    def forward(self, tokens):
+        x = self.words(tokens)
+        x = x + self.attention(x, x * 2, x * 3, need_weights=False)[0]
+        x = self.norm(self.conv((self.gate(x) * self.value(x)).mT)).relu()
+        return self.up(x).mT.contiguous() @ self.words.weight.T
+
+
 def tokens(batch=2, length=9):
     return torch.arange(batch * length).view(batch, length) * 7 % 12
 

@@ -29,7 +29,7 @@ def assert_refused(path, cause):
         (lambda content: content + b"\0", "altered: 1 bytes follow"),
         (lambda content: content.replace(b"aten.relu.", b"aten.gelu."), "altered: its checksum"),
         (lambda content: content.replace(b'"norm.bias"', b'"norm.bia5"', 1), "altered: its checksum"),
-        (lambda content: content.replace(b'"torchweld":"1"', b'"torchweld":"2"'), "format '2'.*newer torchweld"),
+        (lambda content: content.replace(b'"torchweld":"1"', b'"torchweld":"3"'), "format '3'.*newer torchweld"),
         (lambda content: (1 << 60).to_bytes(8, "little") + content[8:], "over the limit"),
         (lambda content: b"PK\3\4" + content, "not a saved torchweld model"),
         (lambda content: safetensors.torch.save({"weight": torch.ones(2)}), "not a saved torchweld model"),

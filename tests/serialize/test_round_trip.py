@@ -42,8 +42,10 @@ def test_each_precision_gives_the_same_bits_at_any_size(precision, path):
         assert_same_bits(loaded(each), fast(each))
     assert_only_kernels_ran(loaded)
     report = torchweld.explain(loaded)
+    assert ("rounded weights" in report.measured_on) == (precision == "int8")  # where these inputs clip
     assert {step.precision.split()[0] for step in report.steps if "convolution" in step.operators} == {precision}
-    assert report.error == torchweld.explain(fast).error
+    expected = torchweld.explain(fast).error
+    assert report.error == (pytest.approx(expected, rel=0.2) if precision == "int8" else expected)
 
 
 def test_calibration_is_enough_of_a_call(path):

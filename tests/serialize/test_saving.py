@@ -7,7 +7,6 @@ import signal
 
 import pytest
 import torch
-import transformers
 from torch import nn
 
 import torchweld
@@ -54,13 +53,6 @@ def test_a_model_that_only_dynamo_captures(path):
     fast(torch.ones(3), plain=True)
     with pytest.warns(UserWarning, match="left out of the file"):
         torchweld.save(fast, path)
-
-
-def test_generate(path):
-    config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
-    fast = torchweld.optimize(transformers.GPT2LMHeadModel(config).eval())
-    fast.generate(torch.tensor([[1, 2]]), max_new_tokens=1)
-    assert_refused(fast, path, "use_cache=False")
 
 
 def test_other_objects(path):

@@ -280,13 +280,16 @@ class Tracer(TorchDispatchMode):
         node = self.read(value)
         result = func(*args, **kwargs)
         geometry = Geometry.of(target)
+        # Later draws go by the target's order in memory, which the twin's result need not have.
+        is_alike = torch.Tag.inplace_view in func.tags or Geometry.of(value).known()[1] == geometry.known()[1]
+        as_target = node if is_alike else self._add(aten.alias.default, (node,), target)
         if torch.Tag.inplace_view in func.tags:
             if storage.owner is not None and geometry.known() != before.known():
                 raise Uncapturable(f"{func} may change the shape of an input")
         elif storage.reinterpreted or geometry.known() != before.known():
             raise Uncapturable(f"{func} resizes its result, or writes to memory that is also read in another way")
         elif fills_storage(target) and not (is_indexed and storage.owner is not None):
-            storage.value, storage.whole, storage.writes = node, geometry, storage.writes + 1
+            storage.value, storage.whole, storage.writes = as_target, geometry, storage.writes + 1
         else:
             spec = Spec(storage.whole.shape, target.dtype, storage.whole.strides)
             arguments = (storage.value, storage.whole.strides, node, geometry.strides, geometry.offset)
@@ -294,7 +297,7 @@ class Tracer(TorchDispatchMode):
             storage.writes += 1
         if torch.Tag.inplace_view not in func.tags:
             self.copies.note_write(storage)
-        self._bind(target, node)
+        self._bind(target, as_target)
         return result
 
 

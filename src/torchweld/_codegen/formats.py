@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 BLOCK = 64  # weights
 ZERO_BITS = 4
+LEAST_MAGNITUDE = 1e-35  # a group of smaller numbers is taken for zeros, since its scale would have no inverse
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from .._codegen.formats import WeightFormat
@@ -118,6 +119,21 @@ class PadArgs(Arguments):
     before: Sizes
     after: Sizes
     value: float
+
+
+class StoredArgs(Arguments):
+    """Of any of `stored.STORED`, as far as it has them."""
+
+    values: Node
+    factors: Node | None
+    dtype: torch.dtype
+    format: str
+    depth: int
+    groups: int
+    units: Node
+    steps: Node | None
+    offsets: Node | None
+    limits: tuple[int, int]
 
 
 class ViewArgs(Arguments):

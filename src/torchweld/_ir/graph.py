@@ -111,13 +111,14 @@ def add_node(
     origin: Mapping[str, Any],
     kwargs: Mapping[str, Any] | None = None,
 ) -> Node:
-    """`origin` is the meta of the node that this one stands for: its module path and operator names carry over."""
+    """`origin` is the meta of the node that this one stands for: what it says of the trace carries over."""
     node = graph.create_node("call_function", target, tuple(args), dict(kwargs or {}))
     inputs = leaves(node.args, node.kwargs)
     levels = [level_of(leaf) for leaf in inputs if isinstance(leaf, Node)]
     sized = any(isinstance(leaf, sympy.Basic) for leaf in inputs)
     level = max([*levels, Level.SIZED if sized else Level.CONSTANT])
     node.meta.update(spec=spec, level=level, module=origin.get("module", ""), operators=origin.get("operators", ()))
+    node.meta["captured"] = origin.get("captured", ())
     return node
 
 

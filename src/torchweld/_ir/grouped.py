@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._codegen.formats import BLOCK, ZERO_BITS, WeightFormat
+from .._codegen.formats import BLOCK, LEAST_MAGNITUDE, ZERO_BITS, WeightFormat
 
 
 def decoded_weights(rows: Tensor, format: WeightFormat, depth: int) -> Tensor:
@@ -32,5 +32,5 @@ def rounded_inputs(x: Tensor, format: WeightFormat) -> Tensor:
     depth = x.shape[-1]
     groups = F.pad(x.float(), (0, -depth % BLOCK)).unflatten(-1, (-1, format.group))
     largest = groups.abs().amax(-1, keepdim=True)
-    codes = (groups * torch.where(largest > 1e-35, torch.full_like(largest, 127) / largest, 0)).round()
+    codes = (groups * torch.where(largest > LEAST_MAGNITUDE, torch.full_like(largest, 127) / largest, 0)).round()
     return (codes * (largest / 127)).flatten(-2)[..., :depth]

@@ -14,7 +14,7 @@ import torch
 
 from .._codegen.control import lanes, loop, when
 from .._codegen.dots import Dot, in_order, int8_dot, pair_products, sums_pairs, widened
-from .._codegen.formats import BLOCK, ZERO_BITS, WeightFormat
+from .._codegen.formats import BLOCK, LEAST_MAGNITUDE, ZERO_BITS, WeightFormat
 from .._codegen.function import current
 from .._codegen.isa import Isa
 from .._codegen.memory import Pointer, Span, Variable
@@ -28,7 +28,6 @@ from .machine import Machine, ceil_div
 
 _F32, _I32 = torch.float32, torch.int32
 _NIBBLES = 0x0F0F0F0F
-_TINY = 1e-35  # a group of smaller numbers is taken for zeros, since its scale would have no inverse
 
 
 class InputRecord(NamedTuple):
@@ -65,7 +64,7 @@ def largest_magnitude(values: Value) -> Value:
 
 def as_bytes(values: Value, largest: Value) -> tuple[Value, Value]:
     """Whole numbers from -127 to 127, and their scale. That is NaN unless all values are finite."""
-    return nearest_integer(values * where(largest > _TINY, 127 / largest, 0.0)), largest / 127 + largest * 0.0
+    return nearest_integer(values * where(largest > LEAST_MAGNITUDE, 127 / largest, 0.0)), largest / 127 + largest * 0.0
 
 
 def group_at(row: Pointer, start: Value, count: int, depth: Value) -> Value:

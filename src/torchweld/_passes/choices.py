@@ -10,12 +10,13 @@ import torch
 from torch.fx import Graph, Node
 
 from .._codegen.dots import has_bf16_dot
-from .._ir import compute
+from .._ir import compute, stored
 from .._ir.arguments import ContractionArgs, ConvArgs
 from .._ir.graph import Level, add_node, is_constant, level_of, nodes_of, shape_of
 from .._quant.observers import Observations
 from .._quant.recipe import INT4, Layer
 from .._settings import Settings
+from .roundings import stored_pieces
 
 GROUPED = "grouped"  # the scaling in which each group of weights, and of inputs, has a scale
 
@@ -64,6 +65,11 @@ def _named_layers(graph: Graph, settings: Settings) -> dict[str, Node]:
 
 def _choose(path: str, layer: Node, settings: Settings) -> Choice:
     shape, is_linear = shape_of(ContractionArgs(layer).weight), layer.target is compute.linear
+    weight = ContractionArgs(layer).weight
+    if is_linear and (pieces := stored_pieces(weight, stored.grouped_weight)):
+        return Choice(pieces[0].format, GROUPED)
+    if is_linear and settings.recipe is None and stored_pieces(weight, stored.scaled_weight):
+        return Choice("int8", "per_token")
     if settings.recipe is not None:
         seen = settings.recipe._layers.get(path)
         if seen is None or seen.weight_shape != shape or len(seen.low) != shape[1] * groups_of(layer):

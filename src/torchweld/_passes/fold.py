@@ -38,6 +38,7 @@ def fold_batch_norm(graph: Graph) -> None:
             by_filter = b.reshape(scale, (*channels, *[1] * (len(shape_of(weight)) - 1)))
             scale, shift = b.reshape(scale, channels), b.reshape(shift, channels)
             weight = b.map(lambda w, s: w * s, weight, by_filter)
+            weight.meta["row_scales"] = scale
             bias = b.map(lambda x, s, t: x * s + t, bias, scale, shift) if bias else shift
             folded = b.add_result(layer.target, *args.replacing(weight=weight, bias=bias))  # type: ignore[arg-type]
         folded.meta["operators"] = joined_operators([layer, norm])

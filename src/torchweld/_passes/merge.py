@@ -33,7 +33,7 @@ def _merge(graph: Graph, layers: list[Node]) -> None:
     with graph.inserting_before(first):
         b = Builder(graph, first)
         weight = b.add(movement.concat, weights, 0, shape=(sum(widths), shape_of(args.weight)[1]), dtype=dtype)
-        bias = None
+        weight.meta["is_merged"], bias = True, None
         if any(biases):
             kind = dtype_of(next(filter(None, biases)))
             filled = [each or b.expand(b.scalar(0, kind), (width,)) for each, width in zip(biases, widths)]
@@ -43,6 +43,7 @@ def _merge(graph: Graph, layers: list[Node]) -> None:
         merged.kwargs = first.kwargs
         parts = [b.narrow(merged, len(shape) - 1, sum(widths[:i]), width) for i, width in enumerate(widths)]
     merged.meta["operators"] = (*joined_operators(layers), f"{len(layers)} merged")
+    merged.meta["captured"] = tuple(each for layer in layers for each in layer.meta["captured"])
     merged.meta["choice"] = choice_of(first)
     for layer, part in zip(layers, parts):
         replace(layer, part)

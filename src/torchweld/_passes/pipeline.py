@@ -23,6 +23,7 @@ from .rescale import fold_result_scales
 from .results import mark_results
 from .simplify import drop_unused, hoist_constants, share_repeats
 from .storage import narrow_attention, narrow_shortcuts
+from .tables import round_tables
 from .watch import mark_watched
 
 Pass = Callable[[Graph], None]
@@ -36,6 +37,7 @@ def passes(settings: Settings, written: Sequence[int]) -> list[Pass]:
     return [
         drop_unused,
         share_repeats,
+        partial(round_tables, settings=settings),
         share_key_heads,
         find_indexed_writes,
         partial(hold_reads_back, written=written),

@@ -9,16 +9,19 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.fx import Graph, Node
 
-from .._codegen.dots import has_bf16_dot, int8_dot
+from .._codegen.dots import has_bf16_dot
 from .._codegen.formula import Formula, apply, operand
 from .._ir import compute
-from .._ir.arguments import ContractionArgs, ConvArgs, PoolArgs
+from .._ir.arguments import ContractionArgs, PoolArgs
 from .._ir.compute import SUM
 from .._ir.graph import add_node, dtype_of, erase_unused, is_constant, nodes_of, shape_of, sole_user, spec_of
+from .._ir.stored import narrow_weight
 from .._quant import scales
 from .._settings import Settings
-from .choices import GROUPED, choice_of, groups_of
+from .choices import GROUPED, choice_of
+from .int8_weights import Int8Weight, centred_weight, corrected_weight, input_steps
 from .lowering.builder import Builder
+from .roundings import joined, note_rounding, stored_pieces
 
 _F32 = torch.float32
 _MIDDLE = 128  # the byte that stands for zero in a signed tensor
@@ -47,8 +50,12 @@ def lower_precisions(graph: Graph, settings: Settings) -> None:
 def _to_bf16(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
     x = ContractionArgs(layers[0]).x
     for args in map(ContractionArgs, layers):
-        if is_constant(args.weight):  # any other is rounded as it is packed
-            args.weight = b.cast(args.weight, torch.bfloat16)
+        weight = args.weight
+        if pieces := stored_pieces(weight, narrow_weight):
+            args.weight = joined(b, [piece.values for piece in pieces])
+        elif is_constant(weight):  # any other is rounded as it is packed
+            args.weight = b.cast(weight, torch.bfloat16)
+            note_rounding(args.node, weight, narrow_weight, args.weight)
     # Without the dot instruction the arithmetic is fp32's, and narrow inputs would only lose digits.
     has_dot = settings.uses_onednn or (settings.isa is not None and has_bf16_dot(settings.isa))
     channels = shape_of(x)[1 if layers[0].target is compute.conv else -1]
@@ -60,7 +67,7 @@ def _to_static_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> N
     """Each channel of the input has one scale, from calibration."""
     x, (low, high, mean) = ContractionArgs(layers[0]).x, _statistics(layers)
     zero = 0 if low.min() >= 0 else _MIDDLE
-    steps = _input_steps(b, layers, torch.maximum(-low, high), 255 - zero, scales.STATIC_BALANCE)
+    steps = input_steps(b, layers, torch.maximum(-low, high), 255 - zero, scales.STATIC_BALANCE)
     by_channel = _along_channels(b, layers[0], steps)
 
     def encode(source: Node) -> Node:
@@ -74,27 +81,15 @@ def _to_static_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> N
 
     _encode(b, x, layers, encode, decode if layers[0].target is compute.conv else None)
     for layer in layers:
-        weight, groups = ContractionArgs(layer).weight, groups_of(layer)
-        rounded, units = _rounded(b, layer, steps, settings)
-        # Each output of a transposed convolution meets only some of the taps, so it has no one average.
-        transposed = layer.target is compute.conv and ConvArgs(layer).geometry.transposed
-        correction = (weight, rounded, steps, units, b.literal(mean), groups)
-        _finish_int8(
-            b,
-            layer,
-            rounded,
-            units,
-            None if transposed else _vector(b, units, scales.rounding_offset, *correction),
-            zero,
-        )
+        _finish_int8(b, layer, corrected_weight(b, layer, steps, b.literal(mean), settings), zero)
 
 
 def _to_per_token_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
     """Each row of the input is scaled as it comes. Calibration, if there was any, centres and balances the channels."""
-    x, steps, inputs = ContractionArgs(layers[0]).x, None, []
+    x, steps, centre, inputs = ContractionArgs(layers[0]).x, None, None, []
     if choice_of(layers[0]).seen:
         low, high, mean = _statistics(layers)
-        steps = _input_steps(b, layers, torch.maximum(mean - low, high - mean), 1, scales.PER_TOKEN_BALANCE)
+        steps = input_steps(b, layers, torch.maximum(mean - low, high - mean), 1, scales.PER_TOKEN_BALANCE)
         centre = b.literal(mean)
         inputs = [b.map(lambda s: 1 / s, steps, dtype=_F32), b.map(lambda c, s: -c / s, centre, steps, dtype=_F32)]
 
@@ -107,10 +102,8 @@ def _to_per_token_int8(b: Builder, layers: Sequence[Node], settings: Settings) -
     token = b.map(token_step, x, *inputs, dtype=_F32, axes=(len(shape_of(x)) - 1,), collapse=True)
     stored = _bytes(b, lambda step, *terms: apply("fma", balanced(*terms), 1 / step, _MIDDLE), token, x, *inputs)
     for layer in layers:
-        rounded, units = _rounded(b, layer, steps, settings)
-        offset = steps and _vector(b, units, scales.response, ContractionArgs(layer).weight, centre, 1)
         ContractionArgs(layer).x = stored
-        _finish_int8(b, layer, rounded, units, offset, _MIDDLE, token)
+        _finish_int8(b, layer, centred_weight(b, layer, steps, centre, settings), _MIDDLE, token)
 
 
 def _statistics(layers: Sequence[Node]) -> list[torch.Tensor]:
@@ -122,20 +115,9 @@ def _statistics(layers: Sequence[Node]) -> list[torch.Tensor]:
     return [low.amin(0), high.amax(0), mean.mean(0)]
 
 
-def _vector(b: Builder, like: Node, function: Callable[..., torch.Tensor], *args: object) -> Node:
-    return b.add(function, *args, shape=shape_of(like)[:1], dtype=_F32)
-
-
 def _along_channels(b: Builder, layer: Node, vector: Node) -> Node:
     trailing = len(shape_of(layer)) - 2 if layer.target is compute.conv else 0
     return b.reshape(vector, (*shape_of(vector), *[1] * trailing))
-
-
-def _input_steps(b: Builder, layers: Sequence[Node], reach: torch.Tensor, levels: int, balance: float) -> Node:
-    literal, weights = b.literal(reach), [ContractionArgs(layer).weight for layer in layers]
-    return _vector(
-        b, literal, scales.input_steps, literal, levels, balance, weights, [groups_of(layer) for layer in layers]
-    )
 
 
 def _bytes(b: Builder, function: Callable[..., Formula], *inputs: Node) -> Node:
@@ -144,26 +126,9 @@ def _bytes(b: Builder, function: Callable[..., Formula], *inputs: Node) -> Node:
     )
 
 
-def _rounded(b: Builder, layer: Node, steps: Node | None, settings: Settings) -> tuple[Node, Node]:
-    """The weight in int8, and what a unit of each output's sum stands for."""
-    assert settings.isa
-    weight, groups = ContractionArgs(layer).weight, groups_of(layer)
-    # The depthwise kernel never adds two products in 16 bits.
-    is_depthwise = shape_of(weight)[:2] == (groups, 1) and groups > 1 and not settings.uses_onednn
-    dot = int8_dot(settings.isa, shape_of(weight)[1])
-    # oneDNN chains no sums, but leaves some layers to kernels that do.
-    largest = 127 if is_depthwise else (int8_dot(settings.isa) if settings.uses_onednn else dot).largest_weight
-    units = _vector(b, weight, scales.filter_steps, weight, steps, groups, largest, dot.chain)
-    return b.add(
-        scales.rounded_weight, weight, steps, groups, largest, units, shape=shape_of(weight), dtype=torch.int8
-    ), units
-
-
-def _finish_int8(
-    b: Builder, layer: Node, rounded: Node, units: Node, offset: Node | None, zero: int, token: Node | None = None
-) -> None:
+def _finish_int8(b: Builder, layer: Node, weight: Int8Weight, zero: int, token: Node | None = None) -> None:
     """The epilogue first turns the integer sum into the real one."""
-    args = ContractionArgs(layer)
+    args, (rounded, units, offset) = ContractionArgs(layer), weight
     parts = [part for part in (args.bias, offset) if part]
     shift = b.map(lambda *terms: sum(terms[1:], terms[0]), *parts, dtype=_F32) if parts else b.scalar(0, _F32)
     extra = [_along_channels(b, layer, units), _along_channels(b, layer, b.expand(shift, shape_of(units)))]

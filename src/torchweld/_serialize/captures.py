@@ -26,7 +26,7 @@ from .format.errors import ModelFileError, require
 _LIKELY_SIZES = (16, 32, 64, 224, 8, 4, 2, 1)
 _INSTEAD = (
     "A file holds graphs of forward on tensors and plain values. Save a part that is traced whole, such as an encoder, "
-    "or a call with use_cache=False and the loop of generate in your own code. Or else ship the model's own weights, "
+    "or a call with use_cache=False. Or else ship the model's own weights, "
     "and call torchweld.optimize and torchweld.warmup when the process starts"
 )
 
@@ -51,8 +51,7 @@ def given_specs(traced: Trace) -> list[Spec]:
     return [node.meta["spec"] for node in nodes]
 
 
-def captures_of(fast: nn.Module, forward: Forward) -> list[Capture]:
-    """Those made without gradients come first, since a loaded model takes the first trace that fits."""
+def check_savable(fast: nn.Module, forward: Forward) -> None:
     require(not hooks.has_effects(fast), "it has hooks, which are Python: remove them, and add them again after load")
     require(
         not is_wrapped(fast) and type(fast).__call__ is nn.Module.__call__,
@@ -62,14 +61,24 @@ def captures_of(fast: nn.Module, forward: Forward) -> list[Capture]:
     require(not trains, "it is in train mode: call .eval(), run it on an example, and save it then")
     in_python = forward.captures.why_in_python()
     require(not in_python, f"it has no graph of its own ({in_python}). {_INSTEAD}")
+
+
+def captures_of(fast: nn.Module, forward: Forward, generates: bool, why_not: str) -> list[Capture]:
+    """Those made without gradients come first, since a loaded model takes the first trace that fits.
+
+    `generates` says whether the file has `generate` beside them, and `why_not` why it does not, if the model has.
+    """
     current = [entry.call for entry in forward.captures.current()]
     calls = [call for call in current if isinstance(call, Compiled)]
     found = sorted((each for call in calls for each in _of_call(call)), key=lambda each: each[0])
     reasons = [str(call) for call in current if not isinstance(call, Compiled)]
     reasons += [variant.mismatch for call in calls for variant in call.variants if variant.mismatch]
-    if any(variant.trace.structure.type is Outcome for call in calls for variant in call.variants):
-        reasons.append("it takes or returns a key-value cache, as in generate")
-    if not found:
+    cached = [each.trace.structure for call in calls for each in call.variants if each.trace.structure.type is Outcome]
+    if why_not and (cached or not found):
+        reasons.insert(0, f"generate cannot be saved, since {why_not}")
+    elif any(not (generates and structure.context.arguments) for structure in cached):
+        reasons.append("it takes or returns a key-value cache: pass use_cache=False")
+    if not found and not generates:
         raise ModelFileError(_why_none(fast, reasons or list(forward.python.seconds)))
     if reasons or forward.dynamo_graphs:
         reason = next(iter(reasons or forward.python.seconds), "only Dynamo captures it")

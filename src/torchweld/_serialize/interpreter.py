@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from .._backends.planner import is_dense
 from .._ir import movement
-from .._ir.graph import Spec, arguments
+from .._ir.graph import Level, Spec, arguments, frozen, level_of, spec_of
 from .._ir.sizes import SizeValues
+from .._ir.stored import STORED
+from .._runtime.views import extent
 from .format.errors import require
+
+
+def _zeros(spec: Spec) -> torch.Tensor:
+    """NumPy's take no memory until they are written."""
+    strides = spec.strides or ()
+    memory = numpy.zeros(max(extent(spec.shape, strides), 1) * spec.dtype.itemsize, numpy.uint8)
+    return torch.from_numpy(memory).view(spec.dtype).as_strided(spec.shape, strides)
 
 
 class Interpreter:
@@ -25,6 +35,49 @@ class Interpreter:
         steps = [node for node in graph.nodes if node.op == "call_function"]
         self._steps = [(node, sizes.within((node.args, node.kwargs))) for node in steps]
         self._last_reader = {source: node for node in graph.nodes for source in node.all_input_nodes}
+
+    def check(self, tensors: Sequence[object]) -> None:
+        """That each node gives the type that the graph says.
+
+        It is mostly enough to try one of each kind of node, on weights of zero. An error may come from those values,
+        so the true ones then have the last word.
+        """
+        try:
+            self._try_each_kind(tensors)
+        except Exception:
+            pass
+        else:
+            return
+        self.run(tensors)
+
+    def _try_each_kind(self, tensors: Sequence[object]) -> None:
+        kinds: dict[Node, int] = {}
+        numbers: dict[Hashable, int] = {}
+        results: dict[int, Any] = {}
+        distinct = []
+        for node in self._graph.find_nodes(op="placeholder"):
+            kinds[node] = numbers.setdefault(node if level_of(node) is Level.RUNTIME else spec_of(node), len(numbers))
+        for node, template in self._steps:
+            described = frozen(template, lambda source: frozen(source.meta["spec"]))
+            key = node.target, described, frozen(node.meta["spec"]), bool(node.users)
+            if key not in numbers:
+                distinct.append((node, template))
+            kinds[node] = numbers.setdefault(key, len(numbers))
+        last_reader = {kinds[source]: node for node, _ in distinct for source in node.all_input_nodes}
+
+        def value_of(node: Node) -> Any:
+            if kinds[node] not in results:
+                given = tensors[node.meta["position"]] if node.op == "placeholder" else None
+                results[kinds[node]] = _zeros(spec_of(node)) if given is None else self._as_traced(node, given)
+            return results[kinds[node]]
+
+        for node, template in distinct:
+            if node.target not in STORED:  # their types were checked as they were read
+                args, kwargs = map_arg(template, value_of)  # type: ignore[misc]
+                results[kinds[node]] = self._as_traced(node, node.target(*args, **kwargs))
+            for kind in {kinds[source] for source in node.all_input_nodes}:
+                if last_reader[kind] is node:
+                    results.pop(kind, None)
 
     def run(self, tensors: Sequence[object]) -> list[torch.Tensor]:
         values: dict[Node, Any] = {}

@@ -25,10 +25,12 @@ from .format.calls import pattern_of
 from .format.container import ModelFile
 from .format.document import PRECISIONS, decode_document
 from .format.errors import blaming, require
+from .generation.generate import Generate
+from .generation.steps import Steps
 from .matching import Match, Matcher, current_modes
 from .meter import LoadedMeter
 from .packed import PackedWeights
-from .runner import Runner
+from .runner import Context, Runner
 
 
 def load(path: str | os.PathLike[str]) -> nn.Module:
@@ -47,6 +49,8 @@ def _open(path: str, digest: bytes | None = None) -> LoadedModel:
         model = LoadedModel()
         forward = LoadedForward(model, file, isa)
     vars(model).update({"forward": forward, STAND_IN: forward})
+    if forward.document.generation and forward.steps:
+        vars(model)["generate"] = Generate(forward.document.generation, forward.steps, file.digest)
     return model.eval()
 
 
@@ -66,8 +70,8 @@ class LoadedModel(nn.Module):
             return super().__getattr__(name)
         except AttributeError:
             raise AttributeError(
-                f"a loaded model has no {name!r}: the file holds forward alone. For the model's other methods and "
-                "attributes, such as generate, use torchweld.optimize on the original"
+                f"a loaded model has no {name!r}: the file holds graphs alone. For the model's other methods and "
+                "attributes, use torchweld.optimize on the original"
             ) from None
 
     def extra_repr(self) -> str:
@@ -89,32 +93,33 @@ class LoadedForward(Forward):
     """As a `Forward`, it is understood by `explain`, `warmup` and `recipe_of`."""
 
     def __init__(self, module: nn.Module, file: ModelFile, isa: Isa | None) -> None:
-        self.file, self.document = file, decode_document(file.document(), file.read)
+        self.file, self.document = file, decode_document(file.document(), file.read, file.check, file.name)
         document = self.document
-        for key, spec in document.tensors.items():
-            file.check(key, spec)
-        settings = Settings(isa, document.engine, PRECISIONS[document.precision], document.recipe)
+        settings = Settings(
+            isa, document.engine, PRECISIONS[document.precision], document.recipe, tables=document.tables
+        )
         figure = document.figure and document.figure._replace(measured_on=f"{document.figure.measured_on}, when saved")
         accuracy = Accuracy(figure.error if figure else None) if settings.lowers_precision else None
         super().__init__(module, None, replace(settings, accuracy=accuracy))
-        self.runners = [
-            Runner(saved, number, self.settings, self._read, file.name) for number, saved in enumerate(document.traces)
-        ]
+        self._packed = PackedWeights(file.digest, isa) if isa else None
+        context = Context(self.settings, file, self._packed, self._lock, self.python, self.strict_mode)
+        self.runners = [Runner(saved, number, context) for number, saved in enumerate(document.traces)]
+        self.steps = document.generation and Steps(document.generation, len(self.runners), context)
         for runner in self.runners:
             traced, inputs = runner.saved.trace, len(runner.saved.inputs)
             runner.meter = LoadedMeter(accuracy, traced, inputs, document.name, figure) if accuracy else None
         self.matcher = Matcher(document.signature, self.runners)
-        self._packed = PackedWeights(file.digest, isa) if isa else None
         self._matches: dict[Hashable, Match] = {}
         self._kept: dict[str, torch.Tensor] = {}
         self._buffers = {key: _add_buffer(module, key, self._read(key)) for key in document.changing}
-        self._keep(document.tensors if isa is None else {key for each in self.runners for key in each.returned_weights})
+        for runner in self.runners:
+            self._keep(dict(runner.saved.weights) if isa is None else runner.returned_weights)
 
     def _read(self, key: str) -> torch.Tensor:
         return self.file.read(key, self.document.tensors[key])
 
     def _keep(self, keys: Iterable[str]) -> None:
-        self._kept |= {key: self._read(key) for key in keys if key not in self._buffers}
+        self._kept |= {key: self._read(key) for key in keys if key not in self._buffers and key not in self._kept}
 
     def _state_tensor(self, key: str) -> torch.Tensor | None:
         if key not in self._buffers:
@@ -145,7 +150,7 @@ class LoadedForward(Forward):
                 plan = runner.find(key)
                 if plan is None:
                     with self._lock:
-                        plan = runner.plan(key, values, match.sizes, self._packed)
+                        plan = runner.plan(key, values, match.sizes)
                 if plan.fallback:
                     self.strict_mode.permit_fallback(plan.fallback)
                 return timed(runner.run_measured, plan, values)
@@ -184,15 +189,14 @@ class LoadedForward(Forward):
     def contents(self) -> tuple[bytes, dict[str, torch.Tensor]]:
         """To save again, with the buffers as they are now."""
         buffers: dict[str, Any] = {key: self._state_tensor(key) for key in self._buffers}
-        tensors = {key: buffers[key] if key in buffers else self._read(key) for key in self.document.tensors}
-        return self.file.document(), tensors
+        return self.file.document(), self.file.stored_tensors() | buffers
 
     def summary(self) -> str:
-        calls = dict.fromkeys(map(self.matcher.describe, self.runners))
+        calls = [*dict.fromkeys(map(self.matcher.describe, self.runners)), *["generate"] * bool(self.steps)]
         return "\n".join((f"{self.document.name} in {self.document.precision}, from {self.file.name}", *calls))
 
     def compiled(self) -> list[Any]:
-        return self.runners
+        return [*self.runners, *(self.steps.runners() if self.steps else ())]
 
     def tensors(self) -> list[torch.Tensor]:
         return []

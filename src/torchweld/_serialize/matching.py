@@ -71,6 +71,8 @@ class Matcher:
     def _refusal(self, bound: Mapping[str | int, Any], pattern: Hashable) -> str:
         similar = [runner for runner, _ in self._by_pattern.get(pattern, ())] or self._runners
         call = describe(bound, lambda tensor: tensor_text(tensor.dtype, tensor.shape)) + _modes_text(*current_modes())
+        if not similar:
+            return f"the saved model takes only generate, and not the call {call}.\n{_REMEDY}"
         offered = dict.fromkeys(f"\n  {self.describe(runner)}" for runner in similar)
         return f"the saved model has no graph for the call {call}. It takes:{''.join(offered)}\n{_REMEDY}"
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from .._capture.trace import Trace
 from .._frontend.error_meter import Stamps
+from .._ir.graph import nodes_of
+from .._ir.stored import STORED
 from .._plan.plan import Plan
 from .._plan.running import plain_torch
 from .._quant.accuracy import Accuracy, Alarm, Figure, call_of
@@ -19,7 +21,9 @@ class LoadedMeter:
 
     def __init__(self, accuracy: Accuracy, traced: Trace, inputs: int, name: str, saved: Figure | None) -> None:
         self.figure, self._accuracy, self._trace, self._inputs, self._name = saved, accuracy, traced, inputs, name
-        self._alarm, self._wants_next = Alarm(), saved is None and not traced.is_random
+        # Against rounded weights, a figure shows what clipping does, but not what the rounding did.
+        self._is_rounded = bool(nodes_of(traced.graph, *STORED))
+        self._alarm, self._wants_next = Alarm(), saved is None and not traced.is_random and not self._is_rounded
 
     @property
     def stamps(self) -> Stamps:
@@ -53,6 +57,7 @@ class LoadedMeter:
             error = relative_error([(reference(plan.sizes).run(values)[skipped:], got)])
         clips = plan.clip_counter.take() if plan.clip_counter else []
         known, call = self.figure, call_of(self._name, values[: self._inputs])
+        call += " against the file's rounded weights" * self._is_rounded
         self.figure = figure = self._accuracy.judge(known, error, clips, f"the first {call}", f"a {call}")
         self._alarm.rises(clips)
         self._accuracy.warn_if_outside(clips, error)

@@ -13,15 +13,19 @@ from torch import nn
 from .._frontend import backend
 from .._frontend.figures import figure_of
 from .._frontend.forward import Forward, forwards_of
+from .._integrations.generation import Generator, generates, why_own_loop
 from .._quant.recipe import rows_of
-from .captures import Capture, captures_of
-from .format import container
+from .._settings import Settings
+from .captures import Capture, captures_of, check_savable
+from .format import container, values
 from .format.calls import Signature
 from .format.decoding import decode_trace, written_weights
-from .format.document import decode_document, encode_document, name_of_rows
+from .format.document import as_json, decode_document, encode_document, name_of_rows
 from .format.encoding import encode_capture
 from .format.errors import ModelFileError, require
+from .generation.recording import Recording, record
 from .loading import LoadedForward
+from .rounding import Distinct, with_rounded_weights
 from .widening import widened
 
 
@@ -47,16 +51,58 @@ def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def _contents(fast: nn.Module, forward: Forward) -> tuple[bytes, dict[str, torch.Tensor]]:
-    captures, names = captures_of(fast, forward), _Names(fast)
-    traces = _encoded(captures, names) + _optional(widened(captures)[len(captures) :], names)
+    check_savable(fast, forward)
+    settings, names, distinct = forward.settings, _Names(fast), Distinct()
+    recording, why_not = _recording_of(fast, settings)
+    own = captures_of(fast, forward, recording is not None, why_not)
+    for path, rows in (rows_of(settings.recipe) if settings.recipe else {}).items():
+        names.add_as(name_of_rows(path), distinct(rows))
+    steps = recording.first + recording.later if recording else []
+    captures = with_rounded_weights([*steps, *widened(own)], settings, distinct)
+    steps, captures = captures[: len(steps)], captures[len(steps) :]
+    traces = _encoded(captures[: len(own)], names) + _optional(captures[len(own) :], names)
     _check_writes([key for each in traces for key in written_weights(each)], names.tensors)
-    rounded = rows_of(forward.settings.recipe) if forward.settings.recipe else {}
-    names.tensors |= {name_of_rows(path): rows for path, rows in rounded.items()}
-    signature = Signature.of(forward.__wrapped__)
-    text = encode_document(type(fast).__name__, forward.settings, figure_of(fast), signature, traces)
+    generation = recording and _encoded_generation(fast, recording, steps, names)
+    signature, title = Signature.of(forward.__wrapped__), type(fast).__name__
+    text = encode_document(title, settings, figure_of(fast), signature, traces, generation, names.add_part)
     # What would not load is refused now, while the model is still at hand.
-    document = decode_document(text, lambda key, _: names.tensors[key])
+    document = decode_document(text, lambda key, _: names.tensors[key], lambda *_: None, title)
+    for read in (*document.generation.first, *document.generation.later) if document.generation else ():
+        read()
+    require(document.recipe == settings.recipe, "its recipe would not load")
     return text, {key: names.tensors[key] for key in document.tensors}
+
+
+def _recording_of(fast: nn.Module, settings: Settings) -> tuple[Recording | None, str]:
+    """Or else why there is none, if the model generates."""
+    if not generates(fast):
+        return None, ""
+    try:
+        require(not (reason := why_own_loop(fast)), reason)
+        recording = record(fast, settings)
+        names = _Names(fast)
+        for capture in (*recording.first, *recording.later):
+            decode_trace(encode_capture(capture, names.add), (), lambda key, _: names.tensors[key])
+    except ModelFileError as error:
+        return None, str(error)
+    except Exception as error:  # the model need not take the calls that are tried, and its other calls can be saved
+        return None, f"a step raised {type(error).__name__}: {error}"
+    return recording, ""
+
+
+def _encoded_generation(
+    fast: nn.Module, recording: Recording, steps: Sequence[Capture], names: _Names
+) -> dict[str, Any]:
+    parts = [names.add_part(f"step_{number}", encode_capture(each, names.add)) for number, each in enumerate(steps)]
+    generator = Generator(fast)
+    return {
+        "options": values.encode(generator.options()),
+        "has_encoder": generator.has_encoder,
+        "most_positions": generator.most_positions,
+        "chunk": recording.chunk,
+        "first": parts[: len(recording.first)],
+        "later": parts[len(recording.first) :],
+    }
 
 
 def _encoded(captures: Sequence[Capture], names: _Names) -> list[dict[str, Any]]:
@@ -100,3 +146,11 @@ class _Names:
         key = self._known.setdefault(id(tensor), f"__tensor_{len(self.tensors)}__")
         self.tensors[key] = tensor
         return key
+
+    def add_as(self, key: str, tensor: torch.Tensor) -> None:
+        self.tensors[key], self._known[id(tensor)] = tensor, key
+
+    def add_part(self, title: str, value: object) -> dict[str, Any]:
+        """JSON that is read only on demand."""
+        self.add_as(key := f"__{title}__", torch.frombuffer(bytearray(as_json(value)), dtype=torch.uint8))
+        return {"part": [key, len(self.tensors[key])]}

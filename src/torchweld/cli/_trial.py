@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import torchweld
+from torchweld._integrations.generation import generates
 from torchweld._serialize.format.document import PRECISIONS
 from torchweld.cli import _measure, _sources, _terminal
 from torchweld.cli._errors import InputError, blame_file, blame_input
@@ -52,7 +53,8 @@ def start(options: argparse.Namespace) -> Trial:
         eager = model.forward.in_aten(workload.args, workload.kwargs) if is_saved else lambda: workload.run(model)
         expected = _measure.snapshot(eager())
 
-    calibration = [workload.as_batch()] if precision == "int8" and not is_saved else None
+    # A language model's groups need no calibration, and one on random tokens would do harm.
+    calibration = [workload.as_batch()] if precision == "int8" and not is_saved and not generates(model) else None
     with _terminal.working("Compiling"):
         began = time.perf_counter()
         fast = model if is_saved else torchweld.optimize(model, dtype=PRECISIONS[precision], calibration=calibration)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.fx import Graph
 
 from ..._ir.graph import Level, level_of
 from ..._settings import Settings
@@ -22,8 +23,8 @@ class Appender(NamedTuple):
     change: caches.Change
 
 
-def _in_aten(variant: Variant) -> int:
-    return sum("reason" in node.meta and level_of(node) is Level.RUNTIME for node in variant.graph.nodes)
+def count_in_aten(graph: Graph) -> int:
+    return sum("reason" in node.meta and level_of(node) is Level.RUNTIME for node in graph.nodes)
 
 
 def appender_for(variant: Variant, given: Arguments, state: Sequence[Tensor], settings: Settings) -> Appender | None:
@@ -37,6 +38,8 @@ def appender_for(variant: Variant, given: Arguments, state: Sequence[Tensor], se
         if appending is None:
             return None
         twin = Variant(appending.trace, variant.kind, state, settings)
-        if _in_aten(twin) <= _in_aten(variant) and not twin.graph.output_node().meta.get("watched"):
+        if count_in_aten(twin.graph) <= count_in_aten(variant.graph) and not twin.graph.output_node().meta.get(
+            "watched"
+        ):
             return Appender(appending, twin, fields, change)
     return None

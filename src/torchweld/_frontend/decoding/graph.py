@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from ..._capture.trace import Output, Trace
 from ..._capture.tracer import Geometry
 from ..._ir import writes
 from ..._ir.graph import Level, Size, Sizes, Spec, add_node, arguments, dtype_of, results_of, shape_of, spec_of
+from ..._ir.sizes import SizeValues
 from ..io.caches import Field
 
 aten = torch.ops.aten
@@ -36,6 +38,18 @@ class AppendingTrace(NamedTuple):
     groups: list[Group]
     sources: list[int]  # for each input but the last, its position in the original
     counts: list[Size]  # that the last input must reach
+
+
+@functools.cache
+def _numbers(count: int) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.arange(count, device="cpu")
+
+
+def with_numbers(appending: AppendingTrace, sizes: SizeValues) -> tuple[torch.Tensor, SizeValues]:
+    """The last input, and the sizes with its length among them."""
+    numbers = _numbers(1 << max(sizes.shape(appending.counts), default=0).bit_length())
+    return numbers, SizeValues({**sizes.symbols, NUMBERS: len(numbers)})
 
 
 class _Append(NamedTuple):

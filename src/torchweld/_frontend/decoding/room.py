@@ -48,6 +48,12 @@ class Room:
     def _count_users(self) -> int:
         return sum(map(_torch.use_count_of, self._storages))
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of each tensor."""
+        _, batch, heads, _, features = self._block.shape
+        return batch, heads, self._stop - self._start, features
+
     def with_space(self, length: int) -> Tensor:
         """All the tensors as one, at a greater length. The new positions are to be written, and then committed."""
         if self._start + length > self._block.shape[3] or self._count_users() != self._users:

@@ -9,7 +9,6 @@ from collections.abc import Hashable, Sequence
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._backends.planner import is_dense
@@ -23,17 +22,11 @@ from ..io import caches
 from ..io.arguments import Arguments
 from ..variant import Variant
 from .appender import Appender
-from .graph import NUMBERS
+from .graph import with_numbers
 from .room import Room
 
 NOT_RUN = object()
 _geometry_of = operator.methodcaller("stride"), operator.attrgetter("shape"), Tensor.const_data_ptr  # type: ignore[attr-defined]
-
-
-@functools.cache
-def _numbers(count: int) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.arange(count, device="cpu")
 
 
 class Decoding:
@@ -127,8 +120,8 @@ class Decoding:
         sizes = None if kind != self._kind or has_gaps else appending.trace.guard.admit(inputs)
         if sizes is None:
             return None
-        inputs[-1] = numbers = _numbers(1 << max(sizes.shape(appending.counts), default=0).bit_length())
-        return SizeValues({**sizes.symbols, NUMBERS: len(numbers)})
+        inputs[-1], sizes = with_numbers(appending, sizes)
+        return sizes
 
     def _run(self, inputs: list[Any], sizes: SizeValues) -> list[Any]:
         groups, twin = self._appender.appending.groups, self._appender.variant

@@ -55,7 +55,7 @@ def _apply_rule(graph: Graph, node: Node, args: Any, kwargs: Any) -> Any:
                 raise Declined(f"no kernel for {dtype}")
         if rule not in _SKIP_EMPTY_INPUTS and any(0 in shape for shape in (first.shape, *map(shape_of, inputs))):
             raise Declined("a tensor is empty")
-    return rule(Builder(graph, node), *args, **kwargs)
+    return rule(Builder(graph, node, is_captured=True), *args, **kwargs)
 
 
 def _keep(graph: Graph, node: Node, args: object, kwargs: object, reason: str) -> Node:

@@ -67,9 +67,11 @@ def first_spec(specs: Any) -> Any:
 class Builder:
     """Adds the nodes that stand for one captured node. `result` describes what that node gives."""
 
-    def __init__(self, graph: Graph, captured: Node, name: str | None = None) -> None:
+    def __init__(self, graph: Graph, captured: Node, name: str | None = None, is_captured: bool = False) -> None:
         """`name` is what `explain` calls the new nodes, if not the captured node's operators."""
         self.graph, self._captured, self._origin = graph, captured, captured.meta
+        if is_captured:
+            self._origin = {**captured.meta, "captured": (captured,)}
         if name is not None:
             self._origin = {**captured.meta, "operators": (name,)}
         self.results: Any = captured.meta["spec"]

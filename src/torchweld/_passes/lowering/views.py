@@ -35,7 +35,7 @@ def reshape(b: Builder, x: Node, *_: object) -> Node:
     args = ContractionArgs(layer)
     source = b.reshape(args.x, (*shape[:-1], shape_of(args.x)[-1]))
     unflattened = b.add_result(compute.linear, *args.replacing(x=source))
-    unflattened.meta.update(module=layer.meta["module"], operators=layer.meta["operators"])
+    unflattened.meta.update({key: layer.meta[key] for key in ("module", "operators", "captured")})
     return unflattened
 
 

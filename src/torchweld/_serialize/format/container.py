@@ -15,12 +15,12 @@ import torch
 
 from ..._ir.graph import Spec
 from ..._quant.files import replacing
-from ..._runtime.views import extent
+from ..._runtime.views import dense_strides, extent
 from ..._system import open_to_read, read_at, read_into
 from . import checksums, limits
 from .errors import ModelFileError, require, shown, typed, within
 
-VERSION = 1
+VERSION = 2
 _VERSION_KEY, _DOCUMENT, _CHECKSUM = "torchweld", "__model__", "__sha256__"
 _NOT_OURS = "it is not a saved torchweld model"
 _STORED = {
@@ -79,8 +79,8 @@ def _index(descriptor: int) -> dict[str, _Stored]:
     version = typed(header.pop("__metadata__", {}), dict, "the metadata").get(_VERSION_KEY)
     require(version is not None, _NOT_OURS)
     require(
-        version == str(VERSION),
-        f"it has format {shown(version)}, and this torchweld reads format {VERSION}: a newer torchweld may open it",
+        version in [str(each + 1) for each in range(VERSION)],
+        f"it has format {shown(version)}, and this torchweld reads 1 to {VERSION}: a newer torchweld may open it",
     )
     index, end = {}, 0
     for name, fields in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
@@ -118,6 +118,14 @@ class ModelFile:
 
     def document(self) -> bytes:
         return self._bytes(self._index[_DOCUMENT]).numpy().tobytes()
+
+    def stored_tensors(self) -> dict[str, torch.Tensor]:
+        """As they lie in the file, for writing it again."""
+        found = {name: stored for name, stored in self._index.items() if name not in (_DOCUMENT, _CHECKSUM)}
+        return {
+            name: self.read(name, Spec(shape, dtype, dense_strides(shape)))
+            for name, (dtype, shape, _, _) in found.items()
+        }
 
     def check(self, name: Any, spec: Spec) -> None:
         """That `read` can give this tensor."""

@@ -18,10 +18,12 @@ from ..._capture.tracer import Geometry
 from ..._frontend.io.arguments import Slot
 from ..._ir.graph import Level, Spec, add_node
 from ..._ir.sizes import SizeValues
+from ..._ir.stored import STORED
 from ..._runtime.views import extent
 from ..._torch import pytree
 from . import limits, operators, sizes, values
 from .errors import entry, name, require, typed, within
+from .weights import check_stored_weight
 
 ReadLiteral = Callable[[str, Spec], torch.Tensor]
 
@@ -149,6 +151,8 @@ class _Decoder:
         }
         node = add_node(self._graph, target, args, spec, origin, kwargs)
         node.meta["has_effect"] = typed(fields.get("effect", False), bool, "a node's effect")
+        if target in STORED:
+            check_stored_weight(node)
         self._nodes.append(node)
 
     def _result(self, index: object, strides: object) -> tuple[Node, Any]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..._ir.graph import Spec
+from ..._passes.tables import precision_of_tables
 from ..._quant.accuracy import Figure
 from ..._quant.files import RecipeError
 from ..._quant.recipe import DTYPES, Recipe, document_of, parse_recipe
@@ -17,60 +19,95 @@ from ..._settings import ENGINES, Settings
 from . import limits, records, values
 from .calls import Signature
 from .decoding import ReadLiteral, SavedTrace, decode_trace, written_weights
-from .errors import ModelFileError, name, require, shown, typed, within
+from .errors import ModelFileError, blaming, name, require, shown, typed, within
 
 PRECISIONS = DTYPES
+_TABLES = ("fp32", "bf16", "int8")
 _OLD_DATA = "the calibration data or the first call"  # in a file that does not say
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Its traces are read when they are called for."""
+
+    options: dict[str, Any]
+    has_encoder: bool
+    most_positions: int | None
+    chunk: int  # the most tokens to feed in one step
+    first: list[Callable[[], SavedTrace]]  # the steps that start a cache
+    later: list[Callable[[], SavedTrace]]
 
 
 @dataclass(eq=False)
 class Document:
     name: str  # of the model's class
     precision: str
+    tables: str  # their precision
     engine: str
     recipe: Recipe | None
     figure: Figure | None  # the error of lower precision, as it was measured before saving
     signature: Signature
     traces: list[SavedTrace]
-    tensors: dict[str, Spec]
+    generation: Generation | None
+    tensors: dict[str, Spec]  # that have been asked for so far
     changing: list[str]  # the tensors that forward writes to
 
 
 def encode_document(
-    title: str, settings: Settings, figure: Figure | None, signature: Signature, traces: Sequence[Mapping[str, Any]]
+    title: str,
+    settings: Settings,
+    figure: Figure | None,
+    signature: Signature,
+    traces: Sequence[Mapping[str, Any]],
+    generation: Mapping[str, Any] | None,
+    add_part: Callable[[str, object], object],
 ) -> bytes:
+    """`add_part` puts a value into the file by itself, under a name, and gives what refers to it."""
+    recipe = settings.recipe and document_of(settings.recipe)
     document = {
         "class": title,
         "precision": next(word for word, dtype in PRECISIONS.items() if dtype == settings.dtype),
+        "tables": precision_of_tables(settings),
         "engine": settings.engine,
-        "recipe": settings.recipe and document_of(settings.recipe),
+        "recipe": add_part("recipe", recipe) if recipe and recipe["version"] > 1 else recipe,
         "error": values.encode(figure.error if figure else None),
         "measured_on": figure.measured_on if figure else "",
         "signature": signature._asdict() | {"defaults": values.encode(signature.defaults)},
         "traces": traces,
+        "generation": generation,
     }
+    return as_json(document)
+
+
+def as_json(document: object) -> bytes:
     text = json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
     within(len(text), limits.DOCUMENT_BYTES, "the document's size")
     return text
 
 
-def decode_document(text: bytes, read_literal: ReadLiteral) -> Document:
+def _check_counts(traces: Sequence[Any]) -> None:
+    within(len(traces), limits.TRACES, "the number of traces")
+    nodes = sum(len(each[part]) for each in traces for part in ("inputs", "weights", "nodes"))
+    within(nodes, limits.NODES, "the number of nodes")
+
+
+def decode_document(
+    text: bytes, read_literal: ReadLiteral, check: Callable[[str, Spec], object], origin: str
+) -> Document:
+    """`check` is told of each tensor, and raises if the file lacks it. `origin` names the file in later errors."""
     records.register_with_torch()
     document = json.loads(text)
     traces = typed(document["traces"], list, "the traces")
-    require(traces, "it holds no trace")
-    within(len(traces), limits.TRACES, "the number of traces")
-    within(
-        sum(len(each[part]) for each in traces for part in ("inputs", "weights", "nodes")),
-        limits.NODES,
-        "the number of nodes",
-    )
-    for key, choices in (("precision", PRECISIONS), ("engine", ENGINES)):
+    require(traces or document.get("generation"), "it holds no trace")
+    _check_counts(traces)
+    document.setdefault("tables", "fp32")
+    for key, choices in (("precision", PRECISIONS), ("tables", _TABLES), ("engine", ENGINES)):
         require(document[key] in choices, f"its {key} {shown(document[key])} is not one of {', '.join(choices)}")
     tensors: dict[str, Spec] = {}
 
     def note(key: str, spec: Spec) -> None:
         require(tensors.setdefault(key, spec) == spec, f"the tensor {shown(key)} has two types")
+        check(key, spec)
 
     def literal(key: str, spec: Spec) -> torch.Tensor:
         if key not in literals:
@@ -78,26 +115,79 @@ def decode_document(text: bytes, read_literal: ReadLiteral) -> Document:
         note(key, spec)
         return literals[key]
 
-    literals: dict[str, torch.Tensor] = {}
-    changing = list(dict.fromkeys(key for each in traces for key in written_weights(each)))
-    decoded = [decode_trace(each, changing, literal) for each in traces]
-    for saved in decoded:
+    def part(reference: Any) -> Callable[[], Any]:
+        key, size = reference["part"]
+        within(typed(size, int, "a part's size"), limits.DOCUMENT_BYTES, "a part's size")
+        note(key, spec := Spec((size,), torch.uint8, (1,)))
+        return lambda: json.loads(read_literal(key, spec).numpy().tobytes())
+
+    def trace(encoded: Any) -> SavedTrace:
+        saved = decode_trace(encoded, changing, literal)
         for key, spec in saved.weights:
             note(key, spec)
+        return saved
+
+    def step(read: Callable[[], Any]) -> SavedTrace:
+        _check_counts([encoded := read()])
+        require(not encoded["written"], "a step of generation changes a tensor")
+        return trace(encoded)
+
+    def later_recipe(read: Callable[[], Any]) -> Recipe:
+        with blaming(origin):
+            return _recipe(read(), literal)
+
+    literals: dict[str, torch.Tensor] = {}
+    changing = list(dict.fromkeys(key for each in traces for key in written_weights(each)))
+    decoded, recipe, generation = list(map(trace, traces)), document["recipe"], document.get("generation")
+    if recipe is not None:
+        recipe = _LaterRecipe(partial(later_recipe, part(recipe))) if "part" in recipe else _recipe(recipe, literal)
     error = values.decode(document["error"], {})
     data = typed(document.get("measured_on", _OLD_DATA), str, "the data of the measured error")
     require(data.isprintable(), "the data of the measured error is not named in printable text")
     return Document(
         name(document["class"], "the class's name"),
         document["precision"],
+        document["tables"],
         document["engine"],
-        None if document["recipe"] is None else _recipe(document["recipe"], literal),
+        recipe,
         None if error is None else Figure(typed(error, float, "the measured error"), data),
         _signature(document["signature"]),
         decoded,
+        generation and _generation(generation, lambda reference: partial(step, part(reference))),
         tensors,
         changing,
     )
+
+
+def _generation(document: Any, step: Callable[[object], Callable[[], SavedTrace]]) -> Generation:
+    first, later = (typed(document[key], list, "the steps") for key in ("first", "later"))
+    within(len(first) + len(later), limits.TRACES, "the number of traces")
+    require(typed(document["chunk"], int, "the chunk") > 0, "its steps take no token")
+    positions = document["most_positions"]
+    return Generation(
+        typed(values.decode(document["options"], {}), dict, "the options"),
+        typed(document["has_encoder"], bool, "has_encoder"),
+        positions and typed(positions, int, "the most positions"),
+        document["chunk"],
+        list(map(step, first)),
+        list(map(step, later)),
+    )
+
+
+class _LaterRecipe(Recipe):
+    """A recipe for int4 is large, and layers that are rounded already have no use for it. So it is read on demand."""
+
+    def __init__(self, read: Callable[[], Recipe]) -> None:
+        self._read = read
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("_layers", "_fingerprint", "_origin"):
+            raise AttributeError(name)
+        vars(self).update(vars(self._read()))
+        return vars(self)[name]
+
+    def __reduce__(self) -> Any:
+        return Recipe, (self._layers, self._fingerprint)
 
 
 def name_of_rows(path: str) -> str:

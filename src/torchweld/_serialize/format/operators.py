@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from ... import _torch
-from ..._ir import movement
+from ..._ir import movement, stored
 from .errors import ModelFileError, require, shown
 
 # A name that has been released stays, so that older files open.
@@ -61,12 +61,16 @@ _ALLOWED = {
     "prims": frozenset({"broadcast_in_dim", "convert_element_type", "iota", "rev", "sum", "var"}),
     "torchweld": frozenset({"max_unpool", "weight_norm"}),
 }
-# What the tracer adds, with the type of each argument. docs/saved-models.md defines them.
+_STORED = Node, Node | None, torch.dtype
+# What the tracer and `save` add, with the type of each argument. docs/saved-models.md defines them.
 _OWN: dict[str, tuple[Any, tuple[Any, ...]]] = {
     "item": (operator.getitem, (Node, int)),
     "literal": (movement.literal, (torch.Tensor,)),
     "view": (movement.restride, (Node, tuple, tuple, tuple, object)),
     "write": (movement.overwrite, (Node, tuple, Node, tuple, object)),
+    "narrow_weight": (stored.narrow_weight, _STORED),
+    "grouped_weight": (stored.grouped_weight, (*_STORED, str, int)),
+    "scaled_weight": (stored.scaled_weight, (*_STORED, Node, Node | None, Node | None, int, tuple)),
 }
 _OWN_NAMES = {target: name for name, (target, _) in _OWN.items()}
 
