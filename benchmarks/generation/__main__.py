@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import host, options, output, process
-from benchmarks.generation import chat
+from benchmarks.generation import loaded
 from benchmarks.generation.llama_cpp import FORMATS, LlamaCpp
 
 _MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
-_PARTS = ["speed", "depth", "batch", "divergence"]
+_PARTS = ["speed", "depth", "batch", "file", "divergence"]
 _FIRST_PROMPT, _PROMPT, _REPLY, _DEPTH, _SHORT_REPLY, _BATCH = 32, 256, 300, 4096, 64, 8
 
 
@@ -26,7 +26,19 @@ def _raced(figure: str, pairs: list[tuple[float, float]]) -> dict:
     return _row(figure, ours, theirs, statistics.median(a / b for a, b in pairs))
 
 
+def _starts(saved: Path, peers: Path, threads: int) -> Iterator[dict]:
+    yield _raced("The saved file, MiB", [(saved.stat().st_size / 2**20, peers.stat().st_size / 2**20)])
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("cold", "warm"):
+            with process.spawn() as child:
+                found = child.submit(loaded.start, str(saved), threads, cache, _FIRST_PROMPT, _SHORT_REPLY).result()
+            figures = "Seconds to the first token", "Seconds to the third token", "Growth in memory over the file"
+            yield from (_row(f"{figure}, loaded {state}", value) for figure, value in zip(figures, found))
+
+
 def _speeds(name: str, dtype: str, args: argparse.Namespace) -> Iterator[dict]:
+    from benchmarks.generation import chat  # here, so that a loaded model's process imports no transformers
+
     peer, threads = LlamaCpp(args.llama_cpp), args.threads
     file = peer.file_of(name, dtype)
     with tempfile.TemporaryDirectory() as cache, process.spawn() as child:
@@ -56,9 +68,14 @@ def _speeds(name: str, dtype: str, args: argparse.Namespace) -> Iterator[dict]:
             yield _raced(f"Decoding at a depth of {_DEPTH:,}, tokens/s", [(ours, theirs)])
         if reasons := call(chat.fallbacks, name):
             raise RuntimeError(f"{name} fell back: {reasons}")
+        if "file" in args.parts:
+            call(chat.save, name, saved := Path(cache, "model.weld"))
+            yield from _starts(saved, file, threads)
 
 
 def _rows(size: str, args: argparse.Namespace) -> Iterator[dict]:
+    from benchmarks.generation import chat
+
     name = _MODELS[size]
     for dtype in args.dtype if set(args.parts) - {"divergence"} else ():
         yield from ({"model": size, "dtype": dtype} | row for row in _speeds(name, dtype, args))
@@ -88,7 +105,7 @@ def main(argv: list[str] | None = None) -> int:
         for row in _rows(size, args):
             results.append(row)
             figures = [output.rounded(row[key]) for key in ("torchweld", "llama.cpp", "ratio") if row[key] is not None]
-            print(f"{size:6}{row['dtype']:18}{row['figure']:42}", *figures, sep="  ", flush=True)
+            print(f"{size:6}{row['dtype']:18}{row['figure']:46}", *figures, sep="  ", flush=True)
             if args.json:
                 output.write_json(args.json, {"benchmark": "generation", "threads": args.threads, "results": results})
     return 0

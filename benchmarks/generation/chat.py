@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import torchweld
+from benchmarks.generation.clock import Clock
 
 _CHUNK = 512  # tokens, of which the second half is scored
 _starts = itertools.count(0, 97)
@@ -23,16 +24,6 @@ _held: dict[str, torch.nn.Module] = {}
 class Reply(NamedTuple):
     prompt_speed: float  # tokens a second
     decoding_speed: float
-
-
-class _Clock(list):
-    """A streamer. It gets the prompt first."""
-
-    def put(self, tokens: torch.Tensor) -> None:
-        self.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
 
 
 def _words(*texts: str) -> str:
@@ -72,7 +63,7 @@ def set_up(threads: int, cache: str) -> None:
     torch.set_grad_enabled(False)
 
 
-def _generate(model: torch.nn.Module, inputs: dict[str, torch.Tensor], count: int, clock: _Clock) -> None:
+def _generate(model: torch.nn.Module, inputs: dict[str, torch.Tensor], count: int, clock: Clock) -> None:
     """Greedily. It looks for the end of text as usual, but for a token that cannot come."""
     model.generate(
         **inputs, max_new_tokens=count, eos_token_id=model.config.vocab_size, do_sample=False, streamer=clock
@@ -81,7 +72,7 @@ def _generate(model: torch.nn.Module, inputs: dict[str, torch.Tensor], count: in
 
 def start(name: str, dtype: str, length: int) -> tuple[float, float]:
     """The seconds from `optimize` to the first token, and to the third, by when everything is compiled."""
-    model, inputs, clock = _load(name), _prompts(name, 1, length), _Clock()
+    model, inputs, clock = _load(name), _prompts(name, 1, length), Clock()
     began = time.perf_counter()
     _held[name] = torchweld.optimize(model, dtype=getattr(torch, dtype))
     _generate(_held[name], inputs, 8, clock)
@@ -89,10 +80,14 @@ def start(name: str, dtype: str, length: int) -> tuple[float, float]:
 
 
 def reply(name: str, length: int, count: int, batch: int = 1) -> Reply:
-    inputs, clock = _prompts(name, batch, length), _Clock()
+    inputs, clock = _prompts(name, batch, length), Clock()
     began = time.perf_counter()
     _generate(_held[name], inputs, count + 1, clock)
     return Reply(batch * length / (clock[1] - began), batch * count / (clock[-1] - clock[1]))
+
+
+def save(name: str, path: Path) -> None:
+    torchweld.save(_held[name], path)
 
 
 def peak_megabytes() -> float:

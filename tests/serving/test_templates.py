@@ -89,3 +89,12 @@ def test_the_report_has_the_latest_shape():
     for rows in (20, 30, 40):
         fast(torch.randn(rows, 8))
     assert [step.shape for step in torchweld.explain(fast).steps] == [(40, 8)]
+
+
+def test_repeated_layers_are_of_one_kind_to_the_stencils():
+    fast = torchweld.optimize(nn.Sequential(*[nn.Linear(8, 8) for _ in range(6)]).eval())
+    with torch.no_grad():
+        fast(torch.randn(2, 8))
+    (executable,) = fast.forward.compiled()[0].executables()
+    kinds = [each.kind for each in executable._stencils.likenesses.values()]
+    assert len(kinds) == 6 and len(set(kinds)) <= 2  # the last is a result

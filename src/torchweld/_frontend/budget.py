@@ -14,9 +14,9 @@ _CALLS_PER_CAPTURE = 256  # about as many compiled calls as save the time of one
 class Budget:
     """Captures spend it, and compiled calls earn it back. Threads may miscount a little, which does no harm."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: float = _MOST_CREDIT) -> None:
         self.calls = 0  # compiled ones, since the last capture
-        self._credit = _MOST_CREDIT
+        self._credit = self._most = most
         self._refusals, self._patience = 0, _CALLS_PER_CAPTURE
 
     def permits(self) -> bool:
@@ -32,12 +32,12 @@ class Budget:
     def spend(self, captures: float = 1) -> None:
         """A capture costs double if nothing was reused since the last one."""
         balance = self._balance()
-        if balance == _MOST_CREDIT:
+        if balance == self._most:
             self._refusals, self._patience = 0, _CALLS_PER_CAPTURE
         self._credit, self.calls = max(balance - captures * (1 if self.calls else 2), 0.0), 0
 
     def _balance(self) -> float:
-        return min(self._credit + self.calls / _CALLS_PER_CAPTURE, _MOST_CREDIT)
+        return min(self._credit + self.calls / _CALLS_PER_CAPTURE, self._most)
 
 
 class StepBudget:

@@ -22,6 +22,7 @@ from .._capture.patches import tracing_thread
 from .._integrations import transformers
 from .._ir.graph import Input
 from .._runtime.forks import new_lock
+from .._runtime.paging import paging_out
 from .._settings import Settings
 from .backend import DynamoGraph
 from .capture_table import Capture, CaptureTable
@@ -157,10 +158,12 @@ class Forward(StandsForForward):
         """Runs the call in eager, and then captures it if that is safe."""
         if cause:
             self.strict_mode.permit_capture(type(self.module).__name__, cause)
-        call = timed(ObservedCall, self.module, self.__wrapped__, given)
-        with self.captures.lock:
-            entry = self._entry_for(key, call)
-        attempt = self._capture(entry, call, cause) if entry else Attempt(call.result, NeedsPython(str(call.reason)))
+        with paging_out(self.module.parameters() if self.settings.lowers_precision else ()):
+            call = timed(ObservedCall, self.module, self.__wrapped__, given)
+            with self.captures.lock:
+                entry = self._entry_for(key, call)
+            attempt = self._capture(entry, call, cause) if entry else None
+        attempt = attempt or Attempt(call.result, NeedsPython(str(call.reason)))
         if attempt.reason is None:
             return attempt
         if isinstance(attempt.reason, Uncapturable):

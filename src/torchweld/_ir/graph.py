@@ -112,11 +112,13 @@ def add_node(
     kwargs: Mapping[str, Any] | None = None,
 ) -> Node:
     """`origin` is the meta of the node that this one stands for: what it says of the trace carries over."""
-    node = graph.create_node("call_function", target, tuple(args), dict(kwargs or {}))
-    inputs = leaves(node.args, node.kwargs)
-    levels = [level_of(leaf) for leaf in inputs if isinstance(leaf, Node)]
-    sized = any(isinstance(leaf, sympy.Basic) for leaf in inputs)
-    level = max([*levels, Level.SIZED if sized else Level.CONSTANT])
+    node = graph.create_node("call_function", target)
+    node.args = tuple(args)  # given to `create_node`, they would go through a slow search for symbolic ints
+    if kwargs:
+        node.kwargs = dict(kwargs)
+    level = max(map(level_of, node.all_input_nodes), default=Level.CONSTANT)
+    if level is Level.CONSTANT and any(isinstance(leaf, sympy.Basic) for leaf in leaves(node.args, node.kwargs)):
+        level = Level.SIZED
     node.meta.update(spec=spec, level=level, module=origin.get("module", ""), operators=origin.get("operators", ()))
     node.meta["captured"] = origin.get("captured", ())
     return node

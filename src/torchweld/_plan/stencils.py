@@ -18,7 +18,7 @@ from .._ir.graph import Level, level_of
 from .._runtime.launch import FAULT, Flat, Launch, flattened
 from .._runtime.views import Buffer, View
 
-_ORIGIN = ("module", "operators", "choice")
+_ORIGIN = ("module", "operators", "captured", "choice")
 _new = tuple.__new__
 _KEPT_PLANS = 4  # so many graphs' worth of stencils, twice over
 

@@ -19,6 +19,11 @@ from .._runtime.views import extent
 from .format.errors import require
 
 
+def _type_of(node: Node) -> Hashable:
+    spec = node.meta["spec"]
+    return tuple(spec) if isinstance(spec, list) else spec
+
+
 def _zeros(spec: Spec) -> torch.Tensor:
     """NumPy's take no memory until they are written."""
     strides = spec.strides or ()
@@ -58,8 +63,7 @@ class Interpreter:
         for node in self._graph.find_nodes(op="placeholder"):
             kinds[node] = numbers.setdefault(node if level_of(node) is Level.RUNTIME else spec_of(node), len(numbers))
         for node, template in self._steps:
-            described = frozen(template, lambda source: frozen(source.meta["spec"]))
-            key = node.target, described, frozen(node.meta["spec"]), bool(node.users)
+            key = node.target, frozen(template, _type_of), _type_of(node), bool(node.users)
             if key not in numbers:
                 distinct.append((node, template))
             kinds[node] = numbers.setdefault(key, len(numbers))

@@ -15,6 +15,7 @@ import re
 import shutil
 import stat
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -127,13 +128,14 @@ class PackedWeights:
         text = json.dumps({"model": self._key, "tensors": index}).encode()
         place = self._folder()
         _make_room(place, size)
-        with cache.new_draft(place) as draft, draft.open("r+b") as file:
-            head = bytes(checksums.DIGEST_BYTES) + len(text).to_bytes(8, "little") + text
-            for part in (head, *spans):
-                file.write(part)
-                file.write(bytes(_padded(len(part)) - len(part)))
+        head = bytes(checksums.DIGEST_BYTES) + len(text).to_bytes(8, "little") + text
+        parts = [each for part in (head, *spans) for each in (part, bytes(_padded(len(part)) - len(part)))]
+        with cache.new_draft(place) as draft, draft.open("r+b") as file, ThreadPoolExecutor(1) as hasher:
+            digest = hasher.submit(checksums.digest_of_parts, [head[checksums.DIGEST_BYTES :], *parts[1:]])
+            file.writelines(parts)
+            file.seek(0)
+            file.write(digest.result())
             file.flush()
-            checksums.write_checksum(file.fileno(), 0)
             os.fsync(file.fileno())
             path = place / _bundle_name(text)
             try:

@@ -22,6 +22,7 @@ from .._plan.plan import Plan
 from .._plan.running import check_writes, plain_torch, run_plan
 from .._runtime.views import View
 from .._settings import Settings
+from .._system import trim_heap
 from .constants import FileConstants
 from .format.container import ModelFile
 from .format.decoding import SavedTrace
@@ -98,6 +99,7 @@ class Runner:
             plan = executable.keep(key, executable.reshape(values, sizes))
             if packed and packed.share():
                 executable.update({})  # the constants have moved to the cache's pages
+                trim_heap()
         return plan if self.find(key) is plan else self.reshape(key, values, sizes)
 
     def find(self, key: Hashable) -> Plan | None:

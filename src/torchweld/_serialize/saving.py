@@ -67,8 +67,8 @@ def _contents(fast: nn.Module, forward: Forward) -> tuple[bytes, dict[str, torch
     text = encode_document(title, settings, figure_of(fast), signature, traces, generation, names.add_part)
     # What would not load is refused now, while the model is still at hand.
     document = decode_document(text, lambda key, _: names.tensors[key], lambda *_: None, title)
-    for read in (*document.generation.first, *document.generation.later) if document.generation else ():
-        read()
+    for step in (*document.generation.first, *document.generation.later) if document.generation else ():
+        step.read()
     require(document.recipe == settings.recipe, "its recipe would not load")
     return text, {key: names.tensors[key] for key in document.tensors}
 

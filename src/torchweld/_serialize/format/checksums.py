@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import time
+from collections.abc import Iterable
 
 from ..._codegen import cache
 from ..._system import read_at, write_at
@@ -20,10 +21,18 @@ _FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
 def digest_of(descriptor: int, at: int) -> bytes:
     """SHA-256 of all but the digest itself, which lies at this offset."""
+    spans = (0, at), (at + DIGEST_BYTES, os.fstat(descriptor).st_size)
+    return digest_of_parts(
+        read_at(descriptor, min(_CHUNK, end - offset), offset)
+        for start, end in spans
+        for offset in range(start, end, _CHUNK)
+    )
+
+
+def digest_of_parts(parts: Iterable[bytes]) -> bytes:
     total = hashlib.sha256()
-    for start, end in ((0, at), (at + DIGEST_BYTES, os.fstat(descriptor).st_size)):
-        for offset in range(start, end, _CHUNK):
-            total.update(read_at(descriptor, min(_CHUNK, end - offset), offset))
+    for part in parts:
+        total.update(part)
     return total.digest()
 
 

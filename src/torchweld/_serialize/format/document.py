@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,7 +23,13 @@ from .errors import ModelFileError, blaming, name, require, shown, typed, within
 
 PRECISIONS = DTYPES
 _TABLES = ("fp32", "bf16", "int8")
+_NO_GRAPH: dict[str, object] = {"weights": [], "nodes": [], "results": [], "written": [], "returns": None}
 _OLD_DATA = "the calibration data or the first call"  # in a file that does not say
+
+
+class SavedStep(NamedTuple):
+    read: Callable[[], SavedTrace]
+    read_outline: Callable[[], SavedTrace]  # without its graph, to tell quickly whether it holds for some sizes
 
 
 @dataclass(frozen=True)
@@ -34,8 +40,8 @@ class Generation:
     has_encoder: bool
     most_positions: int | None
     chunk: int  # the most tokens to feed in one step
-    first: list[Callable[[], SavedTrace]]  # the steps that start a cache
-    later: list[Callable[[], SavedTrace]]
+    first: list[SavedStep]  # the steps that start a cache
+    later: list[SavedStep]
 
 
 @dataclass(eq=False)
@@ -127,10 +133,14 @@ def decode_document(
             note(key, spec)
         return saved
 
-    def step(read: Callable[[], Any]) -> SavedTrace:
+    def whole_step(read: Callable[[], Any]) -> SavedTrace:
         _check_counts([encoded := read()])
         require(not encoded["written"], "a step of generation changes a tensor")
         return trace(encoded)
+
+    def step(reference: object) -> SavedStep:
+        read = part(reference)
+        return SavedStep(partial(whole_step, read), lambda: trace(read() | _NO_GRAPH))
 
     def later_recipe(read: Callable[[], Any]) -> Recipe:
         with blaming(origin):
@@ -153,13 +163,13 @@ def decode_document(
         None if error is None else Figure(typed(error, float, "the measured error"), data),
         _signature(document["signature"]),
         decoded,
-        generation and _generation(generation, lambda reference: partial(step, part(reference))),
+        generation and _generation(generation, step),
         tensors,
         changing,
     )
 
 
-def _generation(document: Any, step: Callable[[object], Callable[[], SavedTrace]]) -> Generation:
+def _generation(document: Any, step: Callable[[object], SavedStep]) -> Generation:
     first, later = (typed(document[key], list, "the steps") for key in ("first", "later"))
     within(len(first) + len(later), limits.TRACES, "the number of traces")
     require(typed(document["chunk"], int, "the chunk") > 0, "its steps take no token")

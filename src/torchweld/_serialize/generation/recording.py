@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from ..._capture.symbols import Place, ShapeGuard
 from ..._capture.trace import Output, Trace
+from ..._frontend.budget import Budget
 from ..._frontend.clone import independent_copy
 from ..._frontend.compiled import Compiled
 from ..._frontend.forward import Forward, forwards_of, install
@@ -32,8 +33,9 @@ from .inputs import Source, step_inputs
 
 _CHUNK = 512  # tokens of a prompt in one step, which bounds the mask's memory
 _LONGEST_WINDOW = 8192  # a longer one would need too large a cache to trace with
+_MOST_CAPTURES = 256
 # The batch, the prompt's length, and the lengths that follow.
-_TURNS = [(2, 4, [1, 1, 3, 1]), (1, 3, [1, 2]), (2, 1, [1, 1, 2]), (1, 1, [1, 1])]
+_TURNS = [(1, 4, [1, 1, 3, 1]), (2, 3, [1, 2]), (2, 1, [1, 1, 2]), (1, 1, [1, 1])]
 # The room that is left in a window, and the lengths that follow.
 _AROUND_A_WINDOW = [(3, [1, 1, 1, 1, 1, 3]), (2, [3]), (1, [3]), (0, [3])]
 
@@ -108,7 +110,7 @@ def record(fast: nn.Module, settings: Settings) -> Recording:
     twin = independent_copy(fast)
     install(twin, replace(settings, accuracy=None))
     generator, forward = Generator(twin), forwards_of(twin)[""]
-    forward.strict_mode.is_warming_up = True
+    forward.captures.budget = Budget(_MOST_CAPTURES)
     with plain_torch(), torch.no_grad():
         PythonRuns(StrictMode()).run("", _check_loop, (generator,), {}, all_eager=True)
         calls, windows = _calls_of(generator, forward)

@@ -25,18 +25,34 @@ from ..runner import Context, Runner
 from .cache import Cache
 
 
-class Step:
+class _Outline:
+    """Which of a trace's inputs is what."""
+
+    def __init__(self, saved: SavedTrace) -> None:
+        self._saved = saved
+        self._given = {name: slot.position for name, slot in saved.kwargs.items() if type(slot) is Slot}
+        self.cached = [slot.position for slot in saved.kwargs["cache"]]
+        self._positions = [*self._given.values(), *self.cached]
+        require(sorted(self._positions) == list(range(len(saved.inputs))), "a step lacks an input")
+
+    def inputs(self, given: Mapping[str, Any], cached: Sequence[Any]) -> list[Any]:
+        inputs: list[Any] = [None] * len(self._positions)
+        for at, value in zip(self._positions, (*map(given.__getitem__, self._given), *cached), strict=True):
+            inputs[at] = value
+        return inputs
+
+    def sizes_for(self, given: Mapping[str, Tensor], cache: Cache) -> SizeValues | None:
+        return self._saved.sizes_for(self.inputs({name: each.shape for name, each in given.items()}, cache.shapes()))
+
+
+class _Step:
     """One trace, from the new tokens and the cache to the logits and the new cache."""
 
     def __init__(self, saved: SavedTrace, number: int, context: Context) -> None:
         self._saved, self._context, self._plain = saved, context, Runner(saved, number, context)
-        self._given = {name: slot.position for name, slot in saved.kwargs.items() if type(slot) is Slot}
-        self._cached = [slot.position for slot in saved.kwargs["cache"]]
-        require(
-            sorted([*self._given.values(), *self._cached]) == list(range(len(saved.inputs))), "a step lacks an input"
-        )
+        self._outline = _Outline(saved)
         for node in saved.trace.graph.find_nodes(op="placeholder"):
-            if node.meta["position"] in self._cached and not node.users:  # such as one that stands for a number
+            if node.meta["position"] in self._outline.cached and not node.users:  # such as one that stands for a number
                 saved.trace.graph.erase_node(node)
         self._runner: Runner | None = None
         self._appending: AppendingTrace | None = None
@@ -44,22 +60,11 @@ class Step:
     def runners(self) -> list[Runner]:
         return [self._runner] if self._runner else []
 
-    def _inputs(self, given: Mapping[str, Any], cached: Sequence[Any]) -> list[Any]:
-        inputs: list[Any] = [None] * len(self._saved.inputs)
-        for at, value in zip(
-            (*self._given.values(), *self._cached), (*map(given.get, self._given), *cached), strict=True
-        ):
-            inputs[at] = value
-        return inputs
-
-    def sizes_for(self, given: Mapping[str, Tensor], cache: Cache) -> SizeValues | None:
-        return self._saved.sizes_for(self._inputs({name: each.shape for name, each in given.items()}, cache.shapes()))
-
     def run(self, given: Mapping[str, Tensor], cache: Cache, sizes: SizeValues) -> Tensor:
         context, plain = self._context, self._plain
 
         def values() -> list[Any]:
-            return [*self._inputs(given, cache.whole()), *plain.no_weights]
+            return [*self._outline.inputs(given, cache.whole()), *plain.no_weights]
 
         reason = TRANSFORMED if context.packed else NO_ISA
         if context.packed and not is_transformed():
@@ -85,12 +90,12 @@ class Step:
     def _prepare(self, values: Sequence[object], sizes: SizeValues) -> Runner:
         """As for an optimized model, a twin of the trace writes the cache in place."""
         self._plain.dry_run(values, sizes)
-        saved, fields = self._saved, [Field(0, key, at, key + 1) for key, at in enumerate(self._cached)]
+        saved, fields = self._saved, [Field(0, key, at, key + 1) for key, at in enumerate(self._outline.cached)]
         twins: list[tuple[int, Runner, AppendingTrace]] = []
         for counts in (True, False):
             with blaming(self._context.origin):
                 appending = appending_trace(saved.trace, fields, len(saved.inputs), counts)
-            if appending is None or (twins and not twins[0][0]):
+            if appending is None:
                 break
             inputs = [saved.inputs[at] for at in (*appending.sources, 0)]
             twin = Runner(replace(saved, trace=appending.trace, inputs=inputs), 0, self._context)
@@ -105,7 +110,7 @@ class Step:
         self, twin: Runner, appending: AppendingTrace, given: Mapping[str, Tensor], cache: Cache, sizes: SizeValues
     ) -> Tensor:
         rooms = cache.rooms_for([tuple(field.key for field in group.fields) for group in appending.groups])
-        original = self._inputs(given, cache.values)
+        original = self._outline.inputs(given, cache.values)
         inputs = [*map(original.__getitem__, appending.sources), None]
         inputs[-1], sizes = with_numbers(appending, sizes)
         for group, room in zip(appending.groups, rooms):
@@ -126,26 +131,21 @@ class Steps:
     def __init__(self, saved: Generation, number: int, context: Context) -> None:
         """`number` is the first that no other trace of the file has."""
         self.chunk, self._number, self._context = saved.chunk, number, context
-        self._reads, self._firsts = [*saved.first, *saved.later], len(saved.first)
-        self._steps: dict[int, Step] = {}
+        self._saved, self._firsts = [*saved.first, *saved.later], len(saved.first)
+        self._outlines: dict[int, _Outline] = {}
+        self._steps: dict[int, _Step] = {}
 
     def runners(self) -> list[Runner]:
         return [runner for step in list(self._steps.values()) for runner in step.runners()]
 
-    def _step(self, index: int) -> Step:
-        if index not in self._steps:
-            with self._context.lock, blaming(self._context.origin):
-                self._steps[index] = self._steps.get(index) or Step(
-                    self._reads[index](), self._number + index, self._context
-                )
-        return self._steps[index]
-
     def find(self, given: Mapping[str, Tensor], cache: Cache) -> Callable[[], Tensor] | None:
         """The step that holds for these sizes. It gives the logits, and moves the cache on."""
-        for index in range(self._firsts, len(self._reads)) if cache.length else range(self._firsts):
-            step = self._step(index)
-            with blaming(self._context.origin):
-                sizes = step.sizes_for(given, cache)
-            if sizes:
-                return functools.partial(step.run, given, cache, sizes)
+        with self._context.lock, blaming(self._context.origin):
+            for at in range(self._firsts, len(self._saved)) if cache.length else range(self._firsts):
+                if at not in self._outlines:
+                    self._outlines[at] = _Outline(self._saved[at].read_outline())
+                if sizes := self._outlines[at].sizes_for(given, cache):
+                    if at not in self._steps:
+                        self._steps[at] = _Step(self._saved[at].read(), self._number + at, self._context)
+                    return functools.partial(self._steps[at].run, given, cache, sizes)
         return None
