@@ -49,7 +49,7 @@ def assert_same(loaded, model, inputs, **options):
     return results
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma3", "t5"])
+@pytest.mark.parametrize("name", ["mixtral", "gemma3", "t5"])
 def test_each_architecture_at_sizes_that_it_never_saw(name, path, monkeypatch):
     model, blocks, block_for = eager(name), [], room._block_for
     torchweld.save(torchweld.optimize(model), path)

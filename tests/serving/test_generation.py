@@ -11,7 +11,7 @@ import transformers as hf
 
 import torchweld
 from tests.frontend.parity import assert_kernels_ran, reasons
-from tests.serving.generators import MODELS, SIZES, prompt
+from tests.serving.generators import MODELS, prompt
 from tests.support import last_call
 from tests.support.precision import error
 from torchweld._frontend.decoding import room
@@ -283,14 +283,6 @@ def test_one_warmup_prepares_for_every_prompt(name):
     for length in (1, 2, 3, 17, 40):
         options = {**prompt(length=length), "max_new_tokens": 6}
         assert torch.equal(fast.generate(**options), model.generate(**options))
-
-
-def test_a_mixture_of_experts():
-    torch.manual_seed(0)
-    model = hf.MixtralForCausalLM(hf.MixtralConfig(**SIZES, num_local_experts=4, num_experts_per_tok=2)).eval()
-    fast = torchweld.optimize(model)
-    assert_same_generation(fast, model, prompt(2, 6, 1))
-    assert_kernels_ran(fast)
 
 
 @pytest.mark.filterwarnings("ignore::torchweld.AccuracyWarning")

@@ -58,6 +58,8 @@ class OneDnn:
         args = ContractionArgs(node)
         if not (is_constant(args.weight) and is_constant(args.bias)):
             return "the weight is not constant"
+        if args.has_experts:
+            return "the layer has experts"
         if 0 in planner.shape(node) or 0 in planner.shape(args.x):
             return "a tensor is empty"
         dtype = dtype_of(args.weight)

@@ -18,7 +18,7 @@ from .symbols import SYMBOLIC, empty_in_order, memory_order
 aten = torch.ops.aten
 _PREDICTABLE = {
     *(aten.clone, aten._to_copy, aten.copy, aten._unsafe_view),
-    *(aten.mm, aten.addmm, aten.bmm, aten._scaled_dot_product_flash_attention_for_cpu),
+    *(aten.mm, aten.addmm, aten.bmm, aten._grouped_mm, aten._scaled_dot_product_flash_attention_for_cpu),
 }
 
 Example = Callable[[Any], Any]  # gives a value to a number that may be symbolic
@@ -79,6 +79,12 @@ def _wrong_axes(real: object, fake: object, example: Example) -> list[int]:
 
 def _is_misplaced(reals: Sequence[object], fakes: Sequence[object], example: Example) -> bool:
     return any(size > 1 for real, fake in zip(reals, fakes) for size in _wrong_axes(real, fake, example))
+
+
+def grouped_product(x: torch.Tensor, weights: torch.Tensor, *_: object) -> torch.Tensor:
+    """The fake result of `_grouped_mm`, whose own rule takes only bf16. Real rows are padded to 16 bytes."""
+    columns, step = weights.shape[2], 16 // x.itemsize
+    return x.new_empty_strided((x.shape[0], columns), (-(-columns // step) * step, 1))
 
 
 def as_on_cpu(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:

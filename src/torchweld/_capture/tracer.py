@@ -17,6 +17,7 @@ from torch.fx.node import map_aggregate
 
 from .. import _torch
 from .._codegen.formula import DTYPES
+from .._integrations import transformers
 from .._ir import gradients, movement
 from .._ir.graph import Level, Spec, add_node, leaves
 from .._ir.writes import INDEXED_WRITES
@@ -27,7 +28,7 @@ from .ambient import unfollowed
 from .copies import LayoutCopies
 from .decompositions import batch_norm_in_training, decompositions
 from .errors import NeedsPython, TraceFailed, Uncapturable
-from .layouts import as_on_cpu
+from .layouts import as_on_cpu, grouped_product
 from .overlap import may_overlap, overlaps_itself
 from .slicing import fake_result
 from .symbols import NEEDS_VALUES, FakeTensor, as_expressions, expression_of
@@ -201,7 +202,9 @@ class Tracer(TorchDispatchMode):
             return self._trace_write(func, args, kwargs)
         if func is aten.convolution.default and arguments["transposed"] and args[0].shape[1] != args[1].shape[0]:
             raise TraceFailed("the channels of input and weight differ")  # asking also tells the trace that they agree
-        result, random = fake_result(func, args, kwargs), operators.is_random(func, arguments)
+        is_ragged = func is aten._grouped_mm.default and (args[0].dim(), args[1].dim()) == (2, 3)
+        result = grouped_product(*args) if is_ragged else fake_result(func, args, kwargs)
+        random = operators.is_random(func, arguments)
         if func.overloadpacket is aten.squeeze and result.dim() != _squeezed_rank(*args):
             raise TraceFailed("squeeze keeps an axis of one, since its size is symbolic")
         result = result if random or result is None else as_on_cpu(func, args, kwargs, result)
@@ -233,7 +236,7 @@ class Tracer(TorchDispatchMode):
                     if tensor is not None and part is not None:
                         self._bind(tensor, self.read(part))
                 return result
-        self._record(func, args, kwargs, result, random)
+        self._record(transformers.in_aten(func), args, kwargs, result, random)
         if _changes_only_layout(func, args, kwargs, result):
             self.copies.note_copy(args[0], self.storage_of(args[0]), self.storage_of(result))
         elif func is aten._unsafe_view.default:

@@ -15,6 +15,13 @@ SETUP_FLAG = "_output_capturing_hooks_installed"  # an attribute of the model
 _COLLECTOR = "transformers.utils.output_capturing"
 
 
+def in_aten(operator: object) -> object:
+    """While compiling, transformers has an operator of its own where eager has ATen's."""
+    return (
+        torch.ops.aten._grouped_mm.default if str(operator) == "transformers.grouped_mm_fallback.default" else operator
+    )
+
+
 def is_collecting_hook(hook: object) -> bool:
     """What such a hook collects is returned from the same call."""
     return getattr(hook, "__module__", "") == _COLLECTOR

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from .._codegen.formats import WeightFormat
 from .._codegen.formula import Formula
-from .compute import ConvGeometry, PoolGeometry
+from .compute import ConvGeometry, PoolGeometry, linear
 from .graph import Sizes
 
 
@@ -84,6 +84,11 @@ class ContractionArgs(Arguments):
     operands: Sequence[Node]
     zero_point: int  # a matmul has none
     format: WeightFormat | None  # only a linear layer has one
+    ends: Node | None  # likewise
+
+    @property
+    def has_experts(self) -> bool:
+        return self.node.target is linear and self.ends is not None
 
     def sums_over(self, node: Node) -> bool:
         """Whether the node is read before the epilogue."""

@@ -74,10 +74,17 @@ def linear(
     operands: Sequence[Tensor],
     zero_point: int = 0,
     format: WeightFormat | None = None,
+    ends: Tensor | None = None,
 ) -> Tensor:
-    """With a `format`, the weight is in that, and the input is rounded in the same groups."""
+    """With a `format`, the weight is in that, and the input is rounded in the same groups.
+
+    With `ends`, it is the weights of several experts, one below another. Each takes the input's rows up to its end.
+    """
     if format:
         x, weight = rounded_inputs(x, format), decoded_weights(weight, format, x.shape[-1])
+    if ends is not None:
+        pairs = zip(x.tensor_split(ends[:-1]), weight.chunk(len(ends)))
+        return _finish(torch.cat([F.linear(rows.float(), each.float()) for rows, each in pairs]), epilogue, operands)
     return _finish(F.linear(x.float() - zero_point, weight.float(), _wide(bias)), epilogue, operands)
 
 

@@ -15,7 +15,7 @@ from .._codegen.control import blocks, loop, when
 from .._codegen.dots import Dot
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer
-from .._codegen.values import Value, smaller, where
+from .._codegen.values import Value, larger, smaller, where
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.memory import CACHE_LINE, round_up
 from .._runtime.symbolic import Symbolic, sym_call, sym_min
@@ -25,6 +25,8 @@ from .access import share, unravel
 from .machine import Machine, ceil_div
 from .tile import EvenTiles, TileShape, call_tile, tile_shape, tile_table
 from .windows import Epilogue, Pixels, PixelTable, Window, bind_pixels, tap_count, with_table
+
+_ROWS_OF_AN_EXPERT = 96  # at a time
 
 
 class Filters(NamedTuple):
@@ -43,6 +45,13 @@ class _Cut(NamedTuple):
     depth_block: Int
 
 
+class _Experts(NamedTuple):
+    """Each group of weights takes its own run of the rows, which is known only at run time and may be empty."""
+
+    ends: Memory
+    most_rows: Int  # that the scratch has room for
+
+
 class _Args(NamedTuple):
     pixels: Pixels
     weights: Memory
@@ -56,6 +65,7 @@ class _Args(NamedTuple):
     cut: _Cut
     sums_at: Int  # in the scratch, after the table
     widened_at: Int
+    experts: _Experts | None
 
 
 @dataclass(frozen=True)
@@ -64,15 +74,34 @@ class Contraction:
     epilogue: Epilogue
 
     def emit(self, args: _Args, task: Value, scratch: Pointer) -> None:
-        cut, width, taps = args.cut, self.shape.width, tap_count(args.pixels)
+        cut, width = args.cut, self.shape.width
         group, within = unravel(task, [task, cut.row_tasks * cut.panel_tasks])
         by_rows = cut.rows_outermost.ne(0)
         row_task = where(by_rows, within // cut.panel_tasks, within % cut.row_tasks)
         panel_task = where(by_rows, within % cut.panel_tasks, within // cut.row_tasks)
-        first, stop = share(math.prod(args.pixels.sizes), cut.row_tasks, row_task)
-        first_panel, stop_panel = share((args.columns + (width - 1)) // width, cut.panel_tasks, panel_task)
-        rows = stop - first
-        table = PixelTable(args.pixels, self.epilogue, scratch, group, first, rows)
+        panels = share((args.columns + (width - 1)) // width, cut.panel_tasks, panel_task)
+        if args.experts is None:
+            first, stop = share(math.prod(args.pixels.sizes), cut.row_tasks, row_task)
+            table = PixelTable(args.pixels, self.epilogue, scratch, group, first, stop - first)
+            self._multiply(args, scratch, table, group, stop - first, *panels)
+            return
+        ends = args.experts.ends
+        start = where(group.eq(0), 0, ends[larger(group - 1, 0)])
+        with blocks(start, ends[group], args.experts.most_rows) as (first, rows):
+            table = PixelTable(args.pixels, self.epilogue, scratch, group * 0, first, rows)
+            self._multiply(args, scratch, table, group, rows, *panels)
+
+    def _multiply(
+        self,
+        args: _Args,
+        scratch: Pointer,
+        table: PixelTable,
+        group: Value,
+        rows: Value,
+        first_panel: Value,
+        stop_panel: Value,
+    ) -> None:
+        cut, width, taps = args.cut, self.shape.width, tap_count(args.pixels)
         tiles = EvenTiles(rows, self.shape.rows)
         pace = smaller(CACHE_LINE, (tiles.count + (args.weights.dtype.itemsize * width - 1)) // tiles.count)
         panel_size = taps * args.depth * width
@@ -183,15 +212,23 @@ def launch_contraction(
     formula: Formula,
     operands: Sequence[View],
     result: View,
+    ends: View | None = None,
 ) -> Launch:
-    """Source, operands and result have the axes (group, *pixels, channel), and the source's channels are contiguous."""
+    """Source, operands and result have the axes (group, *pixels, channel), and the source's channels are contiguous.
+
+    With `ends` they have one group, whose rows are shared out among the groups of weights.
+    """
     weights, starts, dot = filters
     groups, panels, taps, depth, width = weights.shape
     shape = tile_shape(machine.isa, width // machine.isa.lanes, dot)
     pixels, epilogue = bind_pixels(source, windows, padding, formula, operands, result)
     rows = math.prod(pixels.sizes)
-    cut = _cut_for(machine, shape, groups, rows, panels, taps, depth)
-    height = ceil_div(rows, cut.row_tasks)
+    if ends:
+        # Few experts may have all the work, so each is cut for all threads.
+        cut, height = _cut(machine, shape, 1, shape.rows, panels, taps, depth), sym_min(rows, _ROWS_OF_AN_EXPERT)
+    else:
+        cut = _cut_for(machine, shape, groups, rows, panels, taps, depth)
+        height = ceil_div(rows, cut.row_tasks)
     pixels, table_bytes = with_table(pixels, height)
     blocked = cut.tap_block < taps or cut.depth_block < depth
     sums_bytes = 4 * width * (height * ceil_div(panels, cut.panel_tasks) if blocked else shape.rows)
@@ -200,6 +237,7 @@ def launch_contraction(
     tiles = tile_table(machine.isa, shape)
     widening = tile_table(machine.isa, shape, weights.dtype) if widened_bytes else None
     operands_at = weights, weights.strides[0], starts, starts.strides[0]
-    args = _Args(pixels, *operands_at, depth, result.shape[-1], tiles, widening, cut, table_bytes, widened_at)
+    experts = _Experts(ends, height) if ends else None
+    args = _Args(pixels, *operands_at, depth, result.shape[-1], tiles, widening, cut, table_bytes, widened_at, experts)
     tasks = groups * cut.row_tasks * cut.panel_tasks
     return Launch(Contraction(shape, epilogue), args, tasks, widened_at + widened_bytes)

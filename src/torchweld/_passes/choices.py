@@ -12,13 +12,15 @@ from torch.fx import Graph, Node
 from .._codegen.dots import has_bf16_dot
 from .._ir import compute, stored
 from .._ir.arguments import ContractionArgs, ConvArgs
-from .._ir.graph import Level, add_node, is_constant, level_of, nodes_of, shape_of
+from .._ir.graph import Level, add_node, is_constant, level_of, nodes_of, shape_of, with_ancestors
+from .._ir.routing import top_places
 from .._quant.observers import Observations
 from .._quant.recipe import INT4, Layer
 from .._settings import Settings
 from .roundings import stored_pieces
 
 GROUPED = "grouped"  # the scaling in which each group of weights, and of inputs, has a scale
+_LAYERS = (*compute.CONTRACTIONS, compute.attention)
 
 
 class Choice(NamedTuple):
@@ -45,18 +47,24 @@ def is_head(layer: Node) -> bool:
     pending, seen = list(layer.users), set(layer.users)
     while pending:
         node = pending.pop()
-        if node.target in (*compute.CONTRACTIONS, compute.attention):
+        if node.target in _LAYERS:
             return False
         pending += node.users.keys() - seen
         seen.update(node.users)
     return True
 
 
+def _routers(graph: Graph) -> set[Node]:
+    """The layers whose scores choose experts. They are small, and a changed choice changes much."""
+    chains = (with_ancestors(node, lambda each: each.target in _LAYERS) for node in nodes_of(graph, top_places))
+    return {source for chain in chains for node in chain for source in node.all_input_nodes}
+
+
 def _named_layers(graph: Graph, settings: Settings) -> dict[str, Node]:
     """A module's second product or convolution is "path#2", and so on."""
-    layers, counts = {}, Counter[str]()
+    layers, counts, routers = {}, Counter[str](), _routers(graph)
     for layer in nodes_of(graph, compute.linear, compute.conv):
-        if has_constant_weights(layer):
+        if has_constant_weights(layer) and layer not in routers:
             path = ".".join(filter(None, (settings.module_path, layer.meta["module"])))
             counts[path] += 1
             layers[path if counts[path] == 1 else f"{path}#{counts[path]}"] = layer
@@ -65,7 +73,7 @@ def _named_layers(graph: Graph, settings: Settings) -> dict[str, Node]:
 
 def _choose(path: str, layer: Node, settings: Settings) -> Choice:
     shape, is_linear = shape_of(ContractionArgs(layer).weight), layer.target is compute.linear
-    weight = ContractionArgs(layer).weight
+    weight, has_experts = ContractionArgs(layer).weight, ContractionArgs(layer).has_experts
     if is_linear and (pieces := stored_pieces(weight, stored.grouped_weight)):
         return Choice(pieces[0].format, GROUPED)
     if is_linear and settings.recipe is None and stored_pieces(weight, stored.scaled_weight):
@@ -77,12 +85,12 @@ def _choose(path: str, layer: Node, settings: Settings) -> Choice:
         if seen.precision == "int4" and is_linear:
             return Choice("int4", GROUPED, seen)
         if seen.precision in ("int4", "int8"):  # no convolution has fewer than 8 bits
-            return Choice("int8", seen.scaling if is_linear else "static", seen)
+            return Choice("int8", GROUPED if has_experts else seen.scaling if is_linear else "static", seen)
         return Choice(seen.precision, "", seen)
     if settings.dtype == INT4 and is_linear:
         return Choice("int8" if is_head(layer) else "int4", GROUPED)
     if settings.dtype == torch.int8 and is_linear:
-        return Choice("int8", "per_token" if settings.uses_onednn else GROUPED)
+        return Choice("int8", "per_token" if settings.uses_onednn and not has_experts else GROUPED)
     return Choice("bf16") if settings.dtype == torch.bfloat16 else Choice()
 
 

@@ -31,7 +31,7 @@ def fold_batch_norm(graph: Graph) -> None:
         weight, bias = args.weight, args.bias
         if not (source is layer and args.epilogue is SUM and is_constant(weight) and is_constant(bias)):
             continue
-        if not (_is_per_channel(scale, layer) and _is_per_channel(shift, layer)):
+        if args.has_experts or not (_is_per_channel(scale, layer) and _is_per_channel(shift, layer)):
             continue
         with graph.inserting_before(norm):
             b, channels = Builder(graph, layer), shape_of(weight)[:1]

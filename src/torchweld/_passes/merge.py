@@ -18,7 +18,7 @@ def merge_linears(graph: Graph) -> None:
     siblings: dict[Hashable, list[Node]] = defaultdict(list)
     for layer in nodes_of(graph, compute.linear):
         args, choice = ContractionArgs(layer), choice_of(layer)
-        if is_constant(args.weight) and is_constant(args.bias) and not args.operands:
+        if is_constant(args.weight) and is_constant(args.bias) and not args.operands and not args.has_experts:
             siblings[args.x, args.epilogue, dtype_of(args.weight), choice.precision, choice.scaling].append(layer)
     for layers in siblings.values():
         if len(layers) > 1:

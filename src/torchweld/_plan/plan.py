@@ -28,7 +28,9 @@ from .._settings import Settings
 from .clip_counts import ClipCounter
 from .stencils import Stencils
 
-_FAULT = "an index is out of range, a divisor is 0, a norm met huge values, or int8 met NaN or infinity"
+_FAULT = (
+    "an index is out of range, a divisor is 0, a norm met huge values, experts are tied, or int8 met NaN or infinity"
+)
 
 
 class Engine(Protocol):

@@ -75,12 +75,21 @@ def _read_whole(node: Node) -> list[Node]:
     return [source for position, source in enumerate(args.operands) if position not in tables]
 
 
+def _share_read(node: Node, sizes: SizeValues) -> float:
+    """Of its weights. At most one expert is read for each row."""
+    args = ContractionArgs(node)
+    return min(sizes(shape_of(node)[0]) / shape_of(args.ends)[0], 1) if args.has_experts and args.ends else 1
+
+
 def work_of(plan: Plan) -> Iterator[tuple[Placement, Work]]:
     """For one run of each generated step. Weights come from as far away as all of them together need."""
     machine, sizes = plan.machine, plan.sizes
     native = [placed for placed in plan.placements if placed.engine == "native"]
     inputs = [[] if placed.operators == ("copy",) else _read_whole(placed.node) for placed in native]
-    constants = [sum(_nbytes(each, sizes) for each in sources if is_constant(each)) for sources in inputs]
+    constants = [
+        int(sum(_nbytes(each, sizes) for each in sources if is_constant(each)) * _share_read(placed.node, sizes))
+        for placed, sources in zip(native, inputs)
+    ]
     weight_rate = bytes_a_second(machine, sum(constants))
     for placed, sources, weights in zip(native, inputs, constants):
         is_copy = placed.operators == ("copy",)

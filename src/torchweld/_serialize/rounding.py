@@ -27,7 +27,7 @@ from .captures import Capture
 aten = torch.ops.aten
 _PRODUCTS: dict[object, int] = {aten.mm.default: 1, aten.bmm.default: 1, aten.addmm.default: 2, aten.baddbmm.default: 2}
 _CONVOLUTIONS: dict[object, int] = {aten.convolution.default: 1, aten._convolution.default: 1}
-_WEIGHT_AT: dict[object, int] = {**_PRODUCTS, **_CONVOLUTIONS, aten.embedding.default: 0}
+_WEIGHT_AT: dict[object, int] = {**_PRODUCTS, **_CONVOLUTIONS, aten._grouped_mm.default: 1, aten.embedding.default: 0}
 
 
 class _Weight(NamedTuple):
@@ -171,6 +171,10 @@ def _as_operand(weight: Node, reader: Node) -> Node:
             if len(wanted) == 2
             else add(aten.expand.default, Spec(wanted, dtype, (0, 1, inputs)), matrix, list(wanted))
         )
+    if reader.target is aten._grouped_mm.default:
+        by_expert = wanted[0], wanted[2], inputs
+        weight = add(aten.view.default, _dense(by_expert, dtype), weight, list(by_expert))
+        return add(aten.transpose.int, Spec(wanted, dtype, (wanted[2] * inputs, 1, inputs)), weight, 1, 2)
     if reader.target not in _CONVOLUTIONS or not reader.args[6]:
         return weight
     groups = arguments(reader)[8]

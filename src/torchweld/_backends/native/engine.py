@@ -20,7 +20,7 @@ from ..._kernels.pool import Ranges, launch_pool
 from ..._kernels.unpool import launch_unpool
 from ..._runtime.views import ShapeMismatch, View, dense_strides
 from ..planner import Planner, axis_last
-from . import attention, convolutions, products, writes
+from . import attention, convolutions, products, routing, writes
 from .dropout import matches_torch, plan_bernoulli
 from .gradients import plan_filter_gradient
 from .pause import plan_pause
@@ -149,6 +149,7 @@ _PLANS: dict[Any, Callable[..., Any]] = {
     gradients.pause: plan_pause,
     movement.concat: _concat,
     movement.pad: _pad,
+    **routing.PLANS,
     **writes.PLANS,
     **attention.PLANS,
 }

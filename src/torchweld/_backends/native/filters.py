@@ -148,14 +148,14 @@ def packed(planner: Planner, layer: Layer, dot: Dot, taps: Sequence[range] = (),
 
 def in_groups(planner: Planner, layer: Layer, format: WeightFormat) -> Filters:
     """For a linear layer whose rows are in the format already."""
-    isa, columns, planner.precision = planner.machine.isa, planner.shape(layer.weight)[0], format.name
+    isa, columns, planner.precision = planner.machine.isa, planner.shape(layer.weight)[0] // layer.groups, format.name
     dot = grouped_dot(isa, format)
     width = best_tile(isa, columns, dot).width
 
     def pack(rows: torch.Tensor) -> View:
-        return View.of_constant(pack_weights(isa, rows[None, :, None], width, PAGES))
+        return View.of_constant(pack_weights(isa, rows.view(layer.groups, columns, 1, -1), width, PAGES))
 
-    panels = planner.packed(layer.weight, ("panels", width), pack)
+    panels = planner.packed(layer.weight, ("panels", layer.groups, width), pack)
     return Filters(panels, starts(planner, layer, (), round_up(columns, width), dot.sums), dot)
 
 

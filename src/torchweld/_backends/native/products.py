@@ -46,20 +46,34 @@ def readable(planner: Planner, source: View, axis: int, dot: Dot) -> View:
 
 
 def multiply(
-    planner: Planner, source: View, weights: Filters, formula: Formula, operands: Sequence[View], result: View
+    planner: Planner,
+    source: View,
+    weights: Filters,
+    formula: Formula,
+    operands: Sequence[View],
+    result: View,
+    ends: View | None = None,
 ) -> None:
-    groups, _, _, lanes, _ = weights.panels.shape
+    groups, lanes = 1 if ends else weights.panels.shape[0], weights.panels.shape[3]
     if source.shape[:-1] != result.shape[:-1] or (source.shape[0], -(-source.shape[-1] // weights.dot.group)) != (
         groups,
         lanes,
     ):
         raise ShapeMismatch(f"{source.shape} times the weights does not give {result.shape}")
     source = readable(planner, source, -1, weights.dot)
-    planner.steps.append(launch_contraction(planner.machine, source, (), source, weights, formula, operands, result))
+    planner.steps.append(
+        launch_contraction(planner.machine, source, (), source, weights, formula, operands, result, ends)
+    )
 
 
 def _multiply_groups(
-    planner: Planner, source: View, weights: Filters, formula: Formula, operands: Sequence[View], result: View
+    planner: Planner,
+    source: View,
+    weights: Filters,
+    formula: Formula,
+    operands: Sequence[View],
+    result: View,
+    ends: View | None,
 ) -> None:
     format, (*leading, depth) = weights.dot.format, source.shape
     assert format
@@ -73,7 +87,7 @@ def _multiply_groups(
     inputs, result = records.restride(by_row, dense_strides(by_row)), result.expand((1, *result.shape))
     planner.steps += (
         rounding,
-        launch_contraction(planner.machine, inputs, (), inputs, weights, formula, operands, result),
+        launch_contraction(planner.machine, inputs, (), inputs, weights, formula, operands, result, ends),
     )
 
 
@@ -101,11 +115,13 @@ def plan_linear(
     operands: Sequence[Node],
     zero_point: int = 0,
     format: WeightFormat | None = None,
+    ends: Node | None = None,
 ) -> View:
     source, result = planner.view(x), planner.new(node)
+    runs, experts = (planner.view(ends), planner.shape(ends)[0]) if ends else (None, 1)
     if format:
-        weights = filters.in_groups(planner, Layer(weight, bias), format)
-        _multiply_groups(planner, source, weights, *bound_epilogue(planner, epilogue, operands, bias), result)
+        weights = filters.in_groups(planner, Layer(weight, bias, experts), format)
+        _multiply_groups(planner, source, weights, *bound_epilogue(planner, epilogue, operands, bias), result, runs)
         return result
     grouped_source, grouped_result = (view.expand((1, *view.shape)) for view in (source, result))
     if not is_constant(weight) and bias is None and len(source.shape) == 2:
@@ -113,9 +129,9 @@ def plan_linear(
         if _sums_down_columns(source, factor, epilogue):
             _weight_grad(planner, grouped_source, factor.expand((1, *factor.shape)), grouped_result)
             return result
-    layer = Layer(weight, bias if is_constant(bias) else None, 1, zero_point)
+    layer = Layer(weight, bias if is_constant(bias) else None, experts, zero_point)
     weights = filters.packed(planner, layer, filters.choose_dot(planner, layer, source.dtype, source.shape[-1]))
-    multiply(planner, grouped_source, weights, *bound_epilogue(planner, epilogue, operands, bias), grouped_result)
+    multiply(planner, grouped_source, weights, *bound_epilogue(planner, epilogue, operands, bias), grouped_result, runs)
     return result
 
 

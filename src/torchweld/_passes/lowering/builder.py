@@ -69,7 +69,7 @@ class Builder:
 
     def __init__(self, graph: Graph, captured: Node, name: str | None = None, is_captured: bool = False) -> None:
         """`name` is what `explain` calls the new nodes, if not the captured node's operators."""
-        self.graph, self._captured, self._origin = graph, captured, captured.meta
+        self.graph, self.captured, self._origin = graph, captured, captured.meta
         if is_captured:
             self._origin = {**captured.meta, "captured": (captured,)}
         if name is not None:
@@ -79,20 +79,20 @@ class Builder:
 
     @property
     def operator(self) -> Any:
-        return self._captured.target
+        return self.captured.target
 
     def eager_strides(self) -> Sizes | None:
         """Of the captured node's first argument."""
-        return spec_of(self._captured.all_input_nodes[0]).strides
+        return spec_of(self.captured.all_input_nodes[0]).strides
 
     def is_only_reader(self) -> bool:
         """Whether the captured node's first argument is a product that nothing else reads."""
-        source = self._captured.all_input_nodes[0]
+        source = self.captured.all_input_nodes[0]
         return len(source.users) == 1 and source.target in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
     def is_read(self, result: int) -> bool:
         """Whether anything reads this one of the captured node's several results."""
-        return any(item.args[1] == result and item.users for item in self._captured.users)
+        return any(item.args[1] == result and item.users for item in self.captured.users)
 
     def add(self, target: Callable[..., object], *args: object, shape: Sequence[Size], dtype: torch.dtype) -> Node:
         return add_node(self.graph, target, args, Spec(tuple(map(plain, shape)), dtype), self._origin)

@@ -19,8 +19,8 @@ from .errors import ModelFileError, require, shown
 _ATEN = """
     _adaptive_avg_pool2d _adaptive_avg_pool3d _addmm_activation _assert_async _assert_scalar _assert_tensor_metadata
     _cdist_forward _conj _convolution _embedding_bag _embedding_bag_forward_only _euclidean_dist _fft_c2c _fft_c2r
-    _fft_r2c _fused_rms_norm _int_mm _is_all_true _is_any_true _linalg_check_errors _linalg_det _linalg_eigh
-    _linalg_slogdet _linalg_solve_ex _linalg_svd _log_softmax _masked_softmax _native_batch_norm_legit
+    _fft_r2c _fused_rms_norm _grouped_mm _int_mm _is_all_true _is_any_true _linalg_check_errors _linalg_det
+    _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd _log_softmax _masked_softmax _native_batch_norm_legit
     _native_batch_norm_legit_no_training _native_multi_head_attention _neg_view _pdist_forward _prelu_kernel
     _reshape_alias _safe_softmax _scaled_dot_product_flash_attention_for_cpu _softmax _to_copy
     _transformer_encoder_layer_fwd _trilinear _unsafe_index _unsafe_index_put _unsafe_view _upsample_bicubic2d_aa
