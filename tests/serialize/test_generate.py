@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -60,6 +61,10 @@ def test_each_architecture_at_sizes_that_it_never_saw(name, path, monkeypatch):
         assert_same(loaded, model, prompt(batch, length, batch - 1), max_new_tokens=16, min_new_tokens=16)
         assert 0 < len(blocks) <= 8  # and not one for each token
     assert reasons(loaded) == []
+    assert_same(loaded, model, prompt(2, 7, 2), num_beams=2)
+    on_the_right = {name: each.flip(1) for name, each in prompt(2, 6, 3).items()}
+    assert_same(loaded, model, on_the_right)
+    assert_same(loaded, model, {"input_ids": prompt(2, 6, 3)["input_ids"]})
 
 
 @pytest.mark.parametrize(
@@ -139,6 +144,7 @@ def test_threads_share_a_model(file):
         ({"prompt_lookup_num_tokens": 3}, "does not take prompt_lookup_num_tokens"),
         ({"max_new_token": 3}, "does not take max_new_token"),
         ({"do_sample": True, "temperature": 0}, "temperature must be above 0"),
+        ({"bad_words_ids": [5]}, "must be lists of tokens"),
         ({"max_length": 5}, "the prompt has 5 tokens"),
         ({"input_ids": [[1, 2]]}, "tensor of token ids, not list"),
         ({"input_ids": torch.ones(3).long()}, r"shape \(batch, length\)"),
@@ -193,3 +199,6 @@ def test_a_model_that_generates_in_its_own_way_is_refused(path):
     ):
         with pytest.raises(torchweld.ModelFileError, match=cause):
             torchweld.save(torchweld.optimize(model), path)
+    wrapped = peft.get_peft_model(eager("llama"), peft.LoraConfig(task_type="CAUSAL_LM")).eval()
+    with pytest.raises(torchweld.ModelFileError, match="merge_and_unload"):
+        torchweld.save(torchweld.optimize(wrapped), path)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import torchweld
-from tests.frontend.parity import assert_only_kernels_ran
+from tests.frontend.parity import assert_only_kernels_ran, net
 from tests.serialize.forging import forge, parts_of
 from tests.serialize.models import Rounded, saved, tokens
 from tests.support.precision import error
@@ -52,8 +52,9 @@ def test_the_same_bits_with_no_rounding_at_load(name, path, monkeypatch):
         assert torchweld.recipe_of(loaded) == torchweld.recipe_of(fast) == copy.deepcopy(torchweld.recipe_of(loaded))
 
 
-def test_a_tied_table_is_stored_once_and_a_loaded_model_is_saved_whole(path, tmp_path):
-    fast, loaded = saved(model(), path, tokens(), options={"dtype": torch.int4, "engine": "native"})
+@pytest.mark.parametrize("name", ["int4", "int8, calibrated"])
+def test_a_tied_table_is_stored_once_and_a_loaded_model_is_saved_whole(name, path, tmp_path):
+    fast, loaded = saved(model(), path, tokens(), options=OPTIONS[name] | {"engine": "native"})
     assert [tuple(each.shape) for each in parts_of(path)[1].values() if each.shape[:1] == (300,)] == [(300, 34)]
     torchweld.save(loaded, again := tmp_path / "again.weld")
     assert again.read_bytes() == path.read_bytes()
@@ -84,6 +85,21 @@ def test_a_table_stays_exact_while_any_layer_does(path):
     options = {"dtype": torch.int8, "calibration": [tokens()], "max_error": 0.0}
     _, loaded = saved(model(), path, tokens(), options=options)
     assert error(loaded(tokens()), model()(tokens())) < 1e-5
+
+
+def test_a_table_whose_values_are_returned_stays_exact():
+    words, layer = nn.Embedding(300, 72), nn.Linear(72, 8)
+    both = net(lambda self, x: (self.layer(rows := self.words(x)), rows[..., 0] * 2), words=words, layer=layer)
+    assert torch.equal(torchweld.optimize(both, dtype=torch.bfloat16)(tokens())[1], both(tokens())[1])
+
+
+def test_graphs_share_what_calibration_has_them_round(monkeypatch):
+    layers = net(lambda self, x, scale: self.layer(x) * scale, layer=nn.Linear(64, 64))
+    fast = torchweld.optimize(layers, dtype=torch.int8, calibration=[(x := torch.randn(4, 64), 1)])
+    fast(x, 1)
+    monkeypatch.setattr(scales, "_absorbed", None)
+    assert error(fast(x, 2), layers(x, 2)) < 0.05
+    assert_only_kernels_ran(fast)
 
 
 @pytest.mark.parametrize("name", ["bf16", "int8, calibrated", "int4"])

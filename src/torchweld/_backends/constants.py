@@ -13,7 +13,8 @@ from torch.fx.immutable_collections import immutable_list
 from torch.fx.node import map_aggregate
 
 from .._ir import movement
-from .._ir.graph import frozen, with_ancestors
+from .._ir.graph import arguments, frozen, with_ancestors
+from .._quant.rounding import checksum_of
 from .._runtime.views import Buffer, View
 from .._runtime.weight_pages import WeightPages
 
@@ -158,11 +159,13 @@ class Constants:
         numbers: dict[Node, int] = {}
         for step in with_ancestors(node):
             description: Hashable
-            if step.op == "placeholder" or step.target is movement.literal:
-                is_weight = step.op == "placeholder"
-                weight = self._weights[step.meta["position"]] if is_weight else Weight(step.args[0], None)  # type: ignore[arg-type]
+            if step.op == "placeholder":
+                weight = self._weights[step.meta["position"]]
                 sources.append(weight.tensor)
                 description = weight.identity()
+            elif step.target is movement.literal:  # each graph has its own copy of what calibration saw
+                (tensor,) = arguments(step)
+                description = tensor.dtype, tensor.shape, tensor.stride(), checksum_of(tensor.resolve_conj().flatten())
             else:
                 description = step.target, frozen((step.args, step.kwargs), numbers.__getitem__)
             numbers[step] = steps.setdefault(description, len(steps))

@@ -14,13 +14,18 @@ _NOT_OPTIONS = ("transformers_version", "_from_model_config", "_commit_hash", "_
 
 
 def generates(model: nn.Module) -> bool:
+    """Whether it has transformers' `generate`, or a wrapper around that."""
     library = sys.modules.get("transformers.generation.utils")
-    return library is not None and isinstance(model, library.GenerationMixin)
+    has_it = library is not None and any(isinstance(each, library.GenerationMixin) for each in model.modules())
+    return has_it and hasattr(type(model), "generate")
 
 
 def why_own_loop(model: Any) -> str:
     """Why the usual loop over tokens would not do what the model's `generate` does."""
-    if type(model).generate is not sys.modules["transformers.generation.utils"].GenerationMixin.generate:
+    mixin = sys.modules["transformers.generation.utils"].GenerationMixin
+    if not isinstance(model, mixin):
+        return "it wraps the model that generates: optimize that one, or for PEFT the result of merge_and_unload()"
+    if type(model).generate is not mixin.generate:
         return "its class has a generate of its own, which is Python"
     if model.main_input_name != "input_ids":
         return f"it generates from {model.main_input_name}, and not from tokens"

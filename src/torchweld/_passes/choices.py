@@ -20,7 +20,7 @@ from .._settings import Settings
 from .roundings import stored_pieces
 
 GROUPED = "grouped"  # the scaling in which each group of weights, and of inputs, has a scale
-_LAYERS = (*compute.CONTRACTIONS, compute.attention)
+LAYERS = (*compute.CONTRACTIONS, compute.attention)
 
 
 class Choice(NamedTuple):
@@ -47,7 +47,7 @@ def is_head(layer: Node) -> bool:
     pending, seen = list(layer.users), set(layer.users)
     while pending:
         node = pending.pop()
-        if node.target in _LAYERS:
+        if node.target in LAYERS:
             return False
         pending += node.users.keys() - seen
         seen.update(node.users)
@@ -56,7 +56,7 @@ def is_head(layer: Node) -> bool:
 
 def _routers(graph: Graph) -> set[Node]:
     """The layers whose scores choose experts. They are small, and a changed choice changes much."""
-    chains = (with_ancestors(node, lambda each: each.target in _LAYERS) for node in nodes_of(graph, top_places))
+    chains = (with_ancestors(node, lambda each: each.target in LAYERS) for node in nodes_of(graph, top_places))
     return {source for chain in chains for node in chain for source in node.all_input_nodes}
 
 
@@ -85,7 +85,9 @@ def _choose(path: str, layer: Node, settings: Settings) -> Choice:
         if seen.precision == "int4" and is_linear:
             return Choice("int4", GROUPED, seen)
         if seen.precision in ("int4", "int8"):  # no convolution has fewer than 8 bits
-            return Choice("int8", GROUPED if has_experts else seen.scaling if is_linear else "static", seen)
+            # A head that is tied to a table is rounded as that is, so that a file holds the two as one.
+            is_grouped = has_experts or weight.meta.get("is_rounded_table")
+            return Choice("int8", "static" if not is_linear else GROUPED if is_grouped else seen.scaling, seen)
         return Choice(seen.precision, "", seen)
     if settings.dtype == INT4 and is_linear:
         return Choice("int8" if is_head(layer) else "int4", GROUPED)

@@ -18,7 +18,7 @@ from .._ir.arguments import MapReduceArgs
 from .._ir.graph import dtype_of, erase_unused, is_constant, nodes_of, shape_of
 from .._quant import rounding
 from .._settings import Settings
-from .choices import is_head
+from .choices import LAYERS, is_head
 from .lowering.builder import Builder
 from .lowering.indexing import embedding
 from .roundings import note_rounding, stored_pieces
@@ -44,7 +44,21 @@ def _is_large_look_up(node: Node) -> bool:
         return False
     table = MapReduceArgs(node).operands[0]
     is_large = shape_of(table)[0] >= _LEAST_ROWS and shape_of(table)[-1] >= BLOCK
-    return is_large and is_constant(table) and dtype_of(table).is_floating_point and not is_head(node)
+    return is_large and is_constant(table) and dtype_of(table).is_floating_point and not _is_seen_as_it_is(node)
+
+
+def _is_seen_as_it_is(rows: Node) -> bool:
+    """Whether no layer reads them, or some result has them with no layer's work mixed in. They may be exact ids."""
+    clean, mixed = {rows}, set[Node]()
+    for node in rows.graph.nodes:
+        sources = node.all_input_nodes
+        if node.op == "output":
+            return is_head(rows) or not clean.isdisjoint(sources)
+        if node.target in LAYERS or not mixed.isdisjoint(sources):
+            mixed.add(node)
+        elif not clean.isdisjoint(sources):
+            clean.add(node)
+    return True
 
 
 def round_tables(graph: Graph, settings: Settings) -> None:
@@ -75,7 +89,7 @@ def _in_bf16(b: Builder, rows: Node, table: Node, indices: Node) -> Node:
 
 def _in_int8(b: Builder, rows: Node, table: Node, indices: Node, settings: Settings) -> Node:
     (count, depth), leading = shape_of(table), shape_of(indices)
-    blocks = -(-depth // BLOCK)
+    blocks, table.meta["is_rounded_table"] = -(-depth // BLOCK), True
     pieces = stored_pieces(table, stored.grouped_weight)
     if pieces and pieces[0].format == INT8.name:
         codes = b.add(_codes_of, pieces[0].values, shape=(count, blocks, BLOCK), dtype=torch.int8)

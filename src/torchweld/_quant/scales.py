@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -56,8 +57,14 @@ def _chain_steps(filters: Tensor, chain: int) -> Tensor:
     """The least unit with which no input overflows a 16-bit sum, which spans one pair from each of `chain` lanes."""
     whole = F.pad(filters, (0, 0, 0, -filters.shape[1] % (4 * chain))).unflatten(1, (-1, chain, 2, 2))
     # Inputs are never negative, so the worst case is the sum of the weights of one sign.
-    one_sign = (whole.abs().sum((2, 4)) + whole.sum((2, 4)).abs()) / 2
+    one_sign = (_chain_sums(whole.abs()) + _chain_sums(whole).abs()) / 2
     return one_sign.amax((1, 2, 3)) / (_MOST_IN_16_BITS - chain)  # rounding adds up to a half to each weight
+
+
+def _chain_sums(whole: Tensor) -> Tensor:
+    """Over axes 2 and 4. torch's own sum is very slow over such short axes."""
+    first, second = functools.reduce(torch.add, whole.unbind(2)).unbind(3)
+    return first + second
 
 
 def rounded_weight(weight: Tensor, steps: Tensor | None, groups: int, largest: int, units: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from .._capture.trace import Function, Trace
 from .._frontend import hooks
 from .._frontend.clone import is_wrapped
 from .._frontend.compiled import Compiled
+from .._frontend.drivers import drivers_of
 from .._frontend.forward import Forward, forwards_of
 from .._frontend.io.arguments import Template
 from .._frontend.io.caches import Outcome
@@ -74,7 +75,8 @@ def captures_of(fast: nn.Module, forward: Forward, generates: bool, why_not: str
     reasons = [str(call) for call in current if not isinstance(call, Compiled)]
     reasons += [variant.mismatch for call in calls for variant in call.variants if variant.mismatch]
     cached = [each.trace.structure for call in calls for each in call.variants if each.trace.structure.type is Outcome]
-    if why_not and (cached or not found):
+    has_generated = any(each.name == "generate" and each.python.seconds for each in drivers_of(fast))
+    if why_not and (cached or has_generated or not found):
         reasons.insert(0, f"generate cannot be saved, since {why_not}")
     elif any(not (generates and structure.context.arguments) for structure in cached):
         reasons.append("it takes or returns a key-value cache: pass use_cache=False")

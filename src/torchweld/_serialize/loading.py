@@ -57,6 +57,8 @@ def _open(path: str, digest: bytes | None = None) -> LoadedModel:
 class LoadedModel(nn.Module):
     """Its weights stay in the file and the cache. Its only buffers are those that `forward` updates."""
 
+    device = torch.device("cpu")  # for `inputs.to(model.device)`
+
     def forward(self, *args: object, **kwargs: object) -> Any:
         raise TypeError("a loaded model is optimized already: call what torchweld.load returned")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from .format.decoding import decode_trace, written_weights
 from .format.document import as_json, decode_document, encode_document, name_of_rows
 from .format.encoding import encode_capture
 from .format.errors import ModelFileError, require
+from .generation.options import Options
 from .generation.recording import Recording, record
 from .loading import LoadedForward
 from .rounding import Distinct, with_rounded_weights
@@ -95,6 +97,10 @@ def _encoded_generation(
 ) -> dict[str, Any]:
     parts = [names.add_part(f"step_{number}", encode_capture(each, names.add)) for number, each in enumerate(steps)]
     generator = Generator(fast)
+    try:
+        Options.of(generator.options())
+    except ValueError as error:
+        warnings.warn(f"each call must override the model's generation config, since {error}", stacklevel=4)
     return {
         "options": values.encode(generator.options()),
         "has_encoder": generator.has_encoder,

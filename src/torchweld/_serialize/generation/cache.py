@@ -68,8 +68,8 @@ class Cache:
         return list(self._rooms.values())
 
     def take_rows(self, rows: Tensor) -> None:
-        """For beam search. Every tensor has the batch as its first axis."""
-        self.replace([each if type(each) is int else each[rows] for each in self.whole()])
+        """For beam search. Keys, values and the encoder's result have a row for each beam, and settings do not."""
+        self.replace([each[rows] if type(each) is not int and each.dim() > 2 else each for each in self.whole()])
 
     def __getstate__(self) -> dict[str, Any]:
         """A room's tensors are views of one another, which a copy would not be."""

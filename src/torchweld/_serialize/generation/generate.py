@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..._plan.running import plain_torch
@@ -47,8 +48,10 @@ class Generate:
         cache = self._checked(past_key_values if cache is None else cache)
         with plain_torch():
             tokens = _tokens(input_ids if inputs is None else inputs, "input_ids")
+            is_telling = not self._saved.has_encoder and options.pad_token_id not in options.ends
+            padding = options.pad_token_id if is_telling else None
             tokens, mask, source = self._prompt(
-                tokens, _mask_of(tokens, attention_mask, options), decoder_input_ids, options
+                tokens, _mask_of(tokens, attention_mask, padding), decoder_input_ids, options
             )
             longest = options.longest(tokens.shape[1], self._saved.most_positions)
             if streamer is not None:
@@ -62,7 +65,7 @@ class Generate:
             scorer = Scorer(options, mask, longest, logits_processor or ())
             reply = Reply(self._steps, cache, tokens, source, scorer, stopping_criteria or ())
             found = beam_search(reply) if options.num_beams > 1 else token_by_token(reply, streamer)
-            cache.note_contents(reply.tokens, reply.mask, source)
+            cache.note_contents(reply.tokens, F.pad(mask, (0, reply.tokens.shape[1] - mask.shape[1]), value=1), source)
         if streamer is not None:
             streamer.end()
         if not options.return_dict_in_generate:
@@ -113,10 +116,9 @@ def _tokens(tokens: object, name: str) -> Tensor:
     return tokens.long().contiguous()
 
 
-def _mask_of(tokens: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+def _mask_of(tokens: Tensor, mask: Tensor | None, padding: int | None) -> Tensor:
     if mask is None:
-        padding = options.pad_token_id
-        return torch.ones_like(tokens) if padding is None or padding in options.ends else (tokens != padding).long()
+        return torch.ones_like(tokens) if padding is None else (tokens != padding).long()
     if mask.shape != tokens.shape:
         raise ValueError(f"attention_mask has the shape {tuple(mask.shape)}, and input_ids has {tuple(tokens.shape)}")
     return (mask != 0).long().contiguous()

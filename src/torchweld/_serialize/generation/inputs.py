@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -14,11 +15,14 @@ class Source(NamedTuple):
     mask: Tensor
 
 
-def step_inputs(tokens: Tensor, mask: Tensor, start: int, stop: int, source: Source | None) -> dict[str, Tensor]:
-    """For the tokens from `start` to `stop`, when the cache holds those before. A trace takes what it needs."""
+def step_inputs(tokens: Tensor, mask: Tensor, span: range, source: Source | None) -> dict[str, Tensor]:
+    """For these tokens, when the cache holds those before. `mask` is the prompt's. A trace takes what it needs."""
+    start, stop = span.start, span.stop
     given = {"tokens": tokens[:, start:stop].contiguous()}
     if source is not None:
         return given | {"source": source.tokens, "source_mask": source.mask}
-    seen = mask[:, :stop].contiguous()
-    positions = (seen.cumsum(1) - 1)[:, start:] * seen[:, start:]
-    return given | {"mask": seen, "positions": positions}
+    positions, replied = (mask.cumsum(1) - 1) * mask, max(stop - mask.shape[1], 0)
+    # As in transformers, a reply counts on from the prompt's last position, even if that is padding.
+    positions = torch.cat([positions, positions[:, -1:] + torch.arange(1, replied + 1)], 1)
+    seen = torch.nn.functional.pad(mask, (0, stop - mask.shape[1]), value=1).contiguous()
+    return given | {"mask": seen, "positions": positions[:, start:stop].contiguous()}

@@ -58,7 +58,7 @@ class Options:
         for name in given.keys() - names - _IGNORED:
             if given[name] is not None and given[name] != _NEUTRAL.get(name):
                 raise ValueError(
-                    f"a loaded model's generate does not take {name}. Set it to None, use logits_processor= or "
+                    f"a loaded model's generate does not take {name}. Pass {name}=None, use logits_processor= or "
                     "stopping_criteria= for it, or call torchweld.optimize on the original"
                 )
         values = {name: given[name] for name in given.keys() & names if given[name] is not None or name == "top_k"}
@@ -75,6 +75,9 @@ class Options:
             and not self.temperature > 0,
             "top_k must not be negative": samples and (self.top_k or 0) < 0,
             "top_p and min_p must be from 0 to 1": samples and not (0 <= self.top_p <= 1 and 0 <= self.min_p <= 1),
+            "early_stopping must be True, False or 'never'": self.early_stopping not in (True, False, "never"),
+            "no_repeat_ngram_size must not be negative": self.no_repeat_ngram_size < 0,
+            "bad_words_ids must be lists of tokens": not all(isinstance(x, Sequence) and x for x in self.bad_words_ids),
             "repetition_penalty must be above 0": not self.repetition_penalty > 0,
             "num_beams and num_return_sequences must be at least 1": min(beams, self.num_return_sequences) < 1,
             "a loaded model does not sample in beam search: pass num_beams=1 or do_sample=False": samples and beams > 1,

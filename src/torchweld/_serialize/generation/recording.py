@@ -67,7 +67,7 @@ class _Session:
     def feed(self, tokens: Tensor, mask: Tensor) -> Tensor:
         """Gives the last token's logits."""
         start = self._extend(tokens, mask)
-        given = step_inputs(self.tokens, self.mask, start, self.tokens.shape[1], self.source)
+        given = step_inputs(self.tokens, self.mask, range(start, self.tokens.shape[1]), self.source)
         kwargs = self.generator.keywords(given, self.cache, self.encoded)
         arguments = Arguments((), kwargs)
         result = self.generator.model(**kwargs)
@@ -172,7 +172,10 @@ def _flattened(generator: Generator, call: _Call, variant: Variant) -> tuple[Cap
     """Also gives the cache's form before the step and after it."""
     function: Any = call.compiled.function
     traced, change = variant.trace, variant.trace.structure.context
-    require(not traced.written and not traced.is_random, "a step changes a tensor in place, or draws random numbers")
+    require(
+        not traced.written and not traced.is_random,
+        "a step draws random numbers or changes a buffer, as dynamic rotary embeddings do",
+    )
     # Empty tensors mark the places of the inputs and the outputs.
     inputs, outputs = ([torch.empty(0) for _ in each] for each in (call.inputs, traced.outputs))
     meaning = dict(zip(map(id, (*inputs, *outputs)), (*map(Slot, range(len(inputs))), *traced.outputs)))

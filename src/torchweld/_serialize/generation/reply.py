@@ -27,7 +27,7 @@ class Reply:
         scorer: Scorer,
         criteria: Sequence[Criterion],
     ) -> None:
-        self.tokens, self.mask, self.source, self.cache, self.scorer = tokens, scorer.prompt_mask, source, cache, scorer
+        self.tokens, self.source, self.cache, self.scorer = tokens, source, cache, scorer
         self._steps, self._criteria, self._began = steps, criteria, time.monotonic()
         self._ends = torch.tensor(scorer.options.ends, dtype=torch.int64)
 
@@ -36,7 +36,9 @@ class Reply:
         cache, length, count = self.cache, self.tokens.shape[1], self._steps.chunk
         while True:
             count = min(count, length - cache.length)
-            given = step_inputs(self.tokens, self.mask, cache.length, cache.length + count, self.source)
+            given = step_inputs(
+                self.tokens, self.scorer.prompt_mask, range(cache.length, cache.length + count), self.source
+            )
             if step := self._steps.find(given, cache):
                 logits = step()
                 cache.length, count = cache.length + count, self._steps.chunk
@@ -44,13 +46,12 @@ class Reply:
                     return logits[:, -1]
             elif not (count := count // 2):
                 raise ValueError(
-                    f"the saved model has no graph for a batch of {len(self.tokens)} after {cache.length} tokens: "
-                    "use torchweld.optimize on the original"
+                    f"the saved model has no graph for a batch of {len(self.tokens)} after {cache.length} tokens, "
+                    "which may be past its greatest length: use torchweld.optimize on the original"
                 )
 
     def append(self, tokens: Tensor) -> None:
         self.tokens = torch.cat([self.tokens, tokens[:, None]], 1)
-        self.mask = torch.cat([self.mask, torch.ones_like(self.mask[:, :1])], 1)
 
     def stops(self, tokens: Tensor, scores: object) -> Tensor:
         """Whether each of these sequences ends with its last token."""
