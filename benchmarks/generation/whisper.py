@@ -63,6 +63,10 @@ def transcribe(clips: list[np.ndarray]) -> tuple[float, list[list[int]]]:
     return time.perf_counter() - began, tokens
 
 
+def _agreement(texts: list[str], others: list[str]) -> str:
+    return f"{sum(a == b for a, b in zip(texts, others))} of {len(texts)}"
+
+
 def main(argv: list[str] | None = None) -> int:
     from benchmarks.generation import whisper  # under a name that the other processes can import
 
@@ -79,13 +83,18 @@ def main(argv: list[str] | None = None) -> int:
         )
     tokenizer = transformers.AutoTokenizer.from_pretrained(_NAME)
     texts = [tokenizer.batch_decode(tokens, skip_special_tokens=True) for _, tokens in turns[-1]]
+    exact = transformers.WhisperForConditionalGeneration.from_pretrained(_NAME, dtype=torch.float32)
+    tokens = [exact.generate(torch.from_numpy(clip), language="en")[0] for clip in clips]
+    unrounded = tokenizer.batch_decode(tokens, skip_special_tokens=True)
     pairs = [[len(clips) / seconds for seconds, _ in turn] for turn in turns]
     mine, peers = map(statistics.median, zip(*pairs))
     row = {
         "torchweld, clips/s": output.rounded(mine),
         "CTranslate2, clips/s": output.rounded(peers),
         "Ratio": output.rounded(statistics.median(a / b for a, b in pairs)),
-        "Clips with the same text": f"{sum(a == b for a, b in zip(*texts))} of {len(clips)}",
+        "Clips with the same text": _agreement(*texts),
+        "torchweld's as in fp32": _agreement(texts[0], unrounded),
+        "CTranslate2's as in fp32": _agreement(texts[1], unrounded),
     }
     print(f"{host.cpu_name()}, {args.threads} threads", row, *(text for side in texts for text in side), sep="\n")
     if args.json:

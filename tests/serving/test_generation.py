@@ -81,6 +81,22 @@ def test_each_architecture(name, blocks):
     assert_appended_in_one_native_call(fast)
 
 
+def test_suppressing_tokens_does_not_search_the_vocabulary_at_each_step(llama, monkeypatch):
+    options = {
+        "suppress_tokens": [-1, 99, *range(20)],
+        "begin_suppress_tokens": [*range(20, 45)],
+        "output_scores": True,
+    }
+    mine, theirs = assert_same_generation(*llama, prompt(), **options)
+    assert torch.equal(torch.stack(mine.scores).isinf(), torch.stack(theirs.scores).isinf())
+    searched, isin = [], torch.isin
+    monkeypatch.setattr(torch, "isin", lambda *args: searched.append(args[0].numel()) or isin(*args))
+    pickle.loads(pickle.dumps(llama[0])).generate(
+        **prompt(), max_new_tokens=5, suppress_tokens=[3], begin_suppress_tokens=[4]
+    )
+    assert searched.count(50) == 1
+
+
 def test_a_long_reply_outgrows_its_block(llama, blocks):
     assert_same_generation(*llama, prompt(length=200), 3)
     blocks.clear()

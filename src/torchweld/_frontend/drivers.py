@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from .._capture.patches import is_tracing
+from .._integrations import suppression
+from .._integrations.generation import generates
 from .clone import StandsForMethod
 from .python_runs import PythonRuns
 from .strict import StrictMode
@@ -41,7 +43,17 @@ class Driver(StandsForMethod):
         return self.python.run(_REASON, self.__wrapped__, args, kwargs)
 
 
+class _Processors(StandsForMethod):
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return suppression.quickened(getattr(type(self.module), suppression.METHOD)(self.module, *args, **kwargs))
+
+
 def install_drivers(root: nn.Module) -> None:
+    if generates(root) and hasattr(type(root), suppression.METHOD):
+        vars(root).setdefault(suppression.METHOD, _Processors(root))
     for name in _NAMES:
         defined = (vars(kind)[name] for kind in type(root).__mro__ if name in vars(kind))
         if name not in vars(root) and isinstance(next(defined, None), types.FunctionType):
