@@ -45,7 +45,8 @@ def _apply_rule(graph: Graph, node: Node, args: Any, kwargs: Any) -> Any:
         raise Declined("no kernel for this operator")
     if rule not in FREE_RULES:
         inputs = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, Node)]
-        if rule not in EFFECT_RULES and all(level_of(source) is not Level.RUNTIME for source in inputs):
+        is_known = rule not in EFFECT_RULES and all(level_of(source) is not Level.RUNTIME for source in inputs)
+        if is_known and not indexing.is_wide_look_up(node.target, inputs):
             raise Declined("known before the call")
         first: Spec = first_spec(node.meta["spec"])
         # A constant with no axes is a wrapped Python number, which takes on the others' dtype.

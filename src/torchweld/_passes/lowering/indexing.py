@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from ..._codegen.formula import Formula, operand
 from ..._ir import movement, writes
-from ..._ir.graph import Size, dtype_of, shape_of
+from ..._ir.graph import Level, Size, dtype_of, level_of, shape_of
 from .builder import Builder, Declined, broadcast_shape, lowers, positive_axes
 from .dry_run import dry_run
 
@@ -47,7 +47,14 @@ def index(b: Builder, x: Node, indices: Sequence[Node | None]) -> Node:
 
 @lowers(aten.embedding)
 def embedding(b: Builder, table: Node, indices: Node, *_: object) -> Node:
-    return _index(b, table, [indices], wraps=False)
+    rows = _index(b, table, [indices], wraps=False)
+    rows.meta["level"] = Level.RUNTIME
+    return rows
+
+
+def is_wide_look_up(operator: object, inputs: Sequence[Node]) -> bool:
+    """Rows for each position are looked up at each call. Kept ready, they would cost every new length their memory."""
+    return operator is aten.embedding.default and level_of(inputs[1]) is Level.SIZED and shape_of(inputs[0])[-1] >= 64
 
 
 @lowers(aten.index_select)
