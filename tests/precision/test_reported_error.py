@@ -226,13 +226,13 @@ def test_a_call_that_writes_is_never_made_twice(way, tmp_path):
     assert fast.calls == 2 and torchweld.explain(fast).error == pytest.approx(real, rel=1e-3)
 
 
-def test_a_model_saved_after_its_weights_changed_is_measured_once_loaded(tmp_path):
+def test_a_model_saved_after_its_weights_changed_claims_no_error(tmp_path):
+    """Against the file's rounded weights, it would seem smaller than it is."""
     model, (x,) = mlp(), rows(1)
     fast = int8(model, rows())
     model[2].weight.neg_()
     loaded = _served(fast, "loaded", tmp_path)
-    assert torchweld.explain(loaded).error is None
-    assert_true(loaded, model, x)
+    assert error(loaded(x), model(x)) < 0.05 and torchweld.explain(loaded).error is None
 
 
 class _Branching(nn.Module):

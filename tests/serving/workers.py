@@ -11,7 +11,8 @@ import torchweld
 
 @torch.no_grad()
 def check(fast, model, rows):
-    x = torch.randn(rows, 256)
+    # A fork during another thread's draw would leave torch's own generator locked in the child.
+    x = torch.randn(rows, 256, generator=torch.Generator())
     torch.testing.assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
     assert torchweld.explain(fast).native_share > 0.99
     assert torch.get_num_threads() == 2

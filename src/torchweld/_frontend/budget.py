@@ -14,9 +14,9 @@ _CALLS_PER_CAPTURE = 256  # about as many compiled calls as save the time of one
 class Budget:
     """Captures spend it, and compiled calls earn it back. Threads may miscount a little, which does no harm."""
 
-    def __init__(self, most: float = _MOST_CREDIT) -> None:
+    def __init__(self, most: float | None = None) -> None:
         self.calls = 0  # compiled ones, since the last capture
-        self._credit = self._most = most
+        self._credit = self._most = most or _MOST_CREDIT
         self._refusals, self._patience = 0, _CALLS_PER_CAPTURE
 
     def permits(self) -> bool:
