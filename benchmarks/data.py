@@ -52,6 +52,11 @@ def sentences(split: Split) -> list[str]:
     return _all_sentences()[split == "evaluation" :: 2]
 
 
+def paragraphs() -> list[str]:
+    """Of Python's language reference, from headings of a few words to passages of several hundred."""
+    return sorted({" ".join(each.split()) for each in "\n\n".join(topics.values()).split("\n\n")} - {""})
+
+
 def _photograph(package: str, folder: str, name: str) -> Image.Image:
     with (resources.files(package) / folder / name).open("rb") as file:
         return Image.open(file).convert("RGB")

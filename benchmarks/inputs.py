@@ -8,6 +8,7 @@ import transformers
 
 from benchmarks import data
 
+WORDS = 30_000
 # The two forms of a calibration batch that `torchweld.optimize` takes: arguments or keywords.
 Batch = tuple[torch.Tensor, ...] | dict[str, torch.Tensor]
 
@@ -72,3 +73,28 @@ class Noise(Inputs):
     def batches(self, split: data.Split, count: int) -> list[Batch]:
         generator = torch.Generator().manual_seed(int(split == "evaluation"))
         return [(torch.randn(self.shape, generator=generator),) for _ in range(count)]
+
+
+@dataclass(frozen=True)
+class Words(Inputs):
+    length: int
+
+    def batches(self, split: data.Split, count: int) -> list[Batch]:
+        generator = torch.Generator().manual_seed(int(split == "evaluation"))
+        return [(torch.randint(WORDS, (1, self.length), generator=generator),) for _ in range(count)]
+
+
+class Clicks(Inputs):
+    """A sample is one request, with its candidates' dense features, and a bag of ids for each table."""
+
+    CANDIDATES, FEATURES, TABLES, ROWS, BAG = 128, 13, 26, 50_000, 20
+
+    def batches(self, split: data.Split, count: int) -> list[Batch]:
+        generator = torch.Generator().manual_seed(int(split == "evaluation"))
+        return [
+            (
+                torch.randn(self.CANDIDATES, self.FEATURES, generator=generator),
+                torch.randint(self.ROWS, (self.CANDIDATES, self.TABLES, self.BAG), generator=generator),
+            )
+            for _ in range(count)
+        ]

@@ -8,7 +8,8 @@ import torch
 import transformers
 from torch import nn
 
-from benchmarks.inputs import Batch, Inputs, Noise, Photographs, Prose, as_arguments, joined
+from benchmarks.inputs import WORDS, Batch, Clicks, Inputs, Noise, Photographs, Prose, Words, as_arguments, joined
+from benchmarks.sparse import Recommender, Tagger
 from benchmarks.unet import UNet
 from benchmarks.weights import randomize
 
@@ -56,6 +57,22 @@ def _efficientnet_b2() -> nn.Module:
     return model
 
 
+def _deberta() -> nn.Module:
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 12, "num_attention_heads": 6}
+    relative = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 256}
+    relative |= {"norm_rel_ebd": "layer_norm", "share_att_key": True, "position_biased_input": False}
+    return transformers.DebertaV2Model(transformers.DebertaV2Config(vocab_size=WORDS, **sizes, **relative))
+
+
+def _yolos() -> nn.Module:
+    sizes = {"hidden_size": 192, "intermediate_size": 768, "num_attention_heads": 3, "image_size": [800, 1333]}
+    config = transformers.YolosConfig(num_labels=91, use_mid_position_embeddings=False, **sizes)
+    model = transformers.YolosForObjectDetection(config)
+    for parameter in model.vit.embeddings.parameters(recurse=False):
+        nn.init.normal_(parameter, std=0.2)  # zeros would make all detection tokens alike
+    return model
+
+
 MODELS = {
     "resnet50": _classifier("microsoft/resnet-50", Photographs(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))),
     "vit": _classifier("google/vit-base-patch16-224", Photographs(), is_transformer=True),
@@ -86,12 +103,25 @@ MODELS = {
     "whisper-encoder": Entry(
         lambda: _pretrained("AutoModel", "openai/whisper-base").encoder, Noise((1, 80, 3000)), is_transformer=True
     ),
+    "tagger": Entry(Tagger, Words(64)),
+    "recommender": Entry(Recommender, Clicks()),
+    # SegFormer-B0, DeBERTa-v3-xsmall, MobileViT-S and YOLOS-tiny.
+    "segformer": _untrained(
+        lambda: transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(num_labels=150)),
+        Photographs(size=512),
+        is_transformer=True,
+    ),
+    "deberta": _untrained(_deberta, Words(128), is_transformer=True),
+    "mobilevit": _untrained_classifier("mobilevit", size=256),
+    "yolos": _untrained(_yolos, Photographs(size=416), is_transformer=True),
 }
 
 SETS = {
     "default": ["resnet50", "vit", "bert", "minilm", "mobilenetv2", "hifigan"],
     "general": ["distilbert", "roberta", "t5-encoder", "unet"],
     "unseen": ["convnext", "regnet", "efficientnet", "swin", "wav2vec2", "whisper-encoder"],
+    "sparse": ["tagger", "recommender"],
+    "varied": ["segformer", "deberta", "mobilevit", "yolos"],
     "all": list(MODELS),
 }
 

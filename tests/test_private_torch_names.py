@@ -18,14 +18,14 @@ LISTED = """
     _dispatch_keys _DropoutNd _DummyBackendModule _dynamo _dynamo_static_input_type _empty_strided_cpu
     _ExcludeDispatchKeyGuard _execution_engine _expr _forward_cls _forward_hooks _forward_pre_hooks _functorch
     _get_accelerator _get_current_dispatch_mode _get_current_function_mode_stack _get_deterministic_algorithms
-    _get_sequence_nr _get_user_frame _global _guards _handle _has_storage _ImperativeEngine _is_any_autocast_enabled
-    _is_checkpoint_valid _is_cow_tensor _is_make_fx_tracing _is_tracing _jvp_with_argnums _lazy_clone
-    _len_torch_dispatch_stack _len_torch_function_stack _metrics _modules _nn _non_persistent_buffers_set _NormBase _op
-    _ops _orig_mod _overloadname _parameters _parse_to _prims_common _python_dispatch _pytree _qkv_same_embed_dim
-    _schema _select_conv_backend _sequence_nr _set_conj _set_neg _setup_privateuseone_for_python_backend
-    _should_allow_numbers_as_tensors _storage_Use_Count _subclasses _swap_data_ptr_ _sympy _tensor_name
-    _top_saved_tensors_default_hooks _TorchCompileInductorWrapper _unpool_output_size _untyped_storage
-    _VariableFunctions _version _vjp_with_argnums
+    _get_sequence_nr _get_user_frame _global _guards _handle _has_storage _ImperativeEngine _init_flat_weights
+    _is_any_autocast_enabled _is_checkpoint_valid _is_cow_tensor _is_make_fx_tracing _is_tracing _jvp_with_argnums
+    _lazy_clone _len_torch_dispatch_stack _len_torch_function_stack _metrics _modules _nn _non_persistent_buffers_set
+    _NormBase _op _ops _orig_mod _overloadname _parameters _parse_to _prims_common _python_dispatch _pytree
+    _qkv_same_embed_dim _schema _select_conv_backend _sequence_nr _set_conj _set_neg
+    _setup_privateuseone_for_python_backend _should_allow_numbers_as_tensors _storage_Use_Count _subclasses
+    _swap_data_ptr_ _sympy _tensor_name _top_saved_tensors_default_hooks _TorchCompileInductorWrapper
+    _unpool_output_size _untyped_storage _VariableFunctions _version _vjp_with_argnums
 """
 # Private by their spelling only: named tuples' methods, and the names of operators, which are in torch's schemas.
 PYTHONS_OWN = {"_replace", "_fields", "_asdict", "_make", "_getframe"}

@@ -6,11 +6,12 @@ import torch
 
 from benchmarks import host, options, output
 from benchmarks.metrics import WrongAnswer
-from benchmarks.serving import calls, clients, neighbour, shapes
+from benchmarks.serving import calls, clients, neighbour, search, shapes
 from benchmarks.serving.measure import Row
 
 PARTS = {
     "encode": clients.encode,
+    "search": search.search,
     "pipelines": clients.pipelines,
     "gpt2": clients.gpt2,
     "whisper": clients.whisper,

@@ -17,7 +17,9 @@ from ._frontend.clone import independent_copy
 from ._frontend.drivers import drivers_of, install_drivers
 from ._frontend.forward import forwards_of, install
 from ._frontend.guards.weights import reread
+from ._frontend.jobs import JobDriver, JobForward
 from ._frontend.python_runs import isa_or_warn
+from ._integrations import sentences
 from ._profile.report import Report
 from ._quant.accuracy import Accuracy, Figure
 from ._quant.error import warn_if_large
@@ -49,6 +51,7 @@ def optimize(
 
     dtype: `torch.bfloat16`, `torch.int8` or `torch.int4` lowers the precision of linear and convolution layers.
     calibration: batches, each a tensor, a tuple of arguments or a dict of keywords. int8 convolutions need them.
+        A sentence-transformers model takes texts.
     recipe: the result of an earlier calibration, or its file, in place of `calibration`.
     max_error: keeps the most sensitive layers in fp32 until the error on the calibration data is at most this.
     metric: `metric(fp32_output, output)` is a batch's error, in place of relative L2. Lower is better.
@@ -69,7 +72,12 @@ def optimize(
         check_recipe(recipe, fast)
     settings = Settings(isa_or_warn(), engine, None if dtype == torch.float32 else dtype, recipe)
     settings = replace(settings, accuracy=Accuracy()) if settings.lowers_precision else settings
-    install(fast, settings)
+    job = sentences.job_of(fast)
+    if job and sentences.offer_only_result(fast):
+        install(fast, settings, JobForward)
+        vars(fast).setdefault(job.method, JobDriver(fast, job.method))
+    else:
+        install(fast, settings)
     install_drivers(fast)
     if calibration is not None:
         _calibrate(fast, settings, calibration, observer, max_error, metric)

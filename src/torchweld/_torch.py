@@ -104,6 +104,7 @@ base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 native_address_of: Callable[[Tensor | torch.UntypedStorage], int] = operator.attrgetter("_cdata")
 untyped_storage_of: Callable[[torch.TypedStorage], torch.UntypedStorage] = operator.attrgetter("_untyped_storage")
 unsimplified_expression_of: Callable[[torch.SymInt], Any] = operator.attrgetter("node._expr")
+list_flat_weights: Callable[[torch.nn.RNNBase], None] = operator.methodcaller("_init_flat_weights")
 lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
 has_storage: Callable[[Tensor], bool] = _C._has_storage

@@ -55,7 +55,7 @@ def test_bad_files_and_paths(cli, model_file, tmp_path):
     assert_refused(cli("bench", tmp_path / "cut.weld"), "cut.weld: it is cut short")
     assert_refused(cli("explain", tmp_path / "absent.weld"), "absent.weld: No such file")
     assert_refused(cli("compile", FORMAT_1, "-o", tmp_path / "absent" / "model.weld"), "no such folder")
-    recurrent = model_file("return nn.GRU(4, 4), torch.ones(2, 4)")
+    recurrent = model_file("return nn.GRU(4, 4).double(), torch.ones(2, 4).double()")
     assert_refused(cli("compile", recurrent, "-o", tmp_path / "model.weld"), "cannot save GRU")
 
 

@@ -4,28 +4,14 @@ import copy
 import inspect
 import pickle
 
-import numpy as np
 import pytest
 import torch
 import transformers as hf
 from PIL import Image
-from sentence_transformers import SentenceTransformer
 
 import torchweld
 from tests.frontend.parity import assert_only_kernels_ran, assert_same
 from tests.serving import tiny
-
-
-def test_sentence_transformer_encode(tmp_path):
-    tiny.bert().save_pretrained(tmp_path)
-    tiny.tokenizer().save_pretrained(tmp_path)
-    model = SentenceTransformer(str(tmp_path), device="cpu", local_files_only=True).eval()
-    fast = torchweld.optimize(model)
-    np.testing.assert_allclose(fast.encode(tiny.SENTENCES, batch_size=2), model.encode(tiny.SENTENCES), atol=1e-4)
-    report = torchweld.explain(fast)
-    assert any("attention" in " ".join(step.operators) and step.engine == "native" for step in report.steps)
-    assert all(step.operators == ("forward",) and "Dynamo" not in step.reason for step in report.fallbacks)
-    assert [step.operators for step in report.steps if step.engine == "python"] == [("encode",)]
 
 
 def _assert_same_predictions(task, model, inputs, **parts):

@@ -159,6 +159,14 @@ class Planner:
             self._copies[key] = self.copy(source, strides, dtype)
         return self._copies[key]
 
+    def view_if(self, node: Node | None) -> View | None:
+        return None if node is None else self.view(node)
+
+    def dense(self, node: Node) -> View:
+        """The node's value with no gaps, and its axes in order."""
+        view = self.view(node)
+        return view if view.has_strides(dense_strides(view.shape)) else self.copy(view, dense_strides(view.shape))
+
     def innermost(self, source: View, axis: int, dtype: torch.dtype | None = None) -> View:
         """The source with one axis contiguous."""
         if source.is_contiguous_along(axis) and dtype in (None, source.dtype):

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from .recurrent import RECURRENT
+
 aten = torch.ops.aten
 
 
@@ -27,7 +29,8 @@ def _max_pool1d(real: Callable[..., Any], *args: object, **kwargs: object) -> An
     return result.contiguous() if torch.is_tensor(result) and not result.requires_grad else result
 
 
-_AS_IN_EAGER = {
+_AS_IN_EAGER: dict[object, Callable[..., Any]] = {
+    **RECURRENT,
     **dict.fromkeys((F.dropout, torch.dropout, aten.dropout, aten.dropout.default), _dropout),
     **dict.fromkeys((F.max_pool1d, torch.max_pool1d, aten.max_pool1d, aten.max_pool1d.default), _max_pool1d),
 }

@@ -28,6 +28,8 @@ _TAKE_ANY_VALUES = frozenset(
 def may_raise(node: Node) -> bool:
     if node.target is compute.map_reduce:
         return any(term.op in ("take", "nonzero") for term in MapReduceArgs(node).formula.terms)
+    if node.target is compute.bags:
+        return True
     op = node.target
     if not isinstance(op, _torch.OpOverload) or op.namespace != "aten" or not node.all_input_nodes:
         return False

@@ -60,8 +60,6 @@ def _why_in_python(modules: Sequence[nn.Module], replaced: Callable[..., object]
         return "a submodule has hooks, which run in Python"
     if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
         return "a submodule is TorchScript"
-    if any(isinstance(module, nn.RNNBase) for module in modules):
-        return "a recurrent layer runs in ATen, since its trace would be unrolled for each length"
     if replaced is not None and is_wrapped(modules[0]):
         return "forward was replaced both before and after optimize"
     if any(map(nn.parameter.is_lazy, modules[0].parameters())):

@@ -35,7 +35,7 @@ class Driver(StandsForMethod):
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> Any:
-        return Driver, (self.module, self.name)
+        return type(self), (self.module, self.name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or is_tracing():

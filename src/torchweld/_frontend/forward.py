@@ -39,6 +39,7 @@ from .io.caches import Outcome
 from .module_function import ModuleFunction
 from .observed_call import ObservedCall
 from .python_runs import NO_ISA, TRANSFORMED, PythonRuns, is_transformed, isa_or_warn, thread, timed
+from .recurrent import with_first_state
 from .strict import StrictMode
 
 Method: TypeAlias = Callable[..., Any]
@@ -81,7 +82,7 @@ class Forward(StandsForForward):
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> Any:
-        return _on_this_cpu, (self.module, self.replaced, self.settings)
+        return _on_this_cpu, (self.module, self.replaced, self.settings, type(self))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or tracing_thread.is_tracing or thread.all_eager:
@@ -99,6 +100,8 @@ class Forward(StandsForForward):
             return self.python.run(
                 TRANSFORMED if self.settings.isa else NO_ISA, self.__wrapped__, args, kwargs, all_eager=True
             )
+        if isinstance(self.module, nn.RNNBase) and self.replaced is None:
+            args = with_first_state(self.module, tuple(args), kwargs)
         result, reason, _ = self._attempt(args, kwargs)
         if result is not NOT_RUN:
             return result
@@ -271,9 +274,9 @@ def _reason_of(reason: Reason | None) -> str:
     return f"between Dynamo's graphs, since {reason}" if is_for_dynamo else str(reason)
 
 
-def _on_this_cpu(module: nn.Module, replaced: Method | None, settings: Settings) -> Forward:
+def _on_this_cpu(module: nn.Module, replaced: Method | None, settings: Settings, kind: type[Forward]) -> Forward:
     """A pickled model may be opened on another machine."""
-    return Forward(module, replaced, replace(settings, isa=isa_or_warn()))
+    return kind(module, replaced, replace(settings, isa=isa_or_warn()))
 
 
 def _is_worth_compiling(module: nn.Module) -> bool:

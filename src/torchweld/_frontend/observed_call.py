@@ -46,7 +46,9 @@ class ObservedCall:
             self.reason = Uncapturable(f"forward changes Python state ({self.changed})")
         # Dynamo mishandles a deque with a limit, raises past a `try`, and misses a new environment variable.
         is_missed = self._observer.catches_errors or self._observer.reads.has_reached(os.environ)
-        self._suits_dynamo = all(map(is_plain, changes)) and not is_missed
+        # It also leaves recurrent layers to ATen, where Python would call their kernels.
+        is_recurrent = any(isinstance(each, nn.RNNBase) for each in self.tree.modules)
+        self._suits_dynamo = all(map(is_plain, changes)) and not is_missed and not is_recurrent
         self.reason = self.reason and self.verdict(self.reason)
         self.known_tensors = frozenset(
             id(tensor) for tensor in (*self.tree.tensors, *(each for each, _ in self._observer.reads.tensors))

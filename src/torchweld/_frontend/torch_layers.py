@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._capture.errors import NeedsPython
+from .recurrent import prepare_copy
 
 
 def keep_eager_behaviour(root: nn.Module) -> None:
@@ -24,6 +25,8 @@ def keep_eager_behaviour(root: nn.Module) -> None:
             vars(module)["forward"] = types.MethodType(_attention, module)
         elif forward is nn.TransformerEncoderLayer.forward and _has_fused_layer(module):
             vars(module)["forward"] = types.MethodType(_layer, module)
+        elif isinstance(module, nn.RNNBase):
+            prepare_copy(module)
         elif isinstance(module, nn.TransformerEncoder) and _may_nest(module):
             module.use_nested_tensor = False
             if forward is nn.TransformerEncoder.forward:

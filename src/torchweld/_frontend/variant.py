@@ -29,7 +29,7 @@ from .keys import Kind, description_of
 def _is_read_in_place(placeholder: Node) -> bool:
     """Whether every step that uses the weight reads its own memory, as a look-up in an embedding table does."""
     return all(
-        (user.target is compute.map_reduce or "reason" in user.meta) and level_of(user) is Level.RUNTIME
+        (user.target in (compute.map_reduce, compute.bags) or "reason" in user.meta) and level_of(user) is Level.RUNTIME
         for user in placeholder.users
     )
 

@@ -106,6 +106,9 @@ class AttentionArgs(Arguments):
     key: Node
     value: Node
     mask: Node | None
+    causal: bool
+    queries: Node | None  # only `attention` has these two
+    keys: Node | None
 
 
 class PoolArgs(Arguments):

@@ -1,12 +1,14 @@
 """Operators that compute. In an epilogue, operand 0 is the float32 sum and the others are `operands`.
 
 An int8 layer has int8 weights and a uint8 input, in which `zero_point` stands for zero.
+
+`live`, `runs`, `queries` and `keys` say which positions matter, as in `padding.py`. A kernel may skip the others.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,7 +32,12 @@ def _take(source: Tensor, indices: list[Tensor], wraps: bool) -> Tensor:
 
 
 def map_reduce(
-    formula: Formula, operands: Sequence[Tensor], shape: Sequence[int], axes: Sequence[int], collapse: bool
+    formula: Formula,
+    operands: Sequence[Tensor],
+    shape: Sequence[int],
+    axes: Sequence[int],
+    collapse: bool,
+    live: Tensor | None = None,
 ) -> Tensor:
     """The formula over operands that broadcast to `shape`, with its reductions over `axes`.
 
@@ -75,6 +82,7 @@ def linear(
     zero_point: int = 0,
     format: WeightFormat | None = None,
     ends: Tensor | None = None,
+    runs: Tensor | None = None,
 ) -> Tensor:
     """With a `format`, the weight is in that, and the input is rounded in the same groups.
 
@@ -130,7 +138,14 @@ CONTRACTIONS = (linear, matmul, conv)
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, causal: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    queries: Tensor | None = None,
+    keys: Tensor | None = None,
 ) -> Tensor:
     """The axes are (batch, head, position, feature). The mask is added to the scores."""
     return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True)
@@ -143,6 +158,15 @@ def log_sum_exp(
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     inputs = (each.contiguous() for each in (query, key, value))
     return flash(*inputs, 0.0, causal, attn_mask=mask, scale=scale)[1]
+
+
+def bags(
+    table: Tensor, indices: Tensor, offsets: Tensor, factors: Tensor | None, mode: str, has_last: bool, skipped: int
+) -> Tensor:
+    """As `EmbeddingBag`. `skipped` is the padding's index, or -1."""
+    padding = None if skipped < 0 else skipped
+    options: dict[str, Any] = {"per_sample_weights": factors, "include_last_offset": has_last, "padding_idx": padding}
+    return F.embedding_bag(indices, table, offsets, mode=mode, **options)
 
 
 class PoolGeometry(NamedTuple):

@@ -23,6 +23,7 @@ from .._runtime.views import View
 from .access import Access, share, unravel
 from .attention_parts import BLOCK, LINE, Heads, Rows, multiply, pack_rows, pack_transposed, scratch_offsets
 from .machine import Machine, ceil_div
+from .runs import Runs
 from .tile import TileShape, best_tile, tile_shape, tile_table
 
 
@@ -59,6 +60,22 @@ class _Args(NamedTuple):
     narrow_tiles: Memory
     value_tiles: Memory
     scratch: _Scratch
+    query_runs: Runs | None
+    key_runs: Runs | None
+
+
+def _live_part(args: _Args, batch: Value) -> _Args:
+    """As if this sequence had only its live positions."""
+    mask = args.mask
+    if args.query_runs:
+        first, count = args.query_runs.of_sequence(batch)
+        args = args._replace(query=args.query.after(first), result=args.result.after(first), queries=count)
+        mask = mask and mask.after(first)
+    if args.key_runs:
+        first, count = args.key_runs.of_sequence(batch)
+        args = args._replace(key=args.key.after(first), value=args.value.after(first), keys=count)
+        mask = mask and mask._replace(start=mask.start + first * mask.step)
+    return args._replace(mask=mask)
 
 
 @dataclass(frozen=True)
@@ -79,6 +96,7 @@ class Attention:
 
     def emit(self, args: _Args, task: Value, scratch: Pointer) -> None:
         batch, head, part = unravel(task, [task, args.heads, args.query_tasks])
+        args = _live_part(args, batch)
         at = _Scratch(*(scratch.view(torch.float32) + offset for offset in args.scratch))
         key_head, group = head // args.heads_per_key, self.dot.group
         key, value, depth = args.key.row(batch, key_head), args.value.row(batch, key_head), args.features // group
@@ -164,8 +182,12 @@ def launch_attention(
     scale: float,
     causal: bool,
     result: View,
+    runs: tuple[View | None, View | None] = (None, None),
 ) -> Launch:
-    """The axes are (batch, head, position, feature), with contiguous features. The mask is added to the scores."""
+    """The axes are (batch, head, position, feature), with contiguous features. The mask is added to the scores.
+
+    `runs` has the tables of the live queries and of the live keys.
+    """
     isa, (batch, heads, queries, features), (_, key_heads, keys, value_features) = machine.isa, query.shape, value.shape
     shapes = tile_shape(isa, isa.registers // 8, dot), tile_shape(isa, 1, dot), best_tile(isa, value_features, dot)
     key_room, sum_pitch = round_up(keys, isa.lanes), round_up(value_features, shapes[2].width)
@@ -179,8 +201,20 @@ def launch_attention(
     tensors: Int = [None if view is None else Heads.of(view) for view in (query, key, value, mask, result)]
     counts = heads, heads // key_heads, queries, keys, features, value_features
     tiles = [tile_table(isa, shape) for shape in shapes]
+    live = [table and Runs(table, batch, length) for table, length in zip(runs, (queries, keys))]
     args = _Args._make(
-        (*tensors, *counts, float(scale), causal, query_tasks, score_pitch, sum_pitch, *tiles, _Scratch(*offsets))
+        (
+            *tensors,
+            *counts,
+            float(scale),
+            causal,
+            query_tasks,
+            score_pitch,
+            sum_pitch,
+            *tiles,
+            _Scratch(*offsets),
+            *live,
+        )
     )
     mask_access = None if mask is None else Access.of(1 if keys == 1 else mask.strides[3])
     kernel = Attention(*shapes, mask_access)

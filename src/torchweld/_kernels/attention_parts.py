@@ -37,6 +37,9 @@ class Heads(NamedTuple):
         batch, head, position, feature = view.strides
         return Heads(view, (batch, head), position, feature)
 
+    def after(self, position: Value) -> Heads:
+        return self._replace(start=self.start + position * self.pitch)
+
     def row(self, batch: Value, head: Value, position: Number = 0) -> Pointer:
         return self.start + offset_of([batch, head, position], [*self.outer, self.pitch])
 

@@ -23,6 +23,7 @@ from .._runtime.views import View
 from .._system import l2_bytes
 from .access import share, unravel
 from .machine import Machine, ceil_div
+from .runs import Runs
 from .tile import EvenTiles, TileShape, call_tile, tile_shape, tile_table
 from .windows import Epilogue, Pixels, PixelTable, Window, bind_pixels, tap_count, with_table
 
@@ -66,6 +67,7 @@ class _Args(NamedTuple):
     sums_at: Int  # in the scratch, after the table
     widened_at: Int
     experts: _Experts | None
+    runs: Runs | None
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,16 @@ class Contraction:
         row_task = where(by_rows, within // cut.panel_tasks, within % cut.row_tasks)
         panel_task = where(by_rows, within % cut.panel_tasks, within // cut.row_tasks)
         panels = share((args.columns + (width - 1)) // width, cut.panel_tasks, panel_task)
+        if args.runs is not None:
+            # The cut is for all rows. Fewer tasks take the live ones, so that a block of weights still serves many.
+            every, live = math.prod(args.pixels.sizes), args.runs.total()
+            used = smaller(cut.row_tasks, (2 * live * cut.row_tasks + (every - 1)) // every)
+            with when(row_task < used):
+                first, stop = share(live, used, row_task)
+                with when(first < stop):
+                    table = PixelTable(args.pixels, self.epilogue, scratch, group, first, stop - first, args.runs)
+                    self._multiply(args, scratch, table, group, stop - first, *panels)
+            return
         if args.experts is None:
             first, stop = share(math.prod(args.pixels.sizes), cut.row_tasks, row_task)
             table = PixelTable(args.pixels, self.epilogue, scratch, group, first, stop - first)
@@ -213,10 +225,12 @@ def launch_contraction(
     operands: Sequence[View],
     result: View,
     ends: View | None = None,
+    runs: View | None = None,
 ) -> Launch:
     """Source, operands and result have the axes (group, *pixels, channel), and the source's channels are contiguous.
 
-    With `ends` they have one group, whose rows are shared out among the groups of weights.
+    With `ends` they have one group, whose rows are shared out among the groups of weights. With `runs` the pixels
+    are (batch, position), and only the live ones are computed.
     """
     weights, starts, dot = filters
     groups, panels, taps, depth, width = weights.shape
@@ -237,7 +251,10 @@ def launch_contraction(
     tiles = tile_table(machine.isa, shape)
     widening = tile_table(machine.isa, shape, weights.dtype) if widened_bytes else None
     operands_at = weights, weights.strides[0], starts, starts.strides[0]
+    live = Runs(runs, *result.shape[1:3]) if runs else None  # type: ignore[call-arg]
     experts = _Experts(ends, height) if ends else None
-    args = _Args(pixels, *operands_at, depth, result.shape[-1], tiles, widening, cut, table_bytes, widened_at, experts)
+    args = _Args(
+        pixels, *operands_at, depth, result.shape[-1], tiles, widening, cut, table_bytes, widened_at, experts, live
+    )
     tasks = groups * cut.row_tasks * cut.panel_tasks
     return Launch(Contraction(shape, epilogue), args, tasks, widened_at + widened_bytes)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import fault_if, lanes, loop, repeat_while, span_groups, spans
+from .._codegen.control import fault_if, lanes, loop, repeat_while, span_groups, spans, when
 from .._codegen.formula import REDUCTIONS, Formula
 from .._codegen.memory import SCALAR, Pointer, Span, Variable
 from .._codegen.primitives import PRIMITIVES, cost_of, emit_term
@@ -58,6 +58,7 @@ class _Args(NamedTuple):
     count: Int  # of the elements in each reduction
     tensors: tuple[_Tensor, ...]  # the operands, then the result
     lookups: tuple[Lookup | None, ...]
+    live: _Tensor | None  # whether each row is computed
 
 
 def _reduction(term: Formula) -> tuple[Callable[[Value, Value], Value], Value]:
@@ -85,6 +86,10 @@ def _mean(total: Value, count: Value, dtype: torch.dtype) -> Value:
     return where(abs(rounded).eq(math.inf), rounded, (total / count.to(total.dtype)).to(dtype))
 
 
+def _if_live(live: _Tensor | None, place: list[Value]) -> AbstractContextManager[None]:
+    return nullcontext() if live is None else when(live.start[offset_of(place, live.kept)])
+
+
 @dataclass(frozen=True)
 class MapReduce:
     formula: Formula
@@ -101,7 +106,7 @@ class MapReduce:
         with repeat_while(lambda: row.value < stop):
             *outer, inner = unravel(row.value, args.kept)
             run = smaller(args.kept[-1] - inner, stop - row.value)
-            with loop(inner, inner + run) as position:
+            with loop(inner, inner + run) as position, _if_live(args.live, [*outer, position]):
                 starts = [tensor.start + offset_of([*outer, position], tensor.kept) for tensor in args.tensors]
                 if self.reduces_lanes:
                     self._emit_row(args, starts, partial(span_groups, args.width), SCALAR)
@@ -209,14 +214,19 @@ def launch_map_reduce(
     shape: Sequence[int] | None = None,
     reduced: Sequence[int] = (),
     lookups: Sequence[Lookup | None] = (),
+    live: View | None = None,
 ) -> list[Launch]:
-    """Operands and result broadcast to `shape`."""
+    """Operands and result broadcast to `shape`. So does `live`, and rows where it is false may be skipped."""
     shape = result.shape if shape is None else tuple(shape)
     views = [view.expand(shape) for view in (*operands, result)]
     keeps_shape = result.numel == math.prod(shape)
     lead = views[-1] if keeps_shape else max(views[:-1], key=lambda view: sum(map(bool, view.strides)))
     vector = _vector_axis(shape, lead, views, machine.isa.lanes)
     order = sorted(lead.order, key=lambda axis: axis == vector)
+    skips = (
+        live is not None and vector is not None and len(shape) <= _KEPT_AXES and not live.expand(shape).strides[vector]
+    )
+    views += [live.expand(shape)] if live and skips else []
 
     def merged(axes: list[int]) -> tuple[list[int], list[list[int]]]:
         return merge_axes([shape[axis] for axis in axes], [[view.strides[axis] for axis in axes] for view in views])
@@ -256,8 +266,9 @@ def launch_map_reduce(
         row_tasks,
         column_tasks,
         math.prod(shape[axis] for axis in reduced),
-        tensors,
+        tensors[: len(operands) + 1],
         tuple(lookups),
+        tensors[-1] if skips else None,
     )
-    kernel = MapReduce(formula, tuple(map(Access.of, lane_strides)), reduces_lanes, keeps_shape)
+    kernel = MapReduce(formula, tuple(map(Access.of, lane_strides[: len(operands) + 1])), reduces_lanes, keeps_shape)
     return [Launch(kernel, args, row_tasks * column_tasks)]

@@ -18,6 +18,7 @@ from .._codegen.values import Number, Value, iota, smaller, where
 from .._runtime.launch import Int, Memory
 from .._runtime.views import View, merge_axes
 from .access import Access, offset_of, padded, unravel
+from .runs import Runs
 
 PIXEL_AXES = 4  # the batch, and up to three that a window slides along
 _TABLE_LANES = 8
@@ -167,19 +168,34 @@ class PixelTable:
     """For a task's pixels, the address of each tap's input, of the result and of each operand."""
 
     def __init__(
-        self, pixels: Pixels, epilogue: Epilogue, scratch: Pointer, group: Number, first: Value, count: Value
+        self,
+        pixels: Pixels,
+        epilogue: Epilogue,
+        scratch: Pointer,
+        group: Number,
+        first: Value,
+        count: Value,
+        runs: Runs | None = None,
     ) -> None:
+        """With `runs`, `first` and `count` go by the live pixels alone."""
         self._pixels, self._epilogue = pixels, epilogue
         self._starts = [tensor.start + tensor.group * group for tensor in pixels.tensors]
         self._tensors = scratch.view(torch.int64)
         self.inputs = self._tensors + pixels.pitch * len(pixels.tensors)
-        row = Variable(0)
+        if runs is None:
+            self._add(group, 0, first, count)
+            return
+        with runs.between(first, first + count) as piece:
+            self._add(group, *piece)
+
+    def _add(self, group: Number, entry: Number, first: Value, count: Value) -> None:
+        pixels, row = self._pixels, Variable(0)
         with repeat_while(lambda: row.value < count):
             *outer, inner = unravel(first + row.value, pixels.sizes)
             run = smaller(pixels.sizes[-1] - inner, count - row.value)
             # The last vector of a run spills over, onto entries that the next run rewrites.
             with loop(0, run, _TABLE_LANES) as step:
-                span = Span(row.value + step, _TABLE_LANES)
+                span = Span(row.value + step + entry, _TABLE_LANES)
                 self._fill(group, span, outer, iota(_TABLE_LANES) + (inner + step))
             row.value += run
 

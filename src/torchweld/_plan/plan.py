@@ -29,7 +29,8 @@ from .clip_counts import ClipCounter
 from .stencils import Stencils
 
 _FAULT = (
-    "an index is out of range, a divisor is 0, a norm met huge values, experts are tied, or int8 met NaN or infinity"
+    "an index is out of range, a divisor is 0, experts are tied, a norm or padding met huge values, "
+    "or int8 or padding met NaN or infinity"
 )
 
 

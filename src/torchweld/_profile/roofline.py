@@ -68,6 +68,8 @@ def _nbytes(node: Node, sizes: SizeValues) -> int:
 
 def _read_whole(node: Node) -> list[Node]:
     """A table gives only as much as is looked up, which the result's size stands for."""
+    if node.target is compute.bags:
+        return node.all_input_nodes[1:]
     if node.target is not compute.map_reduce:
         return node.all_input_nodes
     args = MapReduceArgs(node)

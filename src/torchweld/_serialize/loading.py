@@ -31,6 +31,7 @@ from .matching import Match, Matcher, current_modes
 from .meter import LoadedMeter
 from .packed import PackedWeights
 from .runner import Context, Runner
+from .sentences.methods import TextMethods
 
 
 def load(path: str | os.PathLike[str]) -> nn.Module:
@@ -51,6 +52,8 @@ def _open(path: str, digest: bytes | None = None) -> LoadedModel:
     vars(model).update({"forward": forward, STAND_IN: forward})
     if forward.document.generation and forward.steps:
         vars(model)["generate"] = Generate(forward.document.generation, forward.steps, file.digest)
+    if forward.document.texts:
+        vars(model).update(TextMethods(forward.document.texts, model).by_name())
     return model.eval()
 
 
@@ -195,6 +198,7 @@ class LoadedForward(Forward):
 
     def summary(self) -> str:
         calls = [*dict.fromkeys(map(self.matcher.describe, self.runners)), *["generate"] * bool(self.steps)]
+        calls += [self.document.texts.method] if self.document.texts else []
         return "\n".join((f"{self.document.name} in {self.document.precision}, from {self.file.name}", *calls))
 
     def compiled(self) -> list[Any]:

@@ -14,6 +14,7 @@ from torch import nn
 from .._frontend import backend
 from .._frontend.figures import figure_of
 from .._frontend.forward import Forward, forwards_of
+from .._frontend.jobs import job_of
 from .._integrations.generation import Generator, generates, why_own_loop
 from .._quant.recipe import rows_of
 from .._settings import Settings
@@ -24,10 +25,12 @@ from .format.decoding import decode_trace, written_weights
 from .format.document import as_json, decode_document, encode_document, name_of_rows
 from .format.encoding import encode_capture
 from .format.errors import ModelFileError, require
+from .format.texts import Texts
 from .generation.options import Options
 from .generation.recording import Recording, record
 from .loading import LoadedForward
 from .rounding import Distinct, with_rounded_weights
+from .sentences.recording import record_texts
 from .widening import widened
 
 
@@ -56,6 +59,7 @@ def _contents(fast: nn.Module, forward: Forward) -> tuple[bytes, dict[str, torch
     check_savable(fast, forward)
     settings, names, distinct = forward.settings, _Names(fast), Distinct()
     recording, why_not = _recording_of(fast, settings)
+    texts = _texts_of(fast)
     own = captures_of(fast, forward, recording is not None, why_not)
     for path, rows in (rows_of(settings.recipe) if settings.recipe else {}).items():
         names.add_as(name_of_rows(path), distinct(rows))
@@ -66,7 +70,7 @@ def _contents(fast: nn.Module, forward: Forward) -> tuple[bytes, dict[str, torch
     _check_writes([key for each in traces for key in written_weights(each)], names.tensors)
     generation = recording and _encoded_generation(fast, recording, steps, names)
     signature, title = Signature.of(forward.__wrapped__), type(fast).__name__
-    text = encode_document(title, settings, figure_of(fast), signature, traces, generation, names.add_part)
+    text = encode_document(title, settings, figure_of(fast), signature, traces, generation, texts, names.add_part)
     # What would not load is refused now, while the model is still at hand.
     document = decode_document(text, lambda key, _: names.tensors[key], lambda *_: None, title)
     for step in (*document.generation.first, *document.generation.later) if document.generation else ():
@@ -90,6 +94,15 @@ def _recording_of(fast: nn.Module, settings: Settings) -> tuple[Recording | None
     except Exception as error:  # the model need not take the calls that are tried, and its other calls can be saved
         return None, f"a step raised {type(error).__name__}: {error}"
     return recording, ""
+
+
+def _texts_of(fast: nn.Module) -> Texts | None:
+    job = job_of(fast)
+    try:
+        return job and record_texts(fast, job)
+    except ModelFileError as error:
+        warnings.warn(f"the loaded model will take tokens and not texts, since {error}", stacklevel=4)
+        return None
 
 
 def _encoded_generation(

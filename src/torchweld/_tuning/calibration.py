@@ -28,8 +28,8 @@ def retarget(fast: nn.Module, settings: Settings) -> None:
         forward.retarget(settings)
 
 
-def _samples(batches: Iterable[object]) -> Iterator[Sample]:
-    for index, sample in enumerate(samples_of(batches, "calibration", "Calibrating")):
+def _samples(fast: nn.Module, batches: Iterable[object]) -> Iterator[Sample]:
+    for index, sample in enumerate(samples_of(fast, batches, "calibration", "Calibrating")):
         if any(isinstance(leaf, torch.Tensor) and leaf.isnan().any() for leaf in pytree.tree_leaves(sample)):
             raise ValueError(f"calibration batch {index} holds NaN")
         yield sample
@@ -59,7 +59,7 @@ def calibrate(
     """Also gives the first `keep` batches, or all, for measuring the error."""
     observations, kept = Observations(observer, wants_moments=settings.dtype == INT4), []
     retarget(fast, replace(settings, observations=observations, accuracy=None, engine="auto"))
-    for index, sample in enumerate(_samples(batches)):
+    for index, sample in enumerate(_samples(fast, batches)):
         try:
             reference = sample.run(fast)
         except Exception as error:

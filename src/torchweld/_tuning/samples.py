@@ -13,6 +13,8 @@ from torch import nn
 
 from .._frontend.forward import forwards_of
 from .._frontend.io.caches import is_cache
+from .._frontend.jobs import job_of
+from .._integrations import sentences
 from .._torch import pytree
 
 _T = TypeVar("_T")
@@ -71,11 +73,17 @@ def with_progress(items: Iterable[_T], description: str) -> Iterable[_T]:
     )
 
 
-def samples_of(batches: Iterable[object], purpose: str, description: str) -> Iterator[Sample]:
+def samples_of(fast: nn.Module, batches: Iterable[object], purpose: str, description: str) -> Iterator[Sample]:
     if isinstance(batches, (torch.Tensor, Mapping, str)) or not (
         isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
     ):
         raise TypeError(f"{purpose} takes an iterable of batches, not one {type(batches).__name__}: try [batch]")
+    if job := job_of(fast):
+        batches = list(batches)  # type: ignore[arg-type]
+        if all(map(sentences.is_text, batches)):
+            features = with_progress(list(sentences.features_of(fast, batches)), description)
+            yield from (Sample((each,), {sentences.ONLY: job.result}) for each in features)
+            return
     for index, batch in enumerate(with_progress(batches, description)):
         if isinstance(batch, Mapping):
             yield Sample((), dict(batch))

@@ -27,7 +27,7 @@ def _run(fast: nn.Module, sample: Sample) -> None:
 
 
 def warm_up(fast: nn.Module, examples: Iterable[object], strict: bool) -> None:
-    samples = list(samples_of(examples, "warmup", "Reading examples"))
+    samples = list(samples_of(fast, examples, "warmup", "Reading examples"))
     was_strict = any(forward.strict_mode.is_strict for forward in forwards_of(fast).values())
     try:
         # The second round finds the fallbacks now, and not at the first request.

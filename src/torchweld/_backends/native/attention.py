@@ -36,20 +36,30 @@ def _precision(stored: torch.dtype, dot: Dot) -> str:
 
 
 def _attention(
-    planner: Planner, node: Node, q: Node, k: Node, v: Node, mask: Node | None, scale: float | None, causal: bool
+    planner: Planner,
+    node: Node,
+    q: Node,
+    k: Node,
+    v: Node,
+    mask: Node | None,
+    scale: float | None,
+    causal: bool,
+    queries: Node | None = None,
+    keys: Node | None = None,
 ) -> View:
     query, key, value = _inputs(planner, q, k, v)
     result, features = planner.new(node, _HEADS_INSIDE), query.shape[3]
     scale = features**-0.5 if scale is None else scale
     added = planner.view(mask) if mask else None
-    if query.shape[2] == 1 and not causal and max(features, value.shape[3]) <= MOST_FEATURES:
+    if query.shape[2] == 1 and not causal and keys is None and max(features, value.shape[3]) <= MOST_FEATURES:
         planner.precision = _precision(key.dtype, FP32)
         planner.steps += launch_decoding_attention(planner.machine, query, key, value, added, scale, result)
         return result
     has_pairs = key.dtype == torch.bfloat16 and features % 2 == key.strides[2] % 2 == 0
     dot = BF16 if has_pairs and has_bf16_dot(planner.machine.isa) else FP32
     planner.precision = _precision(key.dtype, dot)
-    planner.steps.append(launch_attention(planner.machine, dot, query, key, value, added, scale, causal, result))
+    runs = planner.view_if(queries), planner.view_if(keys)
+    planner.steps.append(launch_attention(planner.machine, dot, query, key, value, added, scale, causal, result, runs))
     return result
 
 

@@ -9,14 +9,16 @@ import numpy as np
 from torch.fx import Node
 
 from ..._codegen.formula import Formula
-from ..._ir import compute, gradients, movement
+from ..._ir import compute, gradients, movement, padding, recurrent
 from ..._ir.compute import PoolGeometry
 from ..._ir.graph import Level, level_of
+from ..._kernels.bags import launch_bags
 from ..._kernels.columns import launch_column_sums
 from ..._kernels.copy import launch_copy
 from ..._kernels.map_reduce import Lookup, ScatteredReduction, launch_map_reduce
 from ..._kernels.pad import launch_pad
 from ..._kernels.pool import Ranges, launch_pool
+from ..._kernels.runs import launch_find_runs
 from ..._kernels.unpool import launch_unpool
 from ..._runtime.views import ShapeMismatch, View, dense_strides
 from ..planner import Planner, axis_last
@@ -24,6 +26,7 @@ from . import attention, convolutions, products, routing, writes
 from .dropout import matches_torch, plan_bernoulli
 from .gradients import plan_filter_gradient
 from .pause import plan_pause
+from .recurrent import plan_recurrence
 
 NAME = "native"
 
@@ -57,7 +60,14 @@ def _order_for(planner: Planner, node: Node, candidates: Sequence[View]) -> Sequ
 
 
 def _rows(
-    planner: Planner, node: Node, formula: Formula, operands: Sequence[Node], shape: Any, axes: Any, collapse: bool
+    planner: Planner,
+    node: Node,
+    formula: Formula,
+    operands: Sequence[Node],
+    shape: Any,
+    axes: Any,
+    collapse: bool,
+    live: Node | None = None,
 ) -> View:
     views: list[View] = [planner.view(source) for source in operands]
     lookups: list[Lookup | None] = [None] * len(views)
@@ -73,12 +83,37 @@ def _rows(
     lookups = lookups if any(lookups) else []
     try:
         work = planner.machine, formula, views, result, shape, axes
-        planner.steps += (axes and not lookups and launch_column_sums(*work)) or launch_map_reduce(*work, lookups)
+        sums = axes and not lookups and launch_column_sums(*work)
+        planner.steps += sums or launch_map_reduce(*work, lookups, planner.view_if(live))
     except ScatteredReduction:
         order = sorted(range(len(shape)), key=lambda axis: axis in axes)
         views = [planner.laid_out(view.expand(shape), dense_strides(shape, order)) for view in views]
         result = planner.new(node, order)
         planner.steps += launch_map_reduce(planner.machine, formula, views, result, shape, axes)
+    return result
+
+
+def _runs(planner: Planner, node: Node, live: Node) -> View:
+    planner.steps.append(launch_find_runs(planner.view(live), table := planner.new(node)))
+    return table
+
+
+def _bags(
+    planner: Planner,
+    node: Node,
+    table: Node,
+    indices: Node,
+    offsets: Node,
+    factors: Node | None,
+    mode: str,
+    _: bool,
+    skipped: int,
+) -> View:
+    given = planner.innermost(planner.view(table), 1), planner.dense(indices), planner.dense(offsets)
+    launch = launch_bags(
+        planner.machine, mode, *given, planner.dense(factors) if factors else None, skipped, result := planner.new(node)
+    )
+    planner.steps.append(launch)
     return result
 
 
@@ -147,6 +182,9 @@ _PLANS: dict[Any, Callable[..., Any]] = {
     gradients.unpool: _unpool,
     gradients.bernoulli: plan_bernoulli,
     gradients.pause: plan_pause,
+    padding.runs_of: _runs,
+    recurrent.recur: plan_recurrence,
+    compute.bags: _bags,
     movement.concat: _concat,
     movement.pad: _pad,
     **routing.PLANS,

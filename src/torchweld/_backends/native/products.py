@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
@@ -20,6 +21,16 @@ from ..._runtime.views import ShapeMismatch, View, dense_strides
 from ..planner import Planner, axis_last
 from . import filters
 from .filters import Layer
+
+
+class Rows(NamedTuple):
+    """Which rows meet which weights, where that is known only at run time."""
+
+    ends: View | None = None  # of each expert's
+    runs: View | None = None  # of the live ones
+
+
+_ALL = Rows()
 
 
 def bound_epilogue(
@@ -52,9 +63,9 @@ def multiply(
     formula: Formula,
     operands: Sequence[View],
     result: View,
-    ends: View | None = None,
+    rows: Rows = _ALL,
 ) -> None:
-    groups, lanes = 1 if ends else weights.panels.shape[0], weights.panels.shape[3]
+    groups, lanes = 1 if rows.ends else weights.panels.shape[0], weights.panels.shape[3]
     if source.shape[:-1] != result.shape[:-1] or (source.shape[0], -(-source.shape[-1] // weights.dot.group)) != (
         groups,
         lanes,
@@ -62,7 +73,7 @@ def multiply(
         raise ShapeMismatch(f"{source.shape} times the weights does not give {result.shape}")
     source = readable(planner, source, -1, weights.dot)
     planner.steps.append(
-        launch_contraction(planner.machine, source, (), source, weights, formula, operands, result, ends)
+        launch_contraction(planner.machine, source, (), source, weights, formula, operands, result, *rows)
     )
 
 
@@ -73,7 +84,7 @@ def _multiply_groups(
     formula: Formula,
     operands: Sequence[View],
     result: View,
-    ends: View | None,
+    chosen: Rows,
 ) -> None:
     format, (*leading, depth) = weights.dot.format, source.shape
     assert format
@@ -87,7 +98,7 @@ def _multiply_groups(
     inputs, result = records.restride(by_row, dense_strides(by_row)), result.expand((1, *result.shape))
     planner.steps += (
         rounding,
-        launch_contraction(planner.machine, inputs, (), inputs, weights, formula, operands, result, ends),
+        launch_contraction(planner.machine, inputs, (), inputs, weights, formula, operands, result, *chosen),
     )
 
 
@@ -116,12 +127,14 @@ def plan_linear(
     zero_point: int = 0,
     format: WeightFormat | None = None,
     ends: Node | None = None,
+    runs: Node | None = None,
 ) -> View:
     source, result = planner.view(x), planner.new(node)
-    runs, experts = (planner.view(ends), planner.shape(ends)[0]) if ends else (None, 1)
+    rows = Rows(planner.view_if(ends), planner.view_if(runs))
+    experts = planner.shape(ends)[0] if ends else 1
     if format:
         weights = filters.in_groups(planner, Layer(weight, bias, experts), format)
-        _multiply_groups(planner, source, weights, *bound_epilogue(planner, epilogue, operands, bias), result, runs)
+        _multiply_groups(planner, source, weights, *bound_epilogue(planner, epilogue, operands, bias), result, rows)
         return result
     grouped_source, grouped_result = (view.expand((1, *view.shape)) for view in (source, result))
     if not is_constant(weight) and bias is None and len(source.shape) == 2:
@@ -131,7 +144,7 @@ def plan_linear(
             return result
     layer = Layer(weight, bias if is_constant(bias) else None, experts, zero_point)
     weights = filters.packed(planner, layer, filters.choose_dot(planner, layer, source.dtype, source.shape[-1]))
-    multiply(planner, grouped_source, weights, *bound_epilogue(planner, epilogue, operands, bias), grouped_result, runs)
+    multiply(planner, grouped_source, weights, *bound_epilogue(planner, epilogue, operands, bias), grouped_result, rows)
     return result
 
 

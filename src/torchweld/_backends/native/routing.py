@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from ..._ir import routing
 from ..._kernels.routing import launch_counting_sort, launch_top_places
-from ..._runtime.views import View, dense_strides
+from ..._runtime.views import View
 from ..planner import Planner
 
 
@@ -19,20 +19,15 @@ def _among_equals(width: int, count: int) -> View:
     return View.of_constant(torch.zeros(width, device="cpu").topk(count).indices)
 
 
-def _dense(planner: Planner, x: Node) -> View:
-    view = planner.view(x)
-    return view if view.has_strides(dense_strides(view.shape)) else planner.copy(view, dense_strides(view.shape))
-
-
 def _top_places(planner: Planner, node: Node, x: Node, count: int, is_exact: bool) -> View:
-    scores, places = _dense(planner, x), planner.new(node)
+    scores, places = planner.dense(x), planner.new(node)
     among_equals = _among_equals(scores.shape[-1], count)
     planner.steps.append(launch_top_places(planner.machine, scores, places, among_equals, is_exact))
     return places
 
 
 def _counting_sort(planner: Planner, node: Node, keys: Node, bins: int) -> View:
-    source, result = _dense(planner, keys), planner.new(node)
+    source, result = planner.dense(keys), planner.new(node)
     planner.steps.append(launch_counting_sort(source, result, bins))
     return result
 

@@ -12,7 +12,7 @@ from ..._codegen.formula import DTYPES
 from ..._ir.graph import Level, Spec, add_node, dtype_of, leaves, level_of, shape_of, spec_of
 
 # These register the rules.
-from . import elementwise, experts, gradients, indexing, layers, norms, reductions, resampling, views  # noqa: F401
+from . import elementwise, experts, gradients, indexing, layers, norms, recurrent, reductions, resampling, views  # noqa: F401
 from .builder import EFFECT_RULES, FREE_RULES, RULES, Builder, Declined, first_spec
 
 _SKIP_EMPTY_INPUTS = indexing.cat, gradients.batch_norm
@@ -39,6 +39,7 @@ def lower(captured: Graph) -> Graph:
 
 def _apply_rule(graph: Graph, node: Node, args: Any, kwargs: Any) -> Any:
     rule = RULES.get(node.target) or RULES.get(getattr(node.target, "overloadpacket", None))
+    rule = rule or RULES.get(str(node.target))  # an operator of our own may not be registered yet
     if node.meta.get("has_effect") and rule not in EFFECT_RULES:
         raise Declined("draws random numbers or may have side effects")
     if rule is None:

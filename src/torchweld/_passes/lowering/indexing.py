@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from ..._codegen.formula import Formula, operand
-from ..._ir import movement, writes
+from ..._ir import compute, movement, writes
 from ..._ir.graph import Level, Size, dtype_of, level_of, shape_of
 from .builder import Builder, Declined, broadcast_shape, lowers, positive_axes
 from .dry_run import dry_run
@@ -55,6 +55,36 @@ def embedding(b: Builder, table: Node, indices: Node, *_: object) -> Node:
 def is_wide_look_up(operator: object, inputs: Sequence[Node]) -> bool:
     """Rows for each position are looked up at each call. Kept ready, they would cost every new length their memory."""
     return operator is aten.embedding.default and level_of(inputs[1]) is Level.SIZED and shape_of(inputs[0])[-1] >= 64
+
+
+@lowers(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def embedding_bag(
+    b: Builder,
+    table: Node,
+    indices: Node,
+    offsets: Node,
+    _: bool = False,
+    mode: int = 0,
+    __: bool = False,
+    factors: Node | None = None,
+    has_last: bool = False,
+    skipped: int = -1,
+) -> list[Node | None]:
+    if any(map(b.is_read, (1, 2, 3))):
+        raise Declined("the gradient needs more than the bags")
+    has_vectors = all(len(shape_of(each)) == 1 for each in (indices, offsets))
+    fits = not factors or (mode == 0 and (shape_of(factors), dtype_of(factors)) == (shape_of(indices), dtype_of(table)))
+    are_whole = {dtype_of(indices), dtype_of(offsets)} <= {torch.int64, torch.int32}
+    if not (
+        has_vectors
+        and fits
+        and are_whole
+        and dtype_of(table).is_floating_point
+        and (b.eager_strides() or ())[1:] == (1,)
+    ):
+        raise Declined("needs a table with contiguous rows, and lists of indices and offsets")
+    args = table, indices, offsets, factors, ("sum", "mean", "max")[mode], has_last, skipped
+    return [b.add_result(compute.bags, *args), None, None, None]
 
 
 @lowers(aten.index_select)

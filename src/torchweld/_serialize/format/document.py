@@ -20,6 +20,7 @@ from . import limits, records, values
 from .calls import Signature
 from .decoding import ReadLiteral, SavedTrace, decode_trace, written_weights
 from .errors import ModelFileError, blaming, name, require, shown, typed, within
+from .texts import Texts, decode_texts
 
 PRECISIONS = DTYPES
 _TABLES = ("fp32", "bf16", "int8")
@@ -55,6 +56,7 @@ class Document:
     signature: Signature
     traces: list[SavedTrace]
     generation: Generation | None
+    texts: Texts | None
     tensors: dict[str, Spec]  # that have been asked for so far
     changing: list[str]  # the tensors that forward writes to
 
@@ -66,6 +68,7 @@ def encode_document(
     signature: Signature,
     traces: Sequence[Mapping[str, Any]],
     generation: Mapping[str, Any] | None,
+    texts: Texts | None,
     add_part: Callable[[str, object], object],
 ) -> bytes:
     """`add_part` puts a value into the file by itself, under a name, and gives what refers to it."""
@@ -81,6 +84,7 @@ def encode_document(
         "signature": signature._asdict() | {"defaults": values.encode(signature.defaults)},
         "traces": traces,
         "generation": generation,
+        "texts": texts and texts._asdict() | {"tokenizer": add_part("tokenizer", texts.tokenizer())},
     }
     return as_json(document)
 
@@ -164,6 +168,7 @@ def decode_document(
         _signature(document["signature"]),
         decoded,
         generation and _generation(generation, step),
+        document.get("texts") and decode_texts(document["texts"], part),
         tensors,
         changing,
     )

@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node
 
 from ... import _torch
+from ..._capture import recurrent
 from ..._ir import movement, stored
 from .errors import ModelFileError, require, shown
 
@@ -59,7 +60,7 @@ _ATEN = """
 _ALLOWED = {
     "aten": frozenset(_ATEN.split()),
     "prims": frozenset({"broadcast_in_dim", "convert_element_type", "iota", "rev", "sum", "var"}),
-    "torchweld": frozenset({"max_unpool", "weight_norm"}),
+    "torchweld": frozenset({"max_unpool", "recur", "weight_norm"}),
 }
 _STORED = Node, Node | None, torch.dtype
 # What the tracer and `save` add, with the type of each argument. docs/saved-models.md defines them.
@@ -99,6 +100,7 @@ def _overload(name: str) -> tuple[Any, dict[str, bool]]:
     if packet in _ALLOWED.get(namespace, ()):
         if namespace == "torchweld":
             importlib.import_module("torchweld.ops")  # which registers them
+            recurrent.operator()
         found = getattr(getattr(torch.ops, namespace), packet, None)
         if found is None or overload not in found.overloads():
             raise ModelFileError(f"it needs the operator {shown(name)}, which torch {torch.__version__} lacks")

@@ -1,0 +1,161 @@
+"""Positions that cannot reach a result are not computed, and nothing that the caller gets changes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from torch import nn
+
+import torchweld
+from tests.frontend.parity import assert_only_kernels_ran, assert_same, net, reasons
+from tests.serving import tiny
+from tests.serving.generators import SIZES
+from tests.support.precision import error
+from torchweld._ir import compute
+from torchweld._ir.graph import nodes_of
+from torchweld._runtime import program
+
+MASKS = {
+    "right": ["111111111", "111100000", "100000000"],
+    "left": ["111111111", "000001111", "000000001"],
+    "holes": ["101101101", "011000110", "000010000"],
+    "a row of padding": ["000000000", "111100000", "000000000"],
+    "none": ["1"],
+    "long": ["1" * 130, "1" * 49 + "0" * 81, "0" * 30 + "1" * 100],
+}
+POOLS = {
+    "mean": lambda x, mask: (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1),
+    "max": lambda x, mask: x.masked_fill(mask[..., None].expand_as(x) == 0, -1e9).amax(1),
+    "first": lambda x, mask: x[:, 0].tanh(),
+    "last two": lambda x, mask: x[:, -2:] * 2,
+    "gathered": lambda x, mask: x.gather(1, (mask.sum(1) - 1).clamp(min=0)[:, None, None].expand(-1, 1, x.shape[2])),
+    "indexed": lambda x, mask: x[torch.arange(x.shape[0]), mask.sum(1) - 1],
+}
+
+
+def mask_of(name):
+    return torch.tensor([list(map(int, row)) for row in MASKS[name]])
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out, self.norm = nn.Linear(32, 96), nn.Linear(32, 32), nn.LayerNorm(32)
+
+    def forward(self, x, mask):
+        q, k, v = (each.unflatten(2, (2, 16)).transpose(1, 2) for each in self.qkv(x).chunk(3, -1))
+        return self.norm(x + self.out(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)))
+
+
+def encoder(pool, hidden=-torch.inf):
+    def forward(self, x, mask):
+        added = torch.where(mask[:, None, None] != 0, 0.0, hidden)
+        return pool(self.second(self.first(x, added), added), mask)
+
+    torch.manual_seed(0)
+    return net(forward, first=Block(), second=Block())
+
+
+def skipping(fast):
+    """Whether each linear layer of the last call skips."""
+    graph = next(each.latest.graph for each in reversed(fast.forward.compiled()) if each.latest)
+    return ["runs" in layer.kwargs for layer in nodes_of(graph, compute.linear)]
+
+
+@pytest.fixture(autouse=True)
+def poisoned(monkeypatch):
+    """What is skipped holds NaN, so any use of it shows."""
+    take = program._take_workspace
+
+    def filled(nbytes):
+        (workspace := take(nbytes))._pages[:nbytes].fill_(255)
+        return workspace
+
+    monkeypatch.setattr(program, "_take_workspace", filled)
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo().min])
+@pytest.mark.parametrize("pool", POOLS)
+def test_each_pooling_with_each_padding(pool, hidden):
+    model = encoder(POOLS[pool], hidden)
+    fast = torchweld.optimize(model)
+    for mask in map(mask_of, MASKS):
+        x = torch.randn(*mask.shape, 32)
+        assert_same(fast(x, mask), model(x, mask))
+    assert skipping(fast) == [True] * 4
+    assert_only_kernels_ran(fast)
+
+
+@pytest.mark.parametrize(
+    ("pool", "skips"),
+    [
+        (lambda x, mask: x, False),
+        (lambda x, mask: x.mean(1), False),
+        (lambda x, mask: (POOLS["mean"](x, mask), x[:, :, 0]), False),
+        (lambda x, mask: (x * mask[..., None] + x * 0.01).sum(1), False),
+        (lambda x, mask: (x * mask.flip(1)[..., None]).sum(1), True),
+        (lambda x, mask: x.reciprocal() * mask[..., None], True),
+        (lambda x, mask: (x[:, 0] + 1, POOLS["mean"](x, mask)), True),
+        (lambda x, mask: x[:, 0], False),  # the view's memory has them
+    ],
+)
+def test_padding_that_the_caller_can_see_is_computed(pool, skips):
+    model, mask, x = encoder(pool), mask_of("right"), torch.randn(3, 9, 32)
+    fast = torchweld.optimize(model)
+    for _ in range(2):
+        torch.testing.assert_close(fast(x, mask), model(x, mask), atol=1e-3, rtol=1e-2)
+    assert skipping(fast) == [skips] * 4
+    assert_only_kernels_ran(fast)
+
+
+def test_a_mask_that_only_lowers_the_scores_hides_nothing():
+    model, mask, x = encoder(POOLS["mean"], hidden=-2.0), mask_of("right"), torch.randn(3, 9, 32)
+    fast = torchweld.optimize(model)
+    assert_same(fast(x, mask), model(x, mask))
+    assert_only_kernels_ran(fast)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 3e38])
+def test_what_eager_would_pass_on_from_padding_is_passed_on(value):
+    model, mask, x = encoder(POOLS["mean"]), mask_of("right"), torch.randn(3, 9, 32)
+    fast = torchweld.optimize(model)
+    fast(x, mask)
+    x[1, 7] = value
+    assert model(x, mask)[1].isnan().all()
+    torch.testing.assert_close(fast(x, mask), model(x, mask), equal_nan=True)
+    assert any("padding" in reason for reason in reasons(fast))
+
+
+def test_a_bad_token_in_the_padding_raises():
+    fast, inputs = torchweld.optimize(tiny.bert(hf.BertForSequenceClassification)), tiny.tokens(2, 8)
+    fast(**inputs)
+    inputs["input_ids"][1, -1] = 999
+    with pytest.raises(IndexError):
+        fast(**inputs)
+
+
+@pytest.mark.parametrize("options", [{"dtype": torch.bfloat16}, {"dtype": torch.int8}, {"engine": "onednn"}], ids=str)
+def test_other_precisions_and_engines(options):
+    model, mask, x = encoder(POOLS["mean"]), mask_of("long"), torch.randn(3, 130, 32)
+    for more in ({}, {"calibration": [(x, mask)]})[: 1 + ("dtype" in options)]:
+        fast = torchweld.optimize(model, **options, **more)
+        assert error(fast(x, mask), model(x, mask)) < 0.02 and all(skipping(fast)) and reasons(fast) == []
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: tiny.bert(hf.BertForSequenceClassification, layers=2),
+        lambda: hf.LlamaForSequenceClassification(hf.LlamaConfig(**SIZES, use_cache=False)).eval(),
+    ],
+    ids=["bert", "llama"],
+)
+def test_a_classifier(build):
+    model = build()
+    fast = torchweld.optimize(model)
+    for mask in map(mask_of, ("right", "left", "holes", "a row of padding")):
+        inputs = {"input_ids": torch.randint(3, 50, mask.shape) * mask, "attention_mask": mask}
+        assert_same(fast(**inputs).logits, model(**inputs).logits)
+    assert sum(skipping(fast)) >= 8
