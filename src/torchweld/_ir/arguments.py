@@ -107,8 +107,9 @@ class AttentionArgs(Arguments):
     value: Node
     mask: Node | None
     causal: bool
-    queries: Node | None  # only `attention` has these two
+    queries: Node | None  # only `attention` has these three
     keys: Node | None
+    fill: float | None
 
 
 class PoolArgs(Arguments):

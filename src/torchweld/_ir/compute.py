@@ -146,8 +146,17 @@ def attention(
     causal: bool,
     queries: Tensor | None = None,
     keys: Tensor | None = None,
+    fill: float | None = None,
 ) -> Tensor:
-    """The axes are (batch, head, position, feature). The mask is added to the scores."""
+    """The axes are (batch, head, position, feature). The mask is added to the scores.
+
+    With a `fill` it is a plain softmax, which gives NaN for a row with no key. That value in the mask replaces a score.
+    """
+    if fill is not None:
+        key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+        scores = query.float() @ key.float().mT * (1 if scale is None else scale)
+        scores = scores if mask is None else torch.where(mask == fill, mask, scores + mask)
+        return (scores.softmax(-1) @ value.float()).to(query.dtype)
     return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True)
 
 

@@ -62,6 +62,7 @@ class _Args(NamedTuple):
     scratch: _Scratch
     query_runs: Runs | None
     key_runs: Runs | None
+    fill: Float | None
 
 
 def _live_part(args: _Args, batch: Value) -> _Args:
@@ -153,7 +154,8 @@ class Attention:
                 score = score * args.scale if self.dot is BF16 else score
                 if args.mask and self.mask_access:
                     row = args.mask.row(batch, head, query)
-                    score = score + self.mask_access.load(row, args.mask.step, span).to(torch.float32)
+                    added = self.mask_access.load(row, args.mask.step, span).to(torch.float32)
+                    score = score + added if args.fill is None else where(added.eq(args.fill), added, score + added)
                 found.append(score if span.mask is None else where(span.mask, score, -math.inf))
                 if args.mask or span.mask is not None or self.dot is BF16:
                     scores[Span(span.start, lanes())] = found[-1]
@@ -169,7 +171,8 @@ class Attention:
         with loop((seen + (lanes() - 1)) & -lanes(), keys, lanes()) as key:
             weights[Span(key, lanes())] = 0.0
         total = fold_lanes(operator.add, totals.value)
-        return where(total.eq(0.0), 0.0, 1.0 / total)  # a fully masked row is zero, as in torch
+        # A fully masked row is zero in torch's attention, and NaN in its softmax.
+        return where(total.eq(0.0), 0.0, 1.0 / total) if args.fill is None else 1.0 / total
 
 
 def launch_attention(
@@ -183,10 +186,11 @@ def launch_attention(
     causal: bool,
     result: View,
     runs: tuple[View | None, View | None] = (None, None),
+    fill: float | None = None,
 ) -> Launch:
     """The axes are (batch, head, position, feature), with contiguous features. The mask is added to the scores.
 
-    `runs` has the tables of the live queries and of the live keys.
+    `runs` has the tables of the live queries and of the live keys. `fill` is as in `compute.attention`.
     """
     isa, (batch, heads, queries, features), (_, key_heads, keys, value_features) = machine.isa, query.shape, value.shape
     shapes = tile_shape(isa, isa.registers // 8, dot), tile_shape(isa, 1, dot), best_tile(isa, value_features, dot)
@@ -202,20 +206,8 @@ def launch_attention(
     counts = heads, heads // key_heads, queries, keys, features, value_features
     tiles = [tile_table(isa, shape) for shape in shapes]
     live = [table and Runs(table, batch, length) for table, length in zip(runs, (queries, keys))]
-    args = _Args._make(
-        (
-            *tensors,
-            *counts,
-            float(scale),
-            causal,
-            query_tasks,
-            score_pitch,
-            sum_pitch,
-            *tiles,
-            _Scratch(*offsets),
-            *live,
-        )
-    )
+    settings = float(scale), causal, query_tasks, score_pitch, sum_pitch
+    args = _Args._make((*tensors, *counts, *settings, *tiles, _Scratch(*offsets), *live, fill))
     mask_access = None if mask is None else Access.of(1 if keys == 1 else mask.strides[3])
     kernel = Attention(*shapes, mask_access)
     return Launch(kernel, args, batch * heads * query_tasks, 4 * offsets[-1] + 16 * BLOCK)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import fault_if, loop, spans, when
+from .._codegen.control import fault_if, lanes, loop, spans, when
 from .._codegen.memory import Pointer, Span, Variable
-from .._codegen.values import Value, smaller, where
+from .._codegen.values import Value, constant, fma, smaller, where
 from .._codegen.vector_math import maximum, sigmoid, tanh
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.symbolic import sym_max, sym_min
@@ -18,6 +18,8 @@ from .access import share
 from .attention_parts import BLOCK, Rows, multiply
 from .machine import Machine, ceil_div
 from .tile import TileShape, tile_shape, tile_table
+
+_SUMS = 8  # in flight, which keeps the multipliers busy. One row on one panel has too few.
 
 
 class _Panels(NamedTuple):
@@ -79,7 +81,7 @@ class Recurrence:
             top, end = where(direction.eq(0), done.value, args.rows - done.value - size), smaller(stop, size)
             done.value += size
             with when(first < end):
-                _multiply(args.weights, self.shape, direction, state_rows, end - first, sums, args.pitch)
+                _multiply(args.weights, self.shape, direction, turn, state_rows, end - first, sums, args.pitch)
                 with loop(first, end) as at:
                     given = args.gates + ((top + at) * args.directions + direction) * args.gate_units
                     own = sums + (at - first) * args.pitch, args.biases + direction * args.gate_units
@@ -88,7 +90,7 @@ class Recurrence:
                         target[span] = self._unit(args, span, given, *own, target, result(args.rows + args.batch + at))
                 if args.projections and self.projection_shape:
                     rows = unprojected_rows, end - first
-                    _multiply(args.projections, self.projection_shape, direction, *rows, sums, args.pitch)
+                    _multiply(args.projections, self.projection_shape, direction, turn, *rows, sums, args.pitch)
                 with loop(first, end) as at:
                     if args.projections:
                         _copy(sums + (at - first) * args.pitch, result(args.rows + at), args.width)
@@ -133,11 +135,35 @@ def _copy(source: Pointer, target: Pointer, count: Value) -> None:
 
 
 def _multiply(
-    panels: _Panels, shape: TileShape, direction: Value, rows: Pointer, count: Value, sums: Pointer, pitch: Value
+    panels: _Panels,
+    shape: TileShape,
+    direction: Value,
+    turn: Value,
+    rows: Pointer,
+    count: Value,
+    sums: Pointer,
+    pitch: Value,
 ) -> None:
-    with loop(0, panels.count) as index:
-        panel = panels.start + (direction * panels.direction + index * panels.depth * shape.width)
-        multiply(panels.tiles, shape, Rows(rows, count, panels.depth), panel, sums + index * shape.width, pitch)
+    """Every other turn goes backwards, and so starts on the weights that are still in the cache."""
+    together, size = max(_SUMS // shape.vectors, 1), panels.depth * shape.width
+    groups = (panels.count + (together - 1)) // together
+    with loop(0, groups) as at:
+        first = where((turn & 1).eq(0), at, groups - 1 - at) * together
+        start, target = panels.start + (direction * panels.direction + first * size), sums + first * shape.width
+        is_one_row = count.eq(1) & (first + together <= panels.count)
+        with when(is_one_row):
+            places = [(panel, column) for panel in range(together) for column in range(0, shape.width, lanes())]
+            totals = [Variable(constant(0, torch.float32, lanes())) for _ in places]
+            row = Pointer.at(rows[0], torch.float32)
+            with loop(0, panels.depth) as k:
+                x = row[k].spread(lanes())
+                for total, (panel, column) in zip(totals, places):
+                    total.value = fma(x, (start + (panel * size + k * shape.width))[Span(column, lanes())], total.value)
+            for total, (panel, column) in zip(totals, places):
+                target[Span(panel * shape.width + column, lanes())] = total.value
+        with when(~is_one_row), loop(0, smaller(panels.count - first, together)) as index:
+            left = Rows(rows, count, panels.depth)
+            multiply(panels.tiles, shape, left, start + index * size, target + index * shape.width, pitch)
 
 
 def _described(machine: Machine, packed: View) -> tuple[_Panels, TileShape]:

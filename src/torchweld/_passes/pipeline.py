@@ -8,6 +8,7 @@ from functools import partial
 from torch.fx import Graph
 
 from .._settings import Settings
+from .attention import find_attention
 from .choices import choose_precisions
 from .fold import fold_batch_norm, fold_padding
 from .fuse import fuse_elementwise, fuse_epilogues, fuse_reductions, repeat_widenings
@@ -37,6 +38,7 @@ def passes(settings: Settings, written: Sequence[int]) -> list[Pass]:
     fusions = if_fusing(fuse_elementwise, fuse_epilogues, fuse_reductions)
     return [
         drop_unused,
+        *if_fusing(find_attention),
         share_repeats,
         partial(round_tables, settings=settings),
         share_key_heads,

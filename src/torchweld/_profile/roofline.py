@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from .._codegen.dots import BF16, FEW_CHANNELS, FP32, int8_dot
-from .._ir import compute, gradients, movement
+from .._ir import compute, gradients, movement, recurrent
 from .._ir.arguments import (
     AttentionArgs,
     ContractionArgs,
@@ -20,7 +20,7 @@ from .._ir.arguments import (
     ViewArgs,
     tables_of,
 )
-from .._ir.graph import Spec, is_constant, shape_of
+from .._ir.graph import Spec, arguments, is_constant, shape_of
 from .._ir.sizes import SizeValues
 from .._kernels.peaks import bytes_a_second, operations_a_second
 from .._plan.plan import Placement, Plan
@@ -51,6 +51,9 @@ def _operations(node: Node, sizes: SizeValues) -> float:
         return 10 * math.prod(shape(args.query)) * shape(args.key)[2]
     if node.target is gradients.filter_gradient:
         return 2 * math.prod(shape(FilterGradientArgs(node).gradient)) * math.prod(shape(node)[1:])
+    if node.target is recurrent.recur:
+        gates, _, hidden = arguments(node)[:3]
+        return 2 * math.prod(shape(gates)) * shape(hidden)[2]
     if node.target is compute.conv:
         conv = ConvArgs(node)
         batch, _, *pixels = shape(conv.x if conv.geometry.transposed else node)

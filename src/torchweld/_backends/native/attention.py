@@ -46,12 +46,14 @@ def _attention(
     causal: bool,
     queries: Node | None = None,
     keys: Node | None = None,
+    fill: float | None = None,
 ) -> View:
     query, key, value = _inputs(planner, q, k, v)
     result, features = planner.new(node, _HEADS_INSIDE), query.shape[3]
     scale = features**-0.5 if scale is None else scale
     added = planner.view(mask) if mask else None
-    if query.shape[2] == 1 and not causal and keys is None and max(features, value.shape[3]) <= MOST_FEATURES:
+    is_plain = not causal and keys is None and fill is None
+    if query.shape[2] == 1 and is_plain and max(features, value.shape[3]) <= MOST_FEATURES:
         planner.precision = _precision(key.dtype, FP32)
         planner.steps += launch_decoding_attention(planner.machine, query, key, value, added, scale, result)
         return result
@@ -59,7 +61,8 @@ def _attention(
     dot = BF16 if has_pairs and has_bf16_dot(planner.machine.isa) else FP32
     planner.precision = _precision(key.dtype, dot)
     runs = planner.view_if(queries), planner.view_if(keys)
-    planner.steps.append(launch_attention(planner.machine, dot, query, key, value, added, scale, causal, result, runs))
+    inputs = query, key, value, added
+    planner.steps.append(launch_attention(planner.machine, dot, *inputs, scale, causal, result, runs, fill))
     return result
 
 

@@ -39,6 +39,7 @@ def plan_recurrence(
     states, result = (planner.dense(hidden), planner.dense(cell) if cell else None), planner.new(node)
     if cell and planner.shape(cell) != (*planner.shape(hidden)[:2], result.shape[2]):
         raise ShapeMismatch("the cell does not fit the layer")
-    constants = _packed(planner, weights), planner.dense(biases), _packed(planner, projections) if projections else None
-    planner.steps.append(launch_recurrence(planner.machine, kind, *given, states, *constants, result))
+    projecting = _packed(planner, projections) if projections else None
+    own = _packed(planner, weights), planner.dense(biases)
+    planner.steps.append(launch_recurrence(planner.machine, kind, *given, states, *own, projecting, result))
     return result

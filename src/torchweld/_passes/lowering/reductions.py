@@ -128,7 +128,7 @@ def vector_norm(b: Builder, x: Node, order: float = 2, axes: Axes = None, keepdi
     return _reduce(b, norm, x, axes)
 
 
-def _softmax(x: Formula) -> Formula:
+def softmax_of(x: Formula) -> Formula:
     grown = apply("exp", x - apply("amax", x))
     return grown * (1 / apply("sum", grown))
 
@@ -136,13 +136,13 @@ def _softmax(x: Formula) -> Formula:
 @lowers(aten._softmax)
 def softmax(b: Builder, x: Node, axis: int, half_to_float: bool) -> Node:
     dry_run(b, x, axis, half_to_float)
-    return b.map(_softmax, x, axes=_axes(axis, x))
+    return b.map(softmax_of, x, axes=_axes(axis, x))
 
 
 @lowers(aten._safe_softmax)
 def safe_softmax(b: Builder, x: Node, axis: int, dtype: torch.dtype | None = None) -> Node:
     dry_run(b, x, axis, dtype)
-    return b.map(lambda v: select(apply("amax", v).eq(-math.inf), 0, _softmax(v)), x, axes=_axes(axis, x))
+    return b.map(lambda v: select(apply("amax", v).eq(-math.inf), 0, softmax_of(v)), x, axes=_axes(axis, x))
 
 
 @lowers(aten._log_softmax)

@@ -45,7 +45,7 @@ class _Skipper:
         self._positions: dict[tuple[Filter, Size], Node] = {}
         self._lives: dict[tuple[frozenset[Filter], Size, Size], Node] = {}
         self._runs: dict[Node, Node] = {}
-        self._checked: set[tuple[Node, Need]] = set()
+        self._checked: set[tuple[Node, Need | None]] = set()
 
     def rewrite(self) -> None:
         partial = self._needs.partial
@@ -64,6 +64,8 @@ class _Skipper:
             args = AttentionArgs(node)
             if need:
                 args.queries = self._runs_of(b, node, need)
+            if need and args.mask and args.fill is not None:
+                self._check_rows(b, args.mask)
             if args.key in partial or args.value in partial:
                 keys = next(each for source, each in demands[bool(need) :] if source is args.key)
                 assert keys
@@ -107,6 +109,13 @@ class _Skipper:
         last = (len(shape_of(source)) - 1,)
         check = b.map(largest, source, self._live_like(b, source, need), dtype=torch.float32, axes=last, collapse=True)
         check.meta.update(has_effect=True, level=Level.RUNTIME)
+
+    def _check_rows(self, b: Builder, mask: Node) -> None:
+        """A plain softmax gives NaN for a query that sees no key, which eager would pass on from the padding."""
+        if (mask, None) not in self._checked:
+            self._checked.add((mask, None))
+            check = b.map(lambda each: apply("finite", apply("amax", each)), mask, axes=(3,), collapse=True)
+            check.meta.update(has_effect=True, level=Level.RUNTIME)
 
     def _live(self, b: Builder, node: Node, need: Need) -> Node:
         """As (batch, position). A hole between needed positions counts as live, so each sequence has one run."""
