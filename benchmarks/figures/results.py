@@ -59,8 +59,8 @@ def _generation(result: dict) -> Iterator[Row]:
         yield Row("generation", _cpu(result), result["revision"], labels | figures)
 
 
-def _whisper(result: dict) -> Iterator[Row]:
-    yield Row("whisper", _cpu(result), result["revision"], result["result"])
+def _one_row(result: dict) -> Iterator[Row]:
+    yield Row(result["benchmark"], _cpu(result), result["revision"], result["result"])
 
 
 def _against_peers(result: dict) -> Iterator[Row]:
@@ -84,7 +84,8 @@ _READERS = {
     "revision": _against_revision,
     "race": _against_peers,
     "generation": _generation,
-    "whisper": _whisper,
+    "whisper": _one_row,
+    "fine-tuning": _one_row,
 }
 
 

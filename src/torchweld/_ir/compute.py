@@ -83,6 +83,7 @@ def linear(
     format: WeightFormat | None = None,
     ends: Tensor | None = None,
     runs: Tensor | None = None,
+    in_backward: bool = False,
 ) -> Tensor:
     """With a `format`, the weight is in that, and the input is rounded in the same groups.
 

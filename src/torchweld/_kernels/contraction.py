@@ -14,7 +14,7 @@ import torch
 from .._codegen.control import blocks, loop, when
 from .._codegen.dots import Dot
 from .._codegen.formula import Formula
-from .._codegen.memory import Pointer
+from .._codegen.memory import Pointer, Variable
 from .._codegen.values import Value, larger, smaller, where
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.memory import CACHE_LINE, round_up
@@ -68,6 +68,7 @@ class _Args(NamedTuple):
     widened_at: Int
     experts: _Experts | None
     runs: Runs | None
+    nonzero: Memory | None  # for each row
 
 
 @dataclass(frozen=True)
@@ -139,10 +140,13 @@ class Contraction:
                         # The first tile widens the block as it goes, which hides the work among its multiplications.
                         tile_code = _either(index.eq(0), args.widening_tiles, args.tiles)
                         tile_weights = _either(index.eq(0), block, widened)
+                    summed = tap_run
+                    if args.nonzero:
+                        summed = where(_any(args.nonzero + (table.first + row), height), tap_run, 0)
                     call_tile(
                         tile_code,
                         height,
-                        *(table.inputs + (tap * args.pixels.pitch + row), args.pixels.pitch, tap_run, k, depth),
+                        *(table.inputs + (tap * args.pixels.pitch + row), args.pixels.pitch, summed, k, depth),
                         *(tile_weights, sums, width, _either(begun.eq(0), opening, sums), where(begun.eq(0), 0, width)),
                         *(ahead.view(torch.uint8) + index * tap_run * depth * pace, pace, widened),
                     )
@@ -157,6 +161,13 @@ class Contraction:
                 finish(table.rows(row + line), sums + line * width)
         with when(left + width > args.columns), loop(0, height) as line:
             self.epilogue.finish_part(tensors, table.rows(row + line), sums + line * width, left, args.columns)
+
+
+def _any(flags: Pointer, count: Value) -> Value:
+    found = Variable(flags[0])
+    with loop(1, count) as at:
+        found.value |= flags[at]
+    return found.value
 
 
 def _either(condition: Value, first: Pointer, second: Pointer) -> Pointer:
@@ -226,11 +237,12 @@ def launch_contraction(
     result: View,
     ends: View | None = None,
     runs: View | None = None,
+    nonzero: View | None = None,
 ) -> Launch:
     """Source, operands and result have the axes (group, *pixels, channel), and the source's channels are contiguous.
 
     With `ends` they have one group, whose rows are shared out among the groups of weights. With `runs` the pixels
-    are (batch, position), and only the live ones are computed.
+    are (batch, position), and only the live ones are computed. Rows that are not `nonzero` sum nothing.
     """
     weights, starts, dot = filters
     groups, panels, taps, depth, width = weights.shape
@@ -252,9 +264,21 @@ def launch_contraction(
     widening = tile_table(machine.isa, shape, weights.dtype) if widened_bytes else None
     operands_at = weights, weights.strides[0], starts, starts.strides[0]
     live = Runs(runs, *result.shape[1:3]) if runs else None  # type: ignore[call-arg]
+    flags = None if widening else nonzero  # the first tile must widen the weights for the others
     experts = _Experts(ends, height) if ends else None
     args = _Args(
-        pixels, *operands_at, depth, result.shape[-1], tiles, widening, cut, table_bytes, widened_at, experts, live
+        pixels,
+        *operands_at,
+        depth,
+        result.shape[-1],
+        tiles,
+        widening,
+        cut,
+        table_bytes,
+        widened_at,
+        experts,
+        live,
+        flags,
     )
     tasks = groups * cut.row_tasks * cut.panel_tasks
     return Launch(Contraction(shape, epilogue), args, tasks, widened_at + widened_bytes)

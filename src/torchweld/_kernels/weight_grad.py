@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import blocks, call_address, lanes, loop, partial_span, spans
+from .._codegen.control import blocks, call_address, lanes, loop, partial_span, spans, when
 from .._codegen.dots import FP32
 from .._codegen.formula import apply, operand
 from .._codegen.isa import Isa
@@ -89,6 +89,7 @@ class _Args(NamedTuple):
     tiles: Memory
     panel_at: Int  # in the scratch, after the table
     sums_at: Int
+    nonzero: Memory | None  # for each pixel
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,8 @@ class WeightGrad:
             # Fetching from past a tensor's end would walk the page tables again and again.
             leads = [where(first + 2 * _BLOCK <= stop, lead, 0) for lead in args.leads]
             table = PixelTable(args.pixels, self.epilogue, scratch, group, first, count)
-            with loop(first_panel, stop_panel) as panel:
+            count = table.keep(args.nonzero + first, count) if args.nonzero else count
+            with when(count > 0), loop(first_panel, stop_panel) as panel:
                 columns = [partial_span(at, args.columns - at) for at in (panel * width + n for n in self._lefts())]
                 with loop(0, count) as pixel:
                     (line,) = table.rows(pixel)
@@ -161,11 +163,17 @@ def _cut(machine: Machine, shape: TileShape, copies: int, rows: int, taps: int, 
 
 
 def launch_weight_grad(
-    machine: Machine, source: View, windows: Sequence[Window], padding: View, factor: View, result: View
+    machine: Machine,
+    source: View,
+    windows: Sequence[Window],
+    padding: View,
+    factor: View,
+    result: View,
+    nonzero: View | None = None,
 ) -> list[Launch]:
     """result[group, channel, tap, column] sums source[group, *tap of a pixel, channel] * factor[group, *pixel, column].
 
-    The source is float32, and every last axis is contiguous.
+    The source is float32, and every last axis is contiguous. `nonzero` says which pixels count, with one tap.
     """
     groups, channels, taps, columns = result.shape
     shape = best_tile(machine.isa, columns, FP32)
@@ -181,7 +189,7 @@ def launch_weight_grad(
     last = pixels.axes[-1]
     leads = 4 * last.stride * last.window.step, factor.dtype.itemsize * pixels.tensors[0].pixels[-1]
     tiles = _tile_table(machine.isa, shape)
-    args = _Args(pixels, target, target.strides[:4], channels, columns, tasks, leads, tiles, panel_at, sums_at)
+    args = _Args(pixels, target, target.strides[:4], channels, columns, tasks, leads, tiles, panel_at, sums_at, nonzero)
     launches = [Launch(WeightGrad(shape, epilogue), args, math.prod(tasks), sums_at + sums_bytes)]
     if parts > 1:
         total = apply("sum", _SUM).to(result.dtype)

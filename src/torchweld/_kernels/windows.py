@@ -178,7 +178,7 @@ class PixelTable:
         runs: Runs | None = None,
     ) -> None:
         """With `runs`, `first` and `count` go by the live pixels alone."""
-        self._pixels, self._epilogue = pixels, epilogue
+        self._pixels, self._epilogue, self.first = pixels, epilogue, first
         self._starts = [tensor.start + tensor.group * group for tensor in pixels.tensors]
         self._tensors = scratch.view(torch.int64)
         self.inputs = self._tensors + pixels.pitch * len(pixels.tensors)
@@ -221,6 +221,14 @@ class PixelTable:
                 entry = self.inputs + pixels.pitch * tap.value
                 entry[span] = where((x >= 0) & (x < limit), addresses, pixels.padding.address)
                 tap.value += 1
+
+    def keep(self, wanted: Pointer, count: Value) -> Value:
+        """Drops the other pixels from a table of one tap and one tensor, and gives how many are left."""
+        kept = Variable(0)
+        with loop(0, count) as row:
+            self._tensors[kept.value], self.inputs[kept.value] = self._tensors[row], self.inputs[row]
+            kept.value += wanted[row].to(torch.int64)
+        return kept.value
 
     def rows(self, row: Value) -> list[Pointer]:
         """Where one pixel's channels start, in the result and in each operand."""

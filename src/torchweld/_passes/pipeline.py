@@ -19,7 +19,7 @@ from .indexed_writes import find_indexed_writes
 from .lowering import lower
 from .merge import merge_linears
 from .noise import mark_sensitive_convolutions
-from .padding.skipping import skip_padding
+from .padding.skipping import mark_backward, skip_padding
 from .precision import lower_precisions
 from .rescale import fold_result_scales
 from .results import mark_results
@@ -56,7 +56,7 @@ def passes(settings: Settings, written: Sequence[int]) -> list[Pass]:
         partial(lower_precisions, settings=settings),
         *fusions,
         *if_fusing(fold_result_scales),
-        *if_fusing(partial(skip_padding, settings=settings)),
+        *if_fusing(partial(skip_padding, settings=settings), mark_backward),
         mark_sensitive_convolutions,
         copy_returned_aliases,
         # In ATen, a formula may give its own operand.

@@ -17,6 +17,7 @@ from ..._ir.graph import is_constant
 from ..._kernels.contraction import Filters, launch_contraction
 from ..._kernels.grouped_tile import launch_round_inputs
 from ..._kernels.weight_grad import launch_weight_grad
+from ..._kernels.zero_rows import live_rows
 from ..._runtime.views import ShapeMismatch, View, dense_strides
 from ..planner import Planner, axis_last
 from . import filters
@@ -28,9 +29,11 @@ class Rows(NamedTuple):
 
     ends: View | None = None  # of each expert's
     runs: View | None = None  # of the live ones
+    nonzero: View | None = None  # whether each adds to the product
 
 
 _ALL = Rows()
+_WORTH_A_SEARCH = 48  # rows
 
 
 def bound_epilogue(
@@ -108,12 +111,25 @@ def _sums_down_columns(source: View, factor: View, formula: Formula) -> bool:
     return formula is SUM and source.dtype == torch.float32 and is_transposed and factor.is_contiguous_along(-1)
 
 
-def _weight_grad(planner: Planner, source: View, factor: View, result: View) -> None:
+def _weight_grad(planner: Planner, source: View, factor: View, result: View, nonzero: View | None = None) -> None:
     groups, rows, depth = source.shape
     if factor.shape[:2] != (groups, depth) or result.shape != (groups, rows, factor.shape[2]):
         raise ShapeMismatch(f"{source.shape} times {factor.shape} does not give {result.shape}")
     target = result.restride((groups, rows, 1, result.shape[2]), (*result.strides[:2], 0, 1))
-    planner.steps += launch_weight_grad(planner.machine, source.permute((0, 2, 1)), (), source, factor, target)
+    planner.steps += launch_weight_grad(planner.machine, source.permute((0, 2, 1)), (), source, factor, target, nonzero)
+
+
+def _nonzero(planner: Planner, gradient: View, other: View, *, is_paired: bool) -> View | None:
+    """None where the search would not pay."""
+    rows = gradient.reshape((math.prod(gradient.shape[:-1]), gradient.shape[-1]))
+    other = other if other.is_contiguous_along(1) else other.permute((1, 0))
+    if rows is None or rows.shape[0] < _WORTH_A_SEARCH or not all(x.is_contiguous_along(1) for x in (rows, other)):
+        return None
+    if is_paired and other.shape[0] != rows.shape[0]:
+        return None
+    launch, live = live_rows(planner.machine, rows, other, is_paired=is_paired)
+    planner.steps.append(launch)
+    return live
 
 
 def plan_linear(
@@ -128,6 +144,7 @@ def plan_linear(
     format: WeightFormat | None = None,
     ends: Node | None = None,
     runs: Node | None = None,
+    in_backward: bool = False,
 ) -> View:
     source, result = planner.view(x), planner.new(node)
     rows = Rows(planner.view_if(ends), planner.view_if(runs))
@@ -140,8 +157,11 @@ def plan_linear(
     if not is_constant(weight) and bias is None and len(source.shape) == 2:
         factor = planner.view(weight).permute((1, 0))
         if _sums_down_columns(source, factor, epilogue):
-            _weight_grad(planner, grouped_source, factor.expand((1, *factor.shape)), grouped_result)
+            nonzero = _nonzero(planner, source.permute((1, 0)), factor, is_paired=True) if in_backward else None
+            _weight_grad(planner, grouped_source, factor.expand((1, *factor.shape)), grouped_result, nonzero)
             return result
+    if in_backward and not is_constant(weight):
+        rows = rows._replace(nonzero=_nonzero(planner, source, planner.view(weight), is_paired=False))
     layer = Layer(weight, bias if is_constant(bias) else None, experts, zero_point)
     weights = filters.packed(planner, layer, filters.choose_dot(planner, layer, source.dtype, source.shape[-1]))
     multiply(planner, grouped_source, weights, *bound_epilogue(planner, epilogue, operands, bias), grouped_result, rows)

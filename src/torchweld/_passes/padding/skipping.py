@@ -38,6 +38,14 @@ def skip_padding(graph: Graph, settings: Settings) -> None:
         _Skipper(graph, needs).rewrite()
 
 
+def mark_backward(graph: Graph) -> None:
+    """A training step computes its padding. But the gradient there is zero, which its products find at run time."""
+    pauses = nodes_of(graph, gradients.pause)
+    for layer in nodes_of(graph, compute.linear) if pauses else ():
+        if layer > pauses[0]:
+            layer.update_kwarg("in_backward", True)
+
+
 class _Skipper:
     def __init__(self, graph: Graph, needs: Needs) -> None:
         self._graph, self._needs = graph, needs
