@@ -223,7 +223,8 @@ def test_a_call_that_writes_is_never_made_twice(way, tmp_path):
     with pytest.warns(torchweld.AccuracyWarning, match=LEFT):
         real = error(fast(x * 4), model.layers(x * 4))
     fast(x * 4)
-    assert fast.calls == 2 and torchweld.explain(fast).error == pytest.approx(real, rel=1e-3)
+    tolerance = 5e-3 if way == "loaded" else 1e-3  # whose figure leaves out the weights' own rounding
+    assert fast.calls == 2 and torchweld.explain(fast).error == pytest.approx(real, rel=tolerance)
 
 
 def test_a_model_saved_after_its_weights_changed_claims_no_error(tmp_path):

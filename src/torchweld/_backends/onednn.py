@@ -147,7 +147,8 @@ def _int8_layer(planner: Planner, args: ContractionArgs, geometry: ConvGeometry 
     units, shift, post_op = torch.ones(columns), None, _PostOp()
     # With static scales, oneDNN can turn the sums into real numbers itself, and go on from there.
     real = next((term for term in epilogue.terms if term.op == "fma" and term.args[0] is SUM), None)
-    if real is not None and (rest := _without(epilogue, real)):
+    is_static = real is not None and all(each.op == "operand" for each in real.args[1:])
+    if real is not None and is_static and (rest := _without(epilogue, real)):
         units, shift = (planner.known(operands[term.detail - 1]).flatten().contiguous() for term in real.args[1:])
         post_op, epilogue = _split_post_op(rest, ("swish",) if geometry else ("gelu",))
     zeros = torch.zeros(columns, dtype=torch.int64)

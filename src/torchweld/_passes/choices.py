@@ -119,8 +119,11 @@ def _observe(graph: Graph, layers: dict[str, Node], observations: Observations) 
     for path, layer in layers.items():
         args, is_linear = ContractionArgs(layer), layer.target is compute.linear
         add(layer, observations.observe, args.x, path, shape_of(args.weight), is_linear, is_head(layer))
-        if observations.wants_moments and is_linear and not is_head(layer):
+        if is_linear and (observations.wants_rows or (observations.wants_moments and not is_head(layer))):
             readers[args.x][path] = layer
     for x, sharing in readers.items():
+        if observations.wants_rows:
+            add(max(sharing.values()), observations.add_rows, x, tuple(sharing))
+            continue
         weights = [ContractionArgs(layer).weight for layer in sharing.values()]
         add(max(sharing.values()), observations.add_moments, x, tuple(sharing), weights)

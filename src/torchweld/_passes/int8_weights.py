@@ -14,8 +14,9 @@ from .._ir.arguments import ContractionArgs, ConvArgs, StoredArgs
 from .._ir.graph import shape_of
 from .._ir.stored import scaled_weight
 from .._quant import scales
+from .._quant.correlations import compensated_weight
 from .._settings import Settings
-from .choices import groups_of
+from .choices import choice_of, groups_of
 from .lowering.builder import Builder
 from .roundings import joined, note_rounding, stored_pieces
 
@@ -94,6 +95,12 @@ def _limits(layer: Node, settings: Settings) -> tuple[int, int]:
 def _rounded(b: Builder, layer: Node, steps: Node | None, settings: Settings) -> tuple[Node, Node]:
     weight, groups, (largest, chain) = ContractionArgs(layer).weight, groups_of(layer), _limits(layer, settings)
     units = _vector(b, weight, scales.filter_steps, weight, steps, groups, largest, chain)
+    seen = choice_of(layer).seen
+    if seen and seen.loadings and steps and layer.target is compute.linear:
+        deviation = b.literal(torch.tensor(seen.deviation, dtype=torch.float32, device="cpu"))
+        loadings = b.literal(torch.frombuffer(bytearray(seen.loadings), dtype=torch.int8).view(len(seen.low), -1))
+        given = weight, steps, units, deviation, loadings, (largest, chain), settings.isa
+        return b.add(compensated_weight, *given, shape=shape_of(weight), dtype=torch.int8), units
     args = weight, steps, groups, largest, units
     return b.add(scales.rounded_weight, *args, shape=shape_of(weight), dtype=torch.int8), units
 

@@ -67,7 +67,10 @@ def _to_static_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> N
     """Each channel of the input has one scale, from calibration."""
     x, (low, high, mean) = ContractionArgs(layers[0]).x, _statistics(layers)
     zero = 0 if low.min() >= 0 else _MIDDLE
-    steps = input_steps(b, layers, torch.maximum(-low, high), 255 - zero, scales.STATIC_BALANCE)
+    seen = choice_of(layers[0]).seen
+    has_tail = seen and seen.count and not zero and not seen.has_ceiling and x.op != "placeholder"
+    reach = torch.maximum(-low, high) * (scales.headroom(seen.count) if seen and has_tail else 1)
+    steps = input_steps(b, layers, reach, 255 - zero, scales.STATIC_BALANCE)
     by_channel = _along_channels(b, layers[0], steps)
 
     def encode(source: Node) -> Node:
@@ -85,25 +88,54 @@ def _to_static_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> N
 
 
 def _to_per_token_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
-    """Each row of the input is scaled as it comes. Calibration, if there was any, centres and balances the channels."""
-    x, steps, centre, inputs = ContractionArgs(layers[0]).x, None, None, []
+    """Each row of the input is scaled as it comes."""
+    x = ContractionArgs(layers[0]).x
     if choice_of(layers[0]).seen:
-        low, high, mean = _statistics(layers)
-        steps = input_steps(b, layers, torch.maximum(mean - low, high - mean), 1, scales.PER_TOKEN_BALANCE)
-        centre = b.literal(mean)
-        inputs = [b.map(lambda s: 1 / s, steps, dtype=_F32), b.map(lambda c, s: -c / s, centre, steps, dtype=_F32)]
-
-    def balanced(value: Formula, *affine: Formula) -> Formula:
-        return apply("fma", value, *affine) if affine else value
-
-    def token_step(*terms: Formula) -> Formula:
-        return apply("amax", apply("abs", balanced(*terms))) * (1 / 127)
-
-    token = b.map(token_step, x, *inputs, dtype=_F32, axes=(len(shape_of(x)) - 1,), collapse=True)
-    stored = _bytes(b, lambda step, *terms: apply("fma", balanced(*terms), 1 / step, _MIDDLE), token, x, *inputs)
+        return _to_balanced_int8(b, layers, settings)
+    last = (len(shape_of(x)) - 1,)
+    step = b.map(lambda value: apply("amax", apply("abs", value)) * (1 / 127), x, dtype=_F32, axes=last, collapse=True)
+    stored = _bytes(b, lambda step, value: apply("fma", value, 1 / step, _MIDDLE), step, x)
     for layer in layers:
         ContractionArgs(layer).x = stored
-        _finish_int8(b, layer, centred_weight(b, layer, steps, centre, settings), _MIDDLE, token)
+        weight = centred_weight(b, layer, None, None, settings)
+        _finish_int8(b, layer, weight, _MIDDLE, lambda step: SUM * step, [step])
+
+
+def _to_balanced_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
+    """Calibration centres and balances the channels. A row's bytes then span its least to its greatest value."""
+    x, (low, high, mean) = ContractionArgs(layers[0]).x, _statistics(layers)
+    steps = input_steps(b, layers, torch.maximum(mean - low, high - mean), 1, scales.PER_TOKEN_BALANCE)
+    centre, (*leading, depth) = b.literal(mean), shape_of(x)
+
+    def balancing(factor: Node | float) -> list[Node]:
+        scale = b.map(lambda s, f: f / s, steps, factor, dtype=_F32)
+        return [scale, b.map(lambda c, s: -c * s, centre, scale, dtype=_F32)]
+
+    # One step finds both ends: how far the row reaches above its centre and below it, in levels.
+    signs = b.literal(torch.tensor([[1 / 255], [-1 / 255]], dtype=_F32, device="cpu"))
+    rows, axis = b.reshape(x, (*leading, 1, depth)), len(leading)
+    ends = b.map(_greatest, rows, *balancing(signs), dtype=_F32, axes=(axis + 1,), collapse=True)
+    above, below = (b.narrow(b.reshape(ends, (*leading, 2)), axis, side, 1) for side in (0, 1))
+
+    def levels(above: Formula, below: Formula, *terms: Formula) -> Formula:
+        inverse = 1 / (above + below)
+        return apply("fma", apply("fma", *terms), inverse, below * 255 * inverse)
+
+    stored = _bytes(b, levels, above, below, x, *balancing(1.0))
+    for layer in layers:
+        ContractionArgs(layer).x = stored
+        weight = centred_weight(b, layer, steps, centre, settings)
+        sums = b.add(scales.row_sums, weight.values, shape=shape_of(weight.units), dtype=_F32)
+        floor = b.map(lambda each: each * -255, sums, dtype=_F32)
+        _finish_int8(b, layer, weight, 0, _from_levels, [above, below, floor])
+
+
+def _greatest(*terms: Formula) -> Formula:
+    return apply("amax", apply("fma", *terms))
+
+
+def _from_levels(above: Formula, below: Formula, floor: Formula) -> Formula:
+    return apply("fma", SUM, above + below, below * floor)
 
 
 def _statistics(layers: Sequence[Node]) -> list[torch.Tensor]:
@@ -126,18 +158,25 @@ def _bytes(b: Builder, function: Callable[..., Formula], *inputs: Node) -> Node:
     )
 
 
-def _finish_int8(b: Builder, layer: Node, weight: Int8Weight, zero: int, token: Node | None = None) -> None:
-    """The epilogue first turns the integer sum into the real one."""
+def _finish_int8(
+    b: Builder,
+    layer: Node,
+    weight: Int8Weight,
+    zero: int,
+    scaled: Callable[..., Formula] = lambda: SUM,
+    scales_from: Sequence[Node] = (),
+) -> None:
+    """The epilogue first turns the integer sum into the real one. `scaled` applies each row's scale to it."""
     args, (rounded, units, offset) = ContractionArgs(layer), weight
     parts = [part for part in (args.bias, offset) if part]
     shift = b.map(lambda *terms: sum(terms[1:], terms[0]), *parts, dtype=_F32) if parts else b.scalar(0, _F32)
     extra = [_along_channels(b, layer, units), _along_channels(b, layer, b.expand(shift, shape_of(units)))]
     first = len(args.operands) + 1
-    total = SUM * operand(first + 2, _F32) if token else SUM
+    total = scaled(*(operand(first + 2 + at, _F32) for at in range(len(scales_from))))
     real = apply("fma", total, operand(first, _F32), operand(first + 1, _F32))
     args.weight, args.bias, args.zero_point = rounded, None, zero
     args.epilogue = args.epilogue.substitute({0: real})
-    args.operands = [*args.operands, *extra, *filter(None, [token])]
+    args.operands = [*args.operands, *extra, *scales_from]
 
 
 def _is_surely_finite(x: Node) -> bool:

@@ -23,9 +23,9 @@ class Watch(NamedTuple):
 
 
 def _has_ceiling(layer: Node) -> bool:
-    """Channels that share their greatest value have met a bound such as ReLU6's, so a full byte is no sign there."""
+    """A full byte is then no sign of clipping."""
     seen = choice_of(layer).seen
-    return seen is not None and seen.high.count(max(seen.high)) > 1
+    return seen is not None and seen.has_ceiling
 
 
 def mark_watched(graph: Graph, settings: Settings) -> None:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .correlations import RowSample
+
 
 class MinMax:
     """The least and the greatest value seen. Nothing in the calibration data is clipped."""
@@ -15,13 +17,13 @@ class MinMax:
     def __init__(self) -> None:
         self.extremes: tuple[Tensor, Tensor] | None = None
         self._sum: Tensor | float = 0.0
-        self._count = 0
+        self.count = 0
 
     def observe(self, rows: Tensor) -> None:
         """`rows` has one column for each channel."""
         low, high = rows.amin(0), rows.amax(0)
         self.extremes = self._combine(*self.extremes, low, high) if self.extremes else (low, high)
-        self._sum, self._count = self._sum + rows.sum(0).double(), self._count + len(rows)
+        self._sum, self.count = self._sum + rows.sum(0).double(), self.count + len(rows)
 
     def _combine(self, low: Tensor, high: Tensor, new_low: Tensor, new_high: Tensor) -> tuple[Tensor, Tensor]:
         return low.minimum(new_low), high.maximum(new_high)
@@ -31,7 +33,7 @@ class MinMax:
         return self.extremes
 
     def mean(self) -> Tensor:
-        return torch.as_tensor(self._sum / self._count).float()
+        return torch.as_tensor(self._sum / self.count).float()
 
 
 class MovingAverage(MinMax):
@@ -94,9 +96,10 @@ class Moments(NamedTuple):
 class Observations:
     """Each layer's observer, in the order in which the layers first ran."""
 
-    def __init__(self, observer: str, wants_moments: bool = False) -> None:
-        self.wants_moments = wants_moments
+    def __init__(self, observer: str, wants_moments: bool = False, wants_rows: bool = False) -> None:
+        self.wants_moments, self.wants_rows = wants_moments, wants_rows
         self.moments: dict[tuple[str, ...], Moments] = {}  # by the paths of the layers that share the input
+        self.rows: dict[tuple[str, ...], RowSample] = {}  # likewise
         self._kind = OBSERVERS[observer]
         self.layers: dict[str, Watched] = {}
 
@@ -106,6 +109,12 @@ class Observations:
             self.moments[key] = Moments(rows.new_zeros(x.shape[-1], x.shape[-1]), weights)
         if len(self.moments[key].total) == x.shape[-1]:
             self.moments[key].total.addmm_(rows.T, rows)
+
+    def add_rows(self, x: Tensor, paths: Sequence[str]) -> None:
+        if x.numel():
+            if tuple(paths) not in self.rows:
+                self.rows[tuple(paths)] = RowSample(x.shape[-1])
+            self.rows[tuple(paths)].add(x.reshape(-1, x.shape[-1]))
 
     def observe(self, x: Tensor, path: str, weight_shape: tuple[int, ...], is_linear: bool, is_head: bool) -> None:
         if not x.numel():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import functools
 import json
@@ -15,6 +16,7 @@ from typing import Any, TypeAlias
 import torch
 
 from .._codegen import formats
+from .correlations import MOST_DIRECTIONS
 from .files import RecipeError, read_json, read_tensors, write_tensors, write_text
 
 FORMAT, VERSION = "torchweld-recipe", 2
@@ -23,6 +25,8 @@ DTYPES = {"fp32": None, "bf16": torch.bfloat16, "int8": torch.int8, "int4": INT4
 PRECISIONS = tuple(DTYPES)
 SCALINGS = ("static", "per_token", "grouped")
 _STATISTICS = ("low", "high", "mean")
+_OPTIONAL = ("count", "deviation", "loadings")
+_LOADINGS = "{} loadings"
 _FLOAT32_MAX = 3.4e38
 
 
@@ -47,6 +51,15 @@ class Layer:
     high: tuple[float, ...] = dataclasses.field(repr=False)
     mean: tuple[float, ...] = dataclasses.field(repr=False)
     rounded: Rounded | None = None
+    count: int = 0  # of the values that gave each range, in a convolution
+    # Of a linear layer, as in `correlations.py`.
+    deviation: tuple[float, ...] = dataclasses.field(default=(), repr=False)
+    loadings: bytes = dataclasses.field(default=b"", repr=False)
+
+    @property
+    def has_ceiling(self) -> bool:
+        """Channels that share their greatest value have met a bound, such as ReLU6's."""
+        return self.high.count(max(self.high)) > 1
 
 
 class Recipe:
@@ -103,19 +116,33 @@ class Recipe:
         return f"Recipe({', '.join(f'{used.count(name)} layers in {name}' for name in PRECISIONS if name in used)})"
 
 
-def document_of(recipe: Recipe) -> dict[str, Any]:
+def document_of(recipe: Recipe, with_loadings: bool = True) -> dict[str, Any]:
     """Without the rounded weights. It has the oldest version that can hold it."""
     layers = {name: dict(vars(layer)) for name, layer in recipe._layers.items()}
     for fields in layers.values():
+        loadings = fields["loadings"]
+        fields["loadings"] = base64.b64encode(loadings).decode() if with_loadings else len(loadings)
+        for name in [name for name in _OPTIONAL if not fields[name]]:
+            del fields[name]
         if rounded := fields.pop("rounded"):
             fields["rounded_for"] = rounded.checksum
     is_first = all(each.precision != "int4" and each.scaling != "grouped" for each in recipe._layers.values())
-    version = 1 if is_first and not rows_of(recipe) else VERSION
+    has_more = rows_of(recipe) or any(name in fields for fields in layers.values() for name in _OPTIONAL)
+    version = 1 if is_first and not has_more else VERSION
     return {"format": FORMAT, "version": version, "model": recipe._fingerprint, "layers": layers}
 
 
 def rows_of(recipe: Recipe) -> dict[str, torch.Tensor]:
     return {path: layer.rounded.rows for path, layer in recipe._layers.items() if layer.rounded}
+
+
+def loadings_of(recipe: Recipe) -> dict[str, torch.Tensor]:
+    """For a document that has only their sizes, each as one row of lanes."""
+    return {
+        _LOADINGS.format(path): torch.frombuffer(bytearray(layer.loadings), dtype=torch.int32)[None]
+        for path, layer in recipe._layers.items()
+        if layer.loadings
+    }
 
 
 def _rows_among(tensors: Mapping[str, torch.Tensor], path: str, shape: tuple[int, int]) -> torch.Tensor:
@@ -165,6 +192,7 @@ def parse_recipe(document: object, read_rows: ReadRows) -> Recipe:
 
 def _parse_layer(layer: object, path: str, read_rows: ReadRows) -> Layer:
     where, checksum = f"layer {path!r}", layer.pop("rounded_for", None) if isinstance(layer, dict) else None
+    more = {name: layer.pop(name) for name in _OPTIONAL if name in layer} if isinstance(layer, dict) else {}
     precision, scaling, shape, *lists = _fields(layer, ("precision", "scaling", "weight_shape", *_STATISTICS), where)
     low, high, mean = (_numbers(values, f"{name!r} of {where}") for values, name in zip(lists, _STATISTICS))
     if not len(low) == len(high) == len(mean):
@@ -176,4 +204,29 @@ def _parse_layer(layer: object, path: str, read_rows: ReadRows) -> Layer:
         raise RecipeError(f"{where} has a 'rounded_for' that is not the checksum of a linear layer's weight")
     rounded = Rounded(checksum, read_rows(path, (sizes[0], formats.INT4.row_lanes(sizes[1])))) if checksum else None
     choices = _choice(precision, PRECISIONS, where), _choice(scaling, SCALINGS, where)
-    return Layer(*choices, sizes, low, high, mean, rounded)
+    if type(size := more.get("loadings")) is int:
+        more["loadings"] = base64.b64encode(read_rows(_LOADINGS.format(path), (1, size // 4)).numpy().tobytes())
+    count = more.pop("count", 0)
+    if type(count) is not int or count < 0:
+        raise RecipeError(f"{where} has a 'count' that is not a whole number")
+    return Layer(*choices, sizes, low, high, mean, rounded, count, *_correlations(more, len(low), where))
+
+
+def _correlations(fields: dict[str, Any], channels: int, where: str) -> tuple[tuple[float, ...], bytes]:
+    if not fields:
+        return (), b""
+    deviation, text = _fields(fields, ("deviation", "loadings"), where)
+    try:
+        loadings = base64.b64decode(text, validate=True)
+    except (TypeError, ValueError):
+        raise RecipeError(f"'loadings' of {where} is not base64") from None
+    rank, rest = divmod(len(loadings), channels)
+    if (
+        len(_numbers(deviation, f"'deviation' of {where}")) != channels
+        or rest
+        or rank not in range(4, MOST_DIRECTIONS + 1, 4)
+    ):
+        raise RecipeError(
+            f"{where} must have a 'deviation' and up to {MOST_DIRECTIONS} 'loadings', in fours, for each channel"
+        )
+    return tuple(deviation), loadings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # 1 spends all precision on the input's channels, and 0 on the weights'. Scaling each token helps the input already.
-STATIC_BALANCE, PER_TOKEN_BALANCE = 0.3, 0.45
+STATIC_BALANCE, PER_TOKEN_BALANCE = 0.3, 0.35
 # A channel that was quiet during calibration may not stay so.
 _LEAST_SHARE = 0.02
-_MOST_IN_16_BITS = 0x7FFF // 255  # of the weights that meet one byte each
+_AMPLE_COUNT, _MOST_HEADROOM = 200_000, 1.5
+MOST_IN_16_BITS = 0x7FFF // 255  # of the weights that meet one byte each
 
 
 def _by_group(weight: Tensor, groups: int) -> Tensor:
@@ -24,6 +26,11 @@ def _by_group(weight: Tensor, groups: int) -> Tensor:
 def _floored(sizes: Tensor) -> Tensor:
     largest = sizes.max()
     return sizes.clamp(min=largest * _LEAST_SHARE) if largest > 1e-30 else torch.ones_like(sizes)
+
+
+def headroom(count: int) -> float:
+    """For a range that was taken from `count` values. The greatest of a long tail grows with their logarithm."""
+    return min(max(math.log(_AMPLE_COUNT) / math.log(count + 2), 1), _MOST_HEADROOM)
 
 
 def input_steps(reach: Tensor, levels: int, balance: float, weights: Sequence[Tensor], groups: Sequence[int]) -> Tensor:
@@ -58,7 +65,7 @@ def _chain_steps(filters: Tensor, chain: int) -> Tensor:
     whole = F.pad(filters, (0, 0, 0, -filters.shape[1] % (4 * chain))).unflatten(1, (-1, chain, 2, 2))
     # Inputs are never negative, so the worst case is the sum of the weights of one sign.
     one_sign = (_chain_sums(whole.abs()) + _chain_sums(whole).abs()) / 2
-    return one_sign.amax((1, 2, 3)) / (_MOST_IN_16_BITS - chain)  # rounding adds up to a half to each weight
+    return one_sign.amax((1, 2, 3)) / (MOST_IN_16_BITS - chain)  # rounding adds up to a half to each weight
 
 
 def _chain_sums(whole: Tensor) -> Tensor:
@@ -80,3 +87,7 @@ def response(weight: Tensor, level: Tensor, groups: int) -> Tensor:
 def rounding_offset(weight: Tensor, rounded: Tensor, steps: Tensor, units: Tensor, mean: Tensor, groups: int) -> Tensor:
     """What rounding the weights takes from each output channel, on average. It is added to the bias."""
     return response(weight, mean, groups) - response(rounded, mean / steps, groups) * units
+
+
+def row_sums(rounded: Tensor) -> Tensor:
+    return rounded.sum(1, dtype=torch.int32).float()

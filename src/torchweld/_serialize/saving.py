@@ -16,7 +16,7 @@ from .._frontend.figures import figure_of
 from .._frontend.forward import Forward, forwards_of
 from .._frontend.jobs import job_of
 from .._integrations.generation import Generator, generates, why_own_loop
-from .._quant.recipe import rows_of
+from .._quant.recipe import loadings_of, rows_of
 from .._settings import Settings
 from .captures import Capture, captures_of, check_savable
 from .format import container, values
@@ -61,7 +61,7 @@ def _contents(fast: nn.Module, forward: Forward) -> tuple[bytes, dict[str, torch
     recording, why_not = _recording_of(fast, settings)
     texts = _texts_of(fast)
     own = captures_of(fast, forward, recording is not None, why_not)
-    for path, rows in (rows_of(settings.recipe) if settings.recipe else {}).items():
+    for path, rows in (rows_of(settings.recipe) | loadings_of(settings.recipe) if settings.recipe else {}).items():
         names.add_as(name_of_rows(path), distinct(rows))
     steps = recording.first + recording.later if recording else []
     captures = with_rounded_weights([*steps, *widened(own)], settings, distinct)

@@ -14,6 +14,7 @@ from .._frontend.forward import forwards_of
 from .._passes.choices import GROUPED
 from .._plan.running import plain_torch
 from .._quant.compensation import compensated, error_shares
+from .._quant.correlations import MOST_DIRECTIONS
 from .._quant.files import RecipeError
 from .._quant.observers import Observations, Watched
 from .._quant.recipe import DTYPES, INT4, Layer, Recipe, Rounded
@@ -21,6 +22,8 @@ from .._quant.rounding import checksum_of
 from .._settings import Settings
 from .._torch import pytree
 from .samples import Sample, copied, samples_of, with_progress
+
+_MOST_LOADINGS = 64 << 20  # in all, so that a recipe stays well within its limit
 
 
 def retarget(fast: nn.Module, settings: Settings) -> None:
@@ -45,8 +48,8 @@ def _layer(watched: Watched, precision: str) -> Layer:
     scaling = "static" if not watched.is_linear else GROUPED if precision == "int4" else "per_token"
     if precision == "int4" and (watched.is_head or not watched.is_linear):
         precision = "int8"
-    mean = watched.observer.mean()
-    return Layer(precision, scaling, watched.weight_shape, _rounded(low), _rounded(high), _rounded(mean))
+    mean, count = watched.observer.mean(), 0 if watched.is_linear or precision != "int8" else watched.observer.count
+    return Layer(precision, scaling, watched.weight_shape, _rounded(low), _rounded(high), _rounded(mean), count=count)
 
 
 def _fingerprint(model: nn.Module) -> dict[str, Any]:
@@ -57,7 +60,8 @@ def calibrate(
     fast: nn.Module, settings: Settings, batches: Iterable[object], observer: str, keep: int | None
 ) -> tuple[Recipe, list[Sample]]:
     """Also gives the first `keep` batches, or all, for measuring the error."""
-    observations, kept = Observations(observer, wants_moments=settings.dtype == INT4), []
+    observations = Observations(observer, wants_moments=settings.dtype == INT4, wants_rows=settings.dtype == torch.int8)
+    kept = []
     retarget(fast, replace(settings, observations=observations, accuracy=None, engine="auto"))
     for index, sample in enumerate(_samples(fast, batches)):
         try:
@@ -77,7 +81,19 @@ def calibrate(
     for path, shape, rounded in _compensated(observations, settings):
         if path in layers and layers[path].weight_shape == shape:
             layers[path] = replace(layers[path], rounded=rounded)
+    _add_correlations(layers, observations)
     return Recipe(layers, _fingerprint(fast)), kept
+
+
+def _add_correlations(layers: dict[str, Layer], observations: Observations) -> None:
+    channels = sum(len(layer.low) for layer in layers.values())
+    most = min(MOST_DIRECTIONS, _MOST_LOADINGS // max(channels, 1))
+    for paths in with_progress(list(observations.rows), "Finding correlations"):
+        with plain_torch():
+            deviation, loadings = observations.rows.pop(paths).correlations(most)
+        for path in paths:
+            if loadings and path in layers and len(layers[path].low) == len(deviation):
+                layers[path] = replace(layers[path], deviation=_rounded(deviation), loadings=loadings)
 
 
 def _compensated(observations: Observations, settings: Settings) -> Iterator[tuple[str, torch.Size, Rounded]]:

@@ -72,7 +72,7 @@ def encode_document(
     add_part: Callable[[str, object], object],
 ) -> bytes:
     """`add_part` puts a value into the file by itself, under a name, and gives what refers to it."""
-    recipe = settings.recipe and document_of(settings.recipe)
+    recipe = settings.recipe and document_of(settings.recipe, with_loadings=False)
     document = {
         "class": title,
         "precision": next(word for word, dtype in PRECISIONS.items() if dtype == settings.dtype),
@@ -190,7 +190,7 @@ def _generation(document: Any, step: Callable[[object], SavedStep]) -> Generatio
 
 
 class _LaterRecipe(Recipe):
-    """A recipe for int4 is large, and layers that are rounded already have no use for it. So it is read on demand."""
+    """A recipe of version 2 is large, and layers that are rounded already have no use for it. So it is read on demand."""
 
     def __init__(self, read: Callable[[], Recipe]) -> None:
         self._read = read
@@ -206,7 +206,7 @@ class _LaterRecipe(Recipe):
 
 
 def name_of_rows(path: str) -> str:
-    """Of the tensor that has a layer's rounded weight."""
+    """Of the tensor that has a layer's rounded weight, or its loadings."""
     return f"__rounded_{path}__"
 
 

@@ -1,0 +1,83 @@
+"""Calibrated int8 rounds a linear layer's weights so that their errors cancel on inputs like the calibration's."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import torchweld
+from tests.support.precision import error
+from torchweld._quant import scales
+
+
+@pytest.fixture
+def layer():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield nn.Linear(150, 70).eval()
+
+
+def correlated(count):
+    mixing = torch.randn(12, 150, generator=torch.Generator().manual_seed(1))
+    return torch.randn(count, 12) @ mixing + 0.1 * torch.randn(count, 150)
+
+
+def edited(fast, path, **fields):
+    torchweld.recipe_of(fast).save(path)
+    document = json.loads(path.read_text())
+    document["layers"][""] = {
+        key: value for key, value in (document["layers"][""] | fields).items() if value is not None
+    }
+    path.write_text(json.dumps(document))
+    return path
+
+
+def test_it_beats_plain_rounding_also_after_the_weights_change(layer, use_isa, tmp_path):
+    use_isa("avx2")
+    fast, x = torchweld.optimize(layer, dtype=torch.int8, calibration=[correlated(3000)] * 2), correlated(99)
+    again = torchweld.optimize(layer, recipe=edited(fast, tmp_path / "whole.json"))
+    plain = torchweld.optimize(layer, recipe=edited(fast, tmp_path / "plain.json", deviation=None, loadings=None))
+    for _ in range(2):
+        assert torch.equal(again(x), fast(x)) and error(fast(x), layer(x)) < 0.6 * error(plain(x), layer(x))
+        layer.weight.normal_()
+
+
+def test_no_sum_overflows_and_zeros_stay(layer, use_isa, monkeypatch):
+    use_isa("avx2")
+    layer.weight.uniform_(0.9, 1)[:, ::7] = 0
+    found, steps = [], scales.filter_steps
+    monkeypatch.setattr(scales, "filter_steps", lambda *args: steps(*args) * 0.95)  # so that the bound binds
+    monkeypatch.setattr(
+        scales, "row_sums", lambda rounded, sums=scales.row_sums: found.append(rounded) or sums(rounded)
+    )
+    torchweld.optimize(layer, dtype=torch.int8, calibration=[correlated(500)])
+    assert found[0][:, :144].view(70, -1, 4, 2, 2).sum((2, 4)).max() == 128 and not found[0][:, ::7].any()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"loadings": "?"},
+        {"loadings": "AAAA"},
+        {"loadings": 600},
+        {"deviation": [1]},
+        {"deviation": None},
+        {"count": -1},
+    ],
+    ids=str,
+)
+def test_a_broken_recipe_is_refused(layer, fields, tmp_path):
+    fast = torchweld.optimize(layer, dtype=torch.int8, calibration=[correlated(100)])
+    with pytest.raises(torchweld.RecipeError, match="layer '"):
+        torchweld.Recipe.load(edited(fast, tmp_path / "recipe.json", **fields))
+
+
+def test_a_short_calibration_leaves_room_above_an_activation(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(4, 16, 1), nn.ReLU(), nn.Conv1d(16, 16, 1)).eval()
+    x = torch.randn(1, 4, 40)
+    fast = torchweld.optimize(model, dtype=torch.int8, calibration=[x])
+    fast = torchweld.optimize(model, recipe=torchweld.recipe_of(fast).with_precisions({"0": "fp32"}))
+    with torch.no_grad():
+        assert error(fast(x * 1.4), model(x * 1.4)) < 0.02 and torchweld.explain(fast).clipped_calls == 0
