@@ -110,10 +110,21 @@ class MapReduce:
                 starts = [tensor.start + offset_of([*outer, position], tensor.kept) for tensor in args.tensors]
                 if self.reduces_lanes:
                     self._emit_row(args, starts, partial(span_groups, args.width), SCALAR)
+                elif not self.formula.uses(*REDUCTIONS):
+                    self._emit_elements(args, starts, left, right)
                 else:
                     for span in spans(left, right):
                         self._emit_row(args, starts, lambda _, span=span: iter([[span]]), span)  # type: ignore[misc]
             row.value += run
+
+    def _emit_elements(self, args: _Args, starts: list[Pointer], left: Value, right: Value) -> None:
+        """What a row shares is computed once. LLVM would do it again after each store, which might have changed it."""
+        shared = [t for t in self.formula.terms if t.op == "operand" and self.accesses[t.detail] is Access.BROADCAST]
+        known = {term: self._evaluate(term, args, starts, SCALAR, {}) for term in shared}
+        self._add_statistics(known, SCALAR)
+        for span in spans(left, right):
+            value = self._evaluate(self.formula, args, starts, span, known)
+            self.accesses[-1].store(starts[-1], args.tensors[-1].lane, span, value)
 
     def _emit_row(self, args: _Args, starts: list[Pointer], walk: _Walk, single: Span) -> None:
         """One pass over the reduced axes for each depth of reduction, then one that writes the result."""
@@ -151,7 +162,7 @@ class MapReduce:
             write(starts, single)
 
     def _add_statistics(self, known: dict[Formula, Value], span: Span) -> None:
-        """Terms that follow from the reductions alone are computed once. LLVM would leave their checks in the loop."""
+        """Terms that follow from known ones alone are computed once. LLVM would leave their checks in the loop."""
         for term in self.formula.terms:
             varying = [arg for arg in term.args if arg.op != "constant"]
             is_plain = term.op in PRIMITIVES or term.op == "cast"

@@ -190,7 +190,7 @@ def _generation(document: Any, step: Callable[[object], SavedStep]) -> Generatio
 
 
 class _LaterRecipe(Recipe):
-    """A recipe of version 2 is large, and layers that are rounded already have no use for it. So it is read on demand."""
+    """A recipe of version 2 can be large, so it is read on demand."""
 
     def __init__(self, read: Callable[[], Recipe]) -> None:
         self._read = read
