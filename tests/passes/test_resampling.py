@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.fx import Graph
 
+import torchweld
+from tests.frontend.parity import assert_only_kernels_ran, net
 from tests.support.harness import assert_same
 from tests.support.tensors import values, with_specials
 from torchweld._backends.constants import Constants
@@ -61,3 +63,16 @@ def test_places_that_fall_on_an_edge(isa, size, outputs):
 
 def test_infinity_stays_infinity(isa):
     _check(isa, aten.upsample_bilinear2d.default, with_specials(values(1, 2, 7, 10)), [14, 20], False)
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("padding", [0, 1], ids=["zeros", "border"])
+def test_grid_sample(padding, align_corners):
+    torch.manual_seed(0)
+    model = net(lambda self, x, grid: aten.grid_sampler_2d(x, grid, 0, padding, align_corners))
+    fast = torchweld.optimize(model)
+    for shape in ((2, 19, 5, 7), (3, 2, 1, 4)):
+        x, grid = torch.randn(shape), torch.randn(shape[0], 6, 11, 2)
+        x[0, 0, 0, 0], grid[1, 0, :6, 0] = torch.nan, torch.tensor([torch.nan, torch.inf, -3e38, 1e9, -1, 1])
+        torch.testing.assert_close(fast(x, grid), model(x, grid), equal_nan=True)
+    assert_only_kernels_ran(fast)

@@ -13,6 +13,7 @@ FUSED = {
     "plain": lambda s, hidden, bias: s,
     "scaled": lambda s, hidden, bias: (s / 3).mul(2),
     "biased": lambda s, hidden, bias: (bias - s + 1) * 0.5 + bias[:1],
+    "scaled by a tensor": lambda s, hidden, bias: s * 2 / bias[..., :1].exp() + bias,
     "filled": lambda s, hidden, bias: s.masked_fill(hidden, -1e4),
     "filled with infinity": lambda s, hidden, bias: torch.where(~hidden, s / 2, -torch.inf),
     "both": lambda s, hidden, bias: (s + bias).masked_fill(hidden, LEAST),
@@ -20,6 +21,7 @@ FUSED = {
 }
 LEFT = {
     "capped": lambda s, hidden, bias: s.tanh(),
+    "biased, then scaled by a tensor": lambda s, hidden, bias: (s + bias) * bias[..., :1],
     "twice": lambda s, hidden, bias: s + s * bias,
     "a fill that a bias may equal": lambda s, hidden, bias: (s + bias).masked_fill(hidden, -2),
     "filled, then biased": lambda s, hidden, bias: s.masked_fill(hidden, -9) + bias,

@@ -25,6 +25,7 @@ class _Scores(NamedTuple):
     product: Node
     scale: float
     steps: tuple[Node, ...] = ()
+    scalings: tuple[tuple[Node, Node], ...] = ()  # the steps that may as well scale the queries, with their sources
 
 
 def find_attention(graph: Graph) -> None:
@@ -100,6 +101,14 @@ def _slope(term: Formula, x: Formula) -> float | None:
     return inner * other.detail if term.op == "mul" else inner / other.detail
 
 
+def _scales_rows(args: MapReduceArgs, at: int) -> bool:
+    """Whether it multiplies or divides this operand by a tensor that is the same for all keys."""
+    if len(args.operands) != 2 or shape_of(args.operands[at]) != args.shape:
+        return False
+    x, factor = operand(at, _F32), operand(1 - at, _F32)
+    return args.formula in (x * factor, factor * x, x / factor) and shape_of(args.operands[1 - at])[-1:] in ((), (1,))
+
+
 def _scores(node: Node) -> _Scores | None:
     if node.target is compute.matmul:
         return _Scores(node, 1.0) if sole_user(node) and dtype_of(node) == _F32 else None
@@ -110,7 +119,9 @@ def _scores(node: Node) -> _Scores | None:
     for at, source in enumerate(args.operands) if _is_elementwise(node) else ():
         slope = _slope(args.formula, operand(at, _F32)) if shape_of(source) == shape_of(node) else None
         if slope and (inner := _scores(source)):
-            return _Scores(inner.product, inner.scale * slope, (*inner.steps, node))
+            return inner._replace(scale=inner.scale * slope, steps=(*inner.steps, node))
+        if _scales_rows(args, at) and (inner := _scores(source)) and all(map(_only_scales, inner.steps)):
+            return inner._replace(steps=(*inner.steps, node), scalings=(*inner.scalings, (node, source)))
     return None
 
 
@@ -123,7 +134,9 @@ def _without(b: Builder, node: Node, source: Node, stand_in: Node | None) -> Nod
 
 def _only_scales(step: Node) -> bool:
     args = MapReduceArgs(step)
-    return len(args.operands) == 1 and not args.formula.uses("add", "sub")
+    return step.target is movement.reshape or (
+        args.formula.op in ("mul", "div") and not args.formula.uses("add", "sub")
+    )
 
 
 def _bias(b: Builder, scores: _Scores) -> Node | None:
@@ -152,8 +165,11 @@ def _rewrite(b: Builder, weights: Node, scores: _Scores, hiding: _Hiding | None)
         mask = b.reshape(_widened(b, mask, shape), (*leading, *shape[-2:]))
     elif mask:
         mask = b.reshape(mask, (*[1] * (4 - len(shape_of(mask))), *shape_of(mask)))
-    query, keys, value = (b.reshape(x, (*leading, *shape_of(x)[1:])) for x in (first.x, first.weight, second.weight))
-    args = query, b.permute(keys, (0, 1, 3, 2)), value, mask, scores.scale, False
+    query, rest = first.x, shape_of(first.x)[1:]
+    for step, source in scores.scalings:
+        query = _without(b, step, source, b.reshape(query, (*shape_of(step)[:-2], *rest)))
+    keys, value = (b.reshape(x, (*leading, *shape_of(x)[1:])) for x in (first.weight, second.weight))
+    args = b.reshape(query, (*leading, *rest)), b.permute(keys, (0, 1, 3, 2)), value, mask, scores.scale, False
     attention = b.add(compute.attention, *args, shape=(*leading, *b.result.shape[1:]), dtype=_F32)
     attention.kwargs = {"fill": hiding.fill if hiding else math.nan}
     erase_unused(keys)

@@ -35,7 +35,7 @@ def _words(text: str) -> frozenset[str]:
 _CODE = {
     Code.AS_CALLER: f"torch numpy.lib._npyio_impl numpy.lib.npyio {' '.join(sys.stdlib_module_names)}",
     Code.LIBRARY: f"""
-        {transformers.PACKAGE} {transformers.KERNELS} {sentences.PACKAGE} einops
+        {transformers.PACKAGE} {transformers.KERNELS} {sentences.PACKAGE} diffusers einops
         torch.nn torch.functional torch._tensor torch._VF torch._jit_internal torch.amp
         torch.cuda.amp torch.cpu.amp torch.autograd torch.distributions torch.backends.mha torch.ao torch.masked
         torch.signal torch.utils.checkpoint

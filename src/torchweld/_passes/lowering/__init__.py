@@ -12,7 +12,19 @@ from ..._codegen.formula import DTYPES
 from ..._ir.graph import Level, Spec, add_node, dtype_of, leaves, level_of, shape_of, spec_of
 
 # These register the rules.
-from . import elementwise, experts, gradients, indexing, layers, norms, recurrent, reductions, resampling, views  # noqa: F401
+from . import (  # noqa: F401
+    elementwise,
+    experts,
+    gradients,
+    indexing,
+    layers,
+    norms,
+    recurrent,
+    reductions,
+    resampling,
+    sampling,
+    views,
+)
 from .builder import EFFECT_RULES, FREE_RULES, RULES, Builder, Declined, first_spec
 
 _SKIP_EMPTY_INPUTS = indexing.cat, gradients.batch_norm
