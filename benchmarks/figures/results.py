@@ -69,7 +69,7 @@ def _against_peers(result: dict) -> Iterator[Row]:
     peers = [shown(peer) for peer in PEERS if any(each["runner"] == peer for each in result["results"])]
     is_widened = result["dtype"] == "bf16" and not any("bf16" in feature for feature in result["features"])
     cells = {
-        "Peers": "All four" if len(peers) == len(PEERS) else ", ".join(peers),
+        "Peers": "All five" if len(peers) == len(PEERS) else ", ".join(peers),
         "Rounds": str(result["rounds"]),
         "Precision": "bf16, widened" if is_widened else result["dtype"],
     }

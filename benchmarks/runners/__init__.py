@@ -10,12 +10,13 @@ import numpy as np
 RUNNERS = {
     "eager": "torch",
     "inductor": "torch",
+    "autotuned": "torch",
     "onnxruntime": "onnxruntime",
     "openvino": "openvino",
     "zentorch": "zentorch",
     "torchweld": "torchweld",
 }
-PEERS = ("inductor", "onnxruntime", "openvino", "zentorch")
+PEERS = ("inductor", "autotuned", "onnxruntime", "openvino", "zentorch")
 
 
 @dataclass(frozen=True)

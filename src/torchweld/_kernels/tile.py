@@ -40,9 +40,11 @@ def best_tile(isa: Isa, columns: int, dot: Dot = FP32) -> TileShape:
 
     def cost(vectors: int) -> tuple[float, int]:
         panels = -(-columns // (vectors * isa.lanes))
-        return panels * (vectors + 0.15) * (1.5 if vectors == 1 else 1), -vectors
+        return panels * (vectors + 0.15) * (1.5 if vectors == 1 else 1.1 if vectors > usual else 1), -vectors
 
-    return tile_shape(isa, min(range(1, isa.registers // 8 + 1), key=cost), dot)
+    # Sixteen registers also hold three vectors, in fewer rows. That pays only where it saves padding.
+    usual = isa.registers // 8
+    return tile_shape(isa, min(range(1, max(usual, 3 * (dot is FP32)) + 1), key=cost), dot)
 
 
 @dataclass(frozen=True)
