@@ -112,7 +112,7 @@ def test_one_trace_serves_every_batch_length_and_padding(name, caplog):
     for sizes in ((2, 1), (1, 22)):
         assert_same_call(fast, model, **tokens(*sizes))
     assert_kernels_ran(fast)
-    assert {step.operators for step in torchweld.explain(fast).fallbacks} <= {("cumsum",)}  # RoBERTa's positions
+    assert not torchweld.explain(fast).fallbacks
 
 
 def test_bert_refuses_what_eager_refuses():

@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -112,3 +113,15 @@ def test_another_dtype_and_back():
         x = images().to(dtype)
         assert_same(fast.to(dtype)(x), eager.to(dtype)(x), 0.03 if dtype == torch.bfloat16 else 1e-4)
     assert_kernels_ran(fast)
+
+
+@pytest.mark.parametrize("merged", [0, 1], ids=["the original", "the optimized model"])
+@torch.no_grad()
+def test_an_adapter_that_is_merged_on_one_model_counts_once_in_both(merged):
+    config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
+    model, x = peft.get_peft_model(nn.Sequential(nn.Linear(16, 16)), config).eval(), torch.randn(4, 16)
+    both = model, torchweld.optimize(model)
+    expected = both[1](x)
+    for change in (both[merged].merge_adapter, both[1 - merged].unmerge_adapter):
+        change()
+        torch.testing.assert_close([each(x) for each in both], [expected] * 2)

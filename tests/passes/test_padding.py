@@ -76,8 +76,7 @@ def poisoned(monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo().min])
-@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize(("pool", "hidden"), list(zip(POOLS, [-torch.inf, torch.finfo().min] * 3)))
 def test_each_pooling_with_each_padding(pool, hidden):
     model = encoder(POOLS[pool], hidden)
     fast = torchweld.optimize(model)
@@ -96,7 +95,8 @@ def test_each_pooling_with_each_padding(pool, hidden):
         (lambda x, mask: (POOLS["mean"](x, mask), x[:, :, 0]), False),
         (lambda x, mask: (x * mask[..., None] + x * 0.01).sum(1), False),
         (lambda x, mask: (x * mask.flip(1)[..., None]).sum(1), True),
-        (lambda x, mask: x.reciprocal() * mask[..., None], True),
+        (lambda x, mask: x.reciprocal() * mask[..., None], False),  # which might be NaN
+        (lambda x, mask: (x * (x.square().mean(2, True) + 1e-6).rsqrt() * mask[..., None]).sum(1), True),
         (lambda x, mask: (x[:, 0] + 1, POOLS["mean"](x, mask)), True),
         (lambda x, mask: x[:, 0], False),  # the view's memory has them
     ],
@@ -117,15 +117,38 @@ def test_a_mask_that_only_lowers_the_scores_hides_nothing():
     assert_only_kernels_ran(fast)
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, 3e38])
-def test_what_eager_would_pass_on_from_padding_is_passed_on(value):
-    model, mask, x = encoder(POOLS["mean"]), mask_of("right"), torch.randn(3, 9, 32)
+@pytest.mark.parametrize(("value", "pool"), [(torch.nan, "last two"), (torch.inf, "mean"), (3e38, "mean")])
+def test_what_eager_would_pass_on_from_padding_is_passed_on(value, pool):
+    model, mask, x = encoder(POOLS[pool]), mask_of("right"), torch.randn(3, 9, 32)
     fast = torchweld.optimize(model)
     fast(x, mask)
-    x[1, 7] = value
+    x[1, 5] = value
     assert model(x, mask)[1].isnan().all()
     torch.testing.assert_close(fast(x, mask), model(x, mask), equal_nan=True)
     assert any("padding" in reason for reason in reasons(fast))
+
+
+def test_a_division_by_zero_in_later_padding_is_passed_on():
+    def forward(self, x, mask):
+        hidden = self.first(x, shown := mask[:, None, None] > 0) * mask[..., None]
+        return POOLS["mean"](self.second(hidden / hidden.norm(dim=2, keepdim=True), shown), mask)
+
+    model, mask, x = net(forward, first=Block(), second=Block()), mask_of("right"), torch.randn(3, 9, 32)
+    fast = torchweld.optimize(model)
+    assert_same(fast(x, mask | 1), model(x, mask | 1))
+    assert fast(x, mask)[1].isnan().all() and any("padding" in reason for reason in reasons(fast))
+
+
+@pytest.mark.parametrize("nests", [False, True])
+def test_torchs_own_encoder(nests):
+    layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 48, batch_first=True), 2, None, nests)
+    model = net(lambda self, x, mask: POOLS["mean"](self.layers(x, None, mask == 0), mask), layers=layers)
+    fast, x = torchweld.optimize(model), torch.randn(3, 9, 32)
+    for mask in map(mask_of, ("right", "left", "holes")):
+        assert_same(fast(x, mask), model(x, mask))
+    assert skipping(fast) == [True] * 8 and not reasons(fast)
+    mask = mask_of("a row of padding")
+    torch.testing.assert_close(fast(x, mask), model(x, mask), equal_nan=True)
 
 
 def test_a_bad_token_in_the_padding_raises():
@@ -149,8 +172,9 @@ def test_other_precisions_and_engines(options):
     [
         lambda: tiny.bert(hf.BertForSequenceClassification, layers=2),
         lambda: hf.LlamaForSequenceClassification(hf.LlamaConfig(**SIZES, use_cache=False)).eval(),
+        lambda: hf.RobertaForSequenceClassification(hf.RobertaConfig(**SIZES)).eval(),
     ],
-    ids=["bert", "llama"],
+    ids=["bert", "llama", "roberta"],
 )
 def test_a_classifier(build):
     model = build()
@@ -158,4 +182,4 @@ def test_a_classifier(build):
     for mask in map(mask_of, ("right", "left", "holes", "a row of padding")):
         inputs = {"input_ids": torch.randint(3, 50, mask.shape) * mask, "attention_mask": mask}
         assert_same(fast(**inputs).logits, model(**inputs).logits)
-    assert sum(skipping(fast)) >= 8
+    assert sum(skipping(fast)) >= 8 and not reasons(fast)

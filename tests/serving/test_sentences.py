@@ -115,3 +115,16 @@ def test_what_the_tokenizer_alone_would_get_wrong_is_not_saved(embedder, tmp_pat
     with pytest.warns(UserWarning, match="tokens and not texts"):
         torchweld.save(fast, tmp_path / "model.weld")
     assert not hasattr(torchweld.load(tmp_path / "model.weld"), "encode")
+
+
+def test_a_strict_model_that_pools_by_the_first_token_takes_any_prompt_and_can_be_saved(embedder, tmp_path):
+    model = SentenceTransformer(
+        modules=[embedder[0], type(embedder[1])(embedder.get_embedding_dimension(), "cls")],
+        prompts={"a": "the "},
+        default_prompt_name="a",
+    ).eval()
+    torchweld.warmup(fast := torchweld.optimize(model), tiny.SENTENCES, strict=True)
+    torchweld.save(fast, tmp_path / "model.weld")
+    for each, prompt in ((fast, "the the the "), (torchweld.load(tmp_path / "model.weld"), None)):
+        np.testing.assert_allclose(*(side.encode(tiny.SENTENCES, prompt=prompt) for side in (each, model)), atol=1e-4)
+    assert all(skipping(fast))

@@ -29,8 +29,18 @@ def _max_pool1d(real: Callable[..., Any], *args: object, **kwargs: object) -> An
     return result.contiguous() if torch.is_tensor(result) and not result.requires_grad else result
 
 
+def _gather(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Asks whether the indices cover the whole batch. Later passes can then tell that each row stays in its place."""
+    given = dict(zip(("input", "dim", "index"), args), **kwargs)
+    x, index = given.get("input"), given.get("index")
+    if torch.is_tensor(x) and torch.is_tensor(index) and x.dim() == index.dim() == 3 and given.get("dim") in (1, -2):
+        bool(x.shape[0] == index.shape[0])
+    return real(*args, **kwargs)
+
+
 _AS_IN_EAGER: dict[object, Callable[..., Any]] = {
     **RECURRENT,
+    **dict.fromkeys((torch.gather, torch.Tensor.gather), _gather),
     **dict.fromkeys((F.dropout, torch.dropout, aten.dropout, aten.dropout.default), _dropout),
     **dict.fromkeys((F.max_pool1d, torch.max_pool1d, aten.max_pool1d, aten.max_pool1d.default), _max_pool1d),
 }

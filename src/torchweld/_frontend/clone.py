@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
+from .._integrations import peft
 from . import hooks
 
 # A second reference to the stand-in, by which it is found after the user has wrapped `forward`.
@@ -194,7 +195,8 @@ def independent_copy(root: nn.Module) -> nn.Module:
     def copy_value(module: nn.Module, name: str) -> Any:
         if name in _TABLES or id(_attribute(module, name)) in holders:
             return _rebuilt(_attribute(module, name), memo, holders, copy_object)
-        return _attribute(module, name) if name == "forward" else _copy_if_private(vars(module), name, _DEEPEST_COPY)
+        is_shared = name == "forward" or name in peft.RECORDS_OF_WEIGHTS
+        return _attribute(module, name) if is_shared else _copy_if_private(vars(module), name, _DEEPEST_COPY)
 
     return _clone(tree.modules, memo, copy_value)
 

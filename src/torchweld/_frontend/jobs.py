@@ -25,7 +25,9 @@ class JobForward(Forward):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         job = sentences.job_of(self.module) if _thread.model is self.module else None
         if job and len(args) == 1 and not hooks.has_effects(self.module) and vars(self.module)["forward"] is self:
-            args, kwargs = (dict(args[0]),), kwargs | {sentences.ONLY: job.result}
+            kwargs = kwargs | {sentences.ONLY: job.result}
+        if sentences.ONLY in kwargs and len(args) == 1:
+            args = (sentences.without_unread(self.module, args[0]),)
         return super().__call__(*args, **kwargs)
 
 

@@ -23,8 +23,9 @@ def prepare_copy(layer: nn.RNNBase) -> None:
 
 def with_first_state(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """A packed batch gets its zeros here, since their shape is a value in a tensor, which a trace cannot read."""
+    has_no_state = (len(args) == 1 or (len(args) == 2 and args[1] is None)) and not kwargs
     is_stock = type(layer).forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
-    if not (is_stock and len(args) == 1 and not kwargs and type(args[0]) is PackedSequence):
+    if not (is_stock and has_no_state and type(args[0]) is PackedSequence):
         return args
     data, count = args[0].data, layer.num_layers * (1 + layer.bidirectional)
     widths = layer.proj_size or layer.hidden_size, layer.hidden_size

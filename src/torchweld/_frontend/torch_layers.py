@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _torch
@@ -75,8 +76,18 @@ def _nan_without_keys(result: Tensor, mask: Tensor | None, padding: Tensor | Non
         mask = mask[None, None] if mask.dim() == 2 else mask.unflatten(0, (result.shape[0], -1))
         hidden = mask if hidden is None else mask | hidden
     if hidden is not None:
-        result = result.masked_fill(hidden.all(3).any(1)[..., None], torch.nan)
+        result = result + torch.where(hidden.all(3).any(1)[..., None], torch.nan, -0.0).to(result.dtype)
     return result.contiguous()
+
+
+def _batch_first_attention(self: nn.MultiheadAttention, x: Tensor, padding: Tensor) -> Tensor:
+    """torch's own code joins the batch with other axes, after which no pass can tell which rows are padding."""
+    projected = F.linear(x, self.in_proj_weight, self.in_proj_bias).chunk(3, 2)
+    query, key, value = (each.unflatten(2, (self.num_heads, -1)).transpose(1, 2) for each in projected)
+    mask = (~padding if padding.dtype == torch.bool else padding.to(x.dtype))[:, None, None]
+    heads = F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
+    result = F.linear(heads, self.out_proj.weight, self.out_proj.bias)
+    return result.transpose(0, 1).contiguous().transpose(0, 1)  # as torch lays it out
 
 
 def _attention(
@@ -94,7 +105,12 @@ def _attention(
     is_self_attention = query is key is value and query.dtype == self.in_proj_weight.dtype
     is_fused = has_flags and is_self_attention and _is_inference(query, self.parameters())
     options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal and not is_fused
-    result, weights = nn.MultiheadAttention.forward(self, query, key, value, *options)
+    is_plain = attn_mask is None and is_self_attention and not (need_weights or is_causal)
+    fits = key_padding_mask is not None and key_padding_mask.shape == query.shape[:2]
+    if key_padding_mask is not None and is_plain and fits and _is_inference(query, self.parameters()):
+        result, weights = _batch_first_attention(self, query, key_padding_mask), None
+    else:
+        result, weights = nn.MultiheadAttention.forward(self, query, key, value, *options)
     return _nan_without_keys(result, attn_mask, key_padding_mask) if is_fused else result, weights
 
 
@@ -132,6 +148,8 @@ def _encoder(
     def zero_padding(layer: nn.Module, args: object, output: Tensor) -> Tensor:
         return output.masked_fill((flags & is_trailing)[..., None], 0)
 
+    # An empty row ends as zeros. With no key it would be NaN on the way, and send the call to eager.
+    padding = padding.masked_fill(flags.all(1, keepdim=True) & is_trailing, 0)
     with self.layers[-1].register_forward_hook(zero_padding):
         return nn.TransformerEncoder.forward(self, src, mask, padding, is_causal)
 

@@ -15,6 +15,7 @@ from torch import nn
 
 PACKAGE = "sentence_transformers"
 ONLY = "only_result"  # the keyword that names the one entry
+PROMPT_LENGTH = "prompt_length"
 _BATCH = 32
 
 
@@ -50,6 +51,21 @@ def offer_only_result(model: nn.Module) -> bool:
 def reads_only_result(job: Job, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
     """Of a call of the job's method."""
     return len(args) <= 1 and kwargs.get("output_value", job.result) == job.result
+
+
+def ignores_prompts(model: nn.Module) -> bool:
+    """Whether a prompt is only more text to it. Of the library's modules, only pooling may tell the two apart."""
+    stages = list(model.children())
+    are_known = all(
+        type(each).__module__.startswith(f"{PACKAGE}.") and type(each).__name__ != "Router" for each in stages
+    )
+    return are_known and all(getattr(each, "include_prompt", True) for each in stages)
+
+
+def without_unread(model: nn.Module, features: Mapping[str, Any]) -> dict[str, Any]:
+    """Each length of a prompt would need a capture."""
+    is_unread = PROMPT_LENGTH in features and ignores_prompts(model)
+    return {name: value for name, value in features.items() if name != PROMPT_LENGTH or not is_unread}
 
 
 def is_text(item: object) -> bool:

@@ -170,6 +170,10 @@ def log_sum_exp(
     return flash(*inputs, 0.0, causal, attn_mask=mask, scale=scale)[1]
 
 
+def running_sum(x: Tensor) -> Tensor:
+    return x.cumsum(-1, dtype=x.dtype)
+
+
 def bags(
     table: Tensor, indices: Tensor, offsets: Tensor, factors: Tensor | None, mode: str, has_last: bool, skipped: int
 ) -> Tensor:

@@ -11,6 +11,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
+from . import movement
+
 # An int, or a sympy expression over the input sizes. Sizes also stand in nodes' arguments.
 Size: TypeAlias = Any
 Input: TypeAlias = torch.Tensor | int  # what a graph takes from a call
@@ -67,6 +69,13 @@ def results_of(graph: Graph) -> Sequence[tuple[Node, Sizes]]:
 def arguments(node: Node) -> Any:
     """A node's positional arguments, free of fx's wide union type."""
     return node.args
+
+
+def number_of(node: Node) -> float | None:
+    """If the node is one number that the model's code spells out."""
+    is_number = node.target in (movement.filled, torch.ops.aten.scalar_tensor.default)
+    value = arguments(node)[0] if is_number else None
+    return float(value) if isinstance(value, (int, float)) else None
 
 
 def plain(size: Size) -> Size:

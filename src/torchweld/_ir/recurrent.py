@@ -36,7 +36,7 @@ def recur(
     fills only the first units.
     """
     (directions, batch, width), units = hidden.shape, weights.shape[1] // GATES[kind]
-    sizes = [batch] * (len(gates) // batch) if batch_sizes is None else batch_sizes.tolist()
+    sizes = [batch] * (len(gates) // max(batch, 1) or 1) if batch_sizes is None else batch_sizes.tolist()
     if sizes[0] != batch:
         raise RuntimeError(f"the hidden state is for {batch} sequences, and the input has {sizes[0]}")
     result = gates.new_zeros(len(gates) + 2 * batch, directions, units)

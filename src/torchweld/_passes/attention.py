@@ -11,12 +11,11 @@ from torch.fx import Graph, Node
 from .._codegen.formula import Formula, operand
 from .._ir import compute, movement
 from .._ir.arguments import ContractionArgs, MapReduceArgs, ViewArgs
-from .._ir.graph import Sizes, arguments, dtype_of, erase_unused, nodes_of, replace, shape_of, sole_user
+from .._ir.graph import Sizes, dtype_of, erase_unused, nodes_of, number_of, replace, shape_of, sole_user
 from .lowering.builder import Builder, broadcast_shape
 from .lowering.reductions import softmax_of
 
 _F32 = torch.float32
-_BEYOND_ANY_BIAS = -1e30
 
 
 class _Scores(NamedTuple):
@@ -60,12 +59,6 @@ def _is_elementwise(node: Node) -> bool:
     return node.target is compute.map_reduce and not args.axes and dtype_of(node) == _F32 and bool(sole_user(node))
 
 
-def _number_of(node: Node) -> float | None:
-    is_number = node.target in (movement.filled, torch.ops.aten.scalar_tensor.default)
-    value = arguments(node)[0] if is_number else None
-    return float(value) if isinstance(value, (int, float)) else None
-
-
 class _Hiding(NamedTuple):
     """`masked_fill`, or a `where` with a number on one side."""
 
@@ -81,7 +74,7 @@ def _hiding(node: Node) -> _Hiding | None:
     condition, *sides = args.formula.args
     for kept, other in (sides, sides[::-1]):
         if kept.op == other.op == "operand" and kept not in condition.terms:
-            source, fill = args.operands[kept.detail], _number_of(args.operands[other.detail])
+            source, fill = args.operands[kept.detail], number_of(args.operands[other.detail])
             if fill is not None and fill < 0 and shape_of(source) == shape_of(node):
                 return _Hiding(node, source, fill)
     return None
@@ -157,9 +150,9 @@ def _widened(b: Builder, x: Node, shape: Sizes) -> Node:
 def _rewrite(b: Builder, weights: Node, scores: _Scores, hiding: _Hiding | None) -> None:
     first, second, shape = ContractionArgs(scores.product), ContractionArgs(b.captured), shape_of(weights)
     mask = _bias(b, scores)
-    if hiding and mask and hiding.fill > _BEYOND_ANY_BIAS:
-        return erase_unused(mask)  # the kernel could not tell the two apart
-    mask = _without(b, hiding.node, hiding.source, mask) if hiding else mask
+    if hiding and mask:
+        return erase_unused(mask)  # the kernel could not tell a fill from an equal bias
+    mask = _without(b, hiding.node, hiding.source, None) if hiding else mask
     leading = _batch_and_heads(shape[:-2], first.x)
     if mask and leading != shape[:-2]:
         mask = b.reshape(_widened(b, mask, shape), (*leading, *shape[-2:]))

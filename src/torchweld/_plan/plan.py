@@ -29,8 +29,8 @@ from .clip_counts import ClipCounter
 from .stencils import Stencils
 
 _FAULT = (
-    "an index is out of range, a divisor is 0, experts are tied, a norm or padding met huge values, "
-    "or int8 or padding met NaN or infinity"
+    "an index is out of range, a divisor is 0, experts are tied, a norm met huge values, int8 met NaN or infinity, "
+    "or such values might spread from the padding"
 )
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from torch import nn
 
@@ -17,6 +18,16 @@ def _set_strict_modes(fast: nn.Module, is_strict: bool, is_warming_up: bool = Fa
         forward.strict_mode.is_strict, forward.strict_mode.is_warming_up = is_strict, is_warming_up
 
 
+@contextmanager
+def unstrict(fast: nn.Module) -> Iterator[None]:
+    was_strict = any(forward.strict_mode.is_strict for forward in forwards_of(fast).values())
+    _set_strict_modes(fast, is_strict=False)
+    try:
+        yield
+    finally:
+        _set_strict_modes(fast, was_strict)
+
+
 def _run(fast: nn.Module, sample: Sample) -> None:
     """An example with `max_new_tokens` is a call of `generate`."""
     if "max_new_tokens" not in sample.kwargs or not hasattr(fast, "generate"):
@@ -28,8 +39,7 @@ def _run(fast: nn.Module, sample: Sample) -> None:
 
 def warm_up(fast: nn.Module, examples: Iterable[object], strict: bool) -> None:
     samples = list(samples_of(fast, examples, "warmup", "Reading examples"))
-    was_strict = any(forward.strict_mode.is_strict for forward in forwards_of(fast).values())
-    try:
+    with unstrict(fast):
         # The second round finds the fallbacks now, and not at the first request.
         for is_strict in (False, True) if strict else (False,):
             _set_strict_modes(fast, is_strict, is_warming_up=not is_strict)
@@ -39,7 +49,4 @@ def warm_up(fast: nn.Module, examples: Iterable[object], strict: bool) -> None:
                 except Exception as error:
                     error.add_note(f"This was warmup batch {index}. A tuple or a list is passed as arguments.")
                     raise
-    except BaseException:
-        _set_strict_modes(fast, was_strict)
-        raise
     _set_strict_modes(fast, strict)

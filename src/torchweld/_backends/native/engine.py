@@ -19,6 +19,7 @@ from ..._kernels.map_reduce import Lookup, ScatteredReduction, launch_map_reduce
 from ..._kernels.pad import launch_pad
 from ..._kernels.pool import Ranges, launch_pool
 from ..._kernels.runs import launch_find_runs
+from ..._kernels.scan import launch_running_sum
 from ..._kernels.unpool import launch_unpool
 from ..._runtime.views import ShapeMismatch, View, dense_strides
 from ..planner import Planner, axis_last
@@ -96,6 +97,11 @@ def _rows(
 def _runs(planner: Planner, node: Node, live: Node) -> View:
     planner.steps.append(launch_find_runs(planner.view(live), table := planner.new(node)))
     return table
+
+
+def _running_sum(planner: Planner, node: Node, x: Node) -> View:
+    planner.steps.append(launch_running_sum(planner.machine, planner.dense(x), result := planner.new(node)))
+    return result
 
 
 def _bags(
@@ -185,6 +191,7 @@ _PLANS: dict[Any, Callable[..., Any]] = {
     padding.runs_of: _runs,
     recurrent.recur: plan_recurrence,
     compute.bags: _bags,
+    compute.running_sum: _running_sum,
     movement.concat: _concat,
     movement.pad: _pad,
     **routing.PLANS,

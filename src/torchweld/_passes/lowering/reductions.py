@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from ..._codegen.formula import Formula, Term, apply, operand, select
+from ..._ir import compute
 from ..._ir.graph import Size, dtype_of, shape_of
 from .builder import Axes, Builder, Declined, lowers, positive_axes, working_dtype
 from .dry_run import dry_run
@@ -153,3 +154,11 @@ def log_softmax(b: Builder, x: Node, axis: int, half_to_float: bool) -> Node:
 
     dry_run(b, x, axis, half_to_float)
     return b.map(formula, x, axes=_axes(axis, x))
+
+
+@lowers(aten.cumsum.default)
+def cumsum(b: Builder, x: Node, axis: int, **_: object) -> Node:
+    is_whole = b.result.dtype in (torch.int64, torch.int32) and not dtype_of(x).is_floating_point
+    if not is_whole or positive_axes(axis, x) != (len(shape_of(x)) - 1,):
+        raise Declined("only sums of whole numbers along the last axis have a kernel")
+    return b.add_result(compute.running_sum, b.cast(x, b.result.dtype))

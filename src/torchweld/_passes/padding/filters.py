@@ -16,6 +16,7 @@ from ..._ir import movement, padding
 from ..._ir.arguments import AttentionArgs, MapReduceArgs, ViewArgs
 from ..._ir.graph import Level, Size, Sizes, arguments, dtype_of, level_of, shape_of
 from ..lowering.builder import Builder, broadcast_shape
+from .finite import stays_finite
 
 _BOOL = torch.bool
 _FAR_BELOW = 1e30  # its row's best, a mask leaves a key a weight of exactly zero
@@ -141,6 +142,8 @@ def _gate_at(term: Formula, at: int, args: MapReduceArgs, early: Collection[Node
     if (behind.uses(*REDUCTIONS) and args.axes != (2,)) or behind.uses("take", "nonzero"):
         return None
     if term.op == "mul":
+        if not stays_finite(behind, args.operands):
+            return None
         factor = term.args[1 - readers[0]]
         condition, guarded = factor.ne(0), factor * select(factor.ne(0), behind, 0)
     elif readers[0]:

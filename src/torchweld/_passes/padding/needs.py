@@ -11,6 +11,7 @@ from ..._ir import compute, movement
 from ..._ir.arguments import AttentionArgs, ContractionArgs, MapReduceArgs, PermuteArgs, ViewArgs, tables_of
 from ..._ir.graph import Level, Sizes, arguments, level_of, shape_of
 from .filters import Filter, Sliced, Visible, gates_of, picks_of, same_size
+from .finite import stays_finite
 
 
 class Need(NamedTuple):
@@ -18,6 +19,10 @@ class Need(NamedTuple):
 
     axes: tuple[int, int]  # of the batch and of the positions
     filters: frozenset[Filter]
+
+    @property
+    def leaks_nan(self) -> bool:
+        return any(each.leaks_nan for each in self.filters)
 
     def on(self, batch: int, position: int) -> Need:
         return self._replace(axes=(batch, position))
@@ -49,12 +54,16 @@ class Needs:
         shape = shape_of(node)
         if node.target is compute.linear:
             args = ContractionArgs(node)
-            if len(shape) - 1 not in need.axes and not args.has_experts:
+            is_safe = not need.leaks_nan or stays_finite(args.epilogue, [None, *args.operands])
+            if is_safe and len(shape) - 1 not in need.axes and not args.has_experts:
                 yield from ((args.x, need), (args.weight, None))
                 yield from (_broadcast(each, shape, need) for each in args.operands)
         elif node.target is compute.map_reduce:
             mapped = MapReduceArgs(node)
-            if set(need.axes).isdisjoint(mapped.axes) and not mapped.formula.uses("take", "nonzero"):  # which may raise
+            is_safe = not need.leaks_nan or _is_for_int8(node) or stays_finite(mapped.formula, mapped.operands)
+            if (
+                is_safe and set(need.axes).isdisjoint(mapped.axes) and not mapped.formula.uses("take", "nonzero")
+            ):  # which may raise
                 yield from (_broadcast(each, shape, need) for each in mapped.operands)
         elif node.target is compute.attention:
             if need.axes == _HEADS and not AttentionArgs(node).causal:
@@ -83,18 +92,23 @@ class Needs:
             found |= {at: Need(axes, frozenset({pick})) for at, (axes, pick) in picks_of(node, self.early).items()}
             tables = tables_of(mapped.formula)
             for at, source in enumerate(mapped.operands):
-                yield source, found.get(at) if at in tables or shape_of(source) == tuple(mapped.shape) else None
+                yield source, found.get(at) if at in tables or shape_of(source)[:-1] == mapped.shape[:-1] else None
 
 
 def _early_nodes(graph: Graph) -> set[Node]:
     """Those that come from the inputs by no layer. They are computed whole, and may be computed first."""
     early = set[Node]()
     for node in graph.nodes:
-        is_plain = node.target is compute.map_reduce or node.target in movement.VIEWS or "reason" in node.meta
+        is_plain = node.target in (compute.map_reduce, compute.running_sum, *movement.VIEWS) or "reason" in node.meta
         is_plain = is_plain and not node.meta.get("has_effect") and early.issuperset(node.all_input_nodes)
         if node.op == "placeholder" or (node.op != "output" and (is_plain or level_of(node) is not Level.RUNTIME)):
             early.add(node)
     return early
+
+
+def _is_for_int8(node: Node) -> bool:
+    """Eager has no such step."""
+    return node.meta["operators"] == ("to int8",)
 
 
 def _joined(one: Need | None, other: Need | None) -> Need | None:

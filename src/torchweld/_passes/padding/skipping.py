@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 
 import torch
 from torch.fx import Graph, Node
@@ -53,7 +54,7 @@ class _Skipper:
         self._positions: dict[tuple[Filter, Size], Node] = {}
         self._lives: dict[tuple[frozenset[Filter], Size, Size], Node] = {}
         self._runs: dict[Node, Node] = {}
-        self._checked: set[tuple[Node, Need | None]] = set()
+        self._checked: set[Node] = set()
 
     def rewrite(self) -> None:
         partial = self._needs.partial
@@ -86,9 +87,11 @@ class _Skipper:
             node.update_kwarg("live", self._live_like(b, node, need))
         elif node.target is compute.map_reduce:
             self._guard_gates(node)
+        is_formula = node.target in (compute.map_reduce, compute.linear)
         for source, demand in demands:
-            if demand and source not in partial and any(each.leaks_nan for each in demand.filters):
-                self._check(b, source, demand)
+            reason = demand or (need if is_formula else None)  # an operand may be broadcast over the positions
+            if reason and reason.leaks_nan and source not in partial:
+                self._check(b, source)
 
     def _guard_gates(self, node: Node) -> None:
         """Zero times what lies at a skipped position need not be zero."""
@@ -101,28 +104,23 @@ class _Skipper:
         ]:
             args.formula = args.formula.substitute({}, {gates[0].term: gates[0].guarded})
 
-    def _check(self, b: Builder, source: Node, need: Need) -> None:
-        """Sends the call to eager if a skipped position holds NaN or a huge value."""
-        if (
-            (source, need) in self._checked
-            or level_of(source) is Level.CONSTANT
-            or not dtype_of(source).is_floating_point
-        ):
-            return
-        self._checked.add((source, need))
+    def _check(self, b: Builder, source: Node) -> None:
+        """Sends the call to eager if what the skipping starts from holds NaN or a huge value."""
 
-        def largest(x: Formula, live: Formula) -> Formula:
-            return apply("amax", apply("finite", select(live.eq(0), x, 0) * (_FLOAT32_MAX / _TOO_LARGE)))
+        def largest(x: Formula) -> Formula:
+            return apply("amax", apply("finite", x * (_FLOAT32_MAX / _TOO_LARGE)))
 
-        last = (len(shape_of(source)) - 1,)
-        check = b.map(largest, source, self._live_like(b, source, need), dtype=torch.float32, axes=last, collapse=True)
-        check.meta.update(has_effect=True, level=Level.RUNTIME)
+        if level_of(source) is not Level.CONSTANT and dtype_of(source).is_floating_point and shape_of(source):
+            self._add_check(b, source, largest)
 
     def _check_rows(self, b: Builder, mask: Node) -> None:
         """A plain softmax gives NaN for a query that sees no key, which eager would pass on from the padding."""
-        if (mask, None) not in self._checked:
-            self._checked.add((mask, None))
-            check = b.map(lambda each: apply("finite", apply("amax", each)), mask, axes=(3,), collapse=True)
+        self._add_check(b, mask, lambda each: apply("finite", apply("amax", each)))
+
+    def _add_check(self, b: Builder, source: Node, of_row: Callable[[Formula], Formula]) -> None:
+        if source not in self._checked:
+            self._checked.add(source)
+            check = b.map(of_row, source, dtype=torch.float32, axes=(len(shape_of(source)) - 1,), collapse=True)
             check.meta.update(has_effect=True, level=Level.RUNTIME)
 
     def _live(self, b: Builder, node: Node, need: Need) -> Node:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..._integrations import sentences
+from ..._tuning.warmup import unstrict
 from ..format.errors import require
 from ..format.texts import FIELDS, Texts
 from .methods import TextMethods
@@ -31,7 +32,7 @@ def record_texts(fast: Any, job: sentences.Job) -> Texts:
         inputs,
         prompts,
         prompts.get(fast.default_prompt_name, ""),
-        all(getattr(each, "include_prompt", True) for each in fast.modules()),
+        sentences.ignores_prompts(fast),
         getattr(fast, "truncate_dim", None),
         _ACTIVATIONS[activation],
     )
@@ -39,10 +40,10 @@ def record_texts(fast: Any, job: sentences.Job) -> Texts:
     methods = TextMethods(texts, fast)
     for prompt in ("", "A prompt: "):
         theirs, ours = dict(fast.preprocess(probes, prompt=prompt)), methods.features(probes, prompt)
-        theirs.pop("prompt_length", None)
+        theirs.pop(sentences.PROMPT_LENGTH, None)
         same = ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in inputs)
         require(same, "it does more to a text than its tokenizer does")
-    with torch.no_grad():
+    with torch.no_grad(), unstrict(fast):
         fast(
             methods.features([("a b", "c"), ("a", "b")] if is_ranker else ["a b c", "a"], ""),
             **{sentences.ONLY: job.result},
