@@ -8,6 +8,10 @@ from torch import nn
 
 import torchweld
 from tests.support.precision import error
+from torchweld._ir import compute
+from torchweld._ir.compute import SUM
+from torchweld._passes.lowering.elementwise import gelu
+from torchweld._passes.rough import with_rough_gelu
 from torchweld._quant import scales
 
 
@@ -71,6 +75,26 @@ def test_a_broken_recipe_is_refused(layer, fields, tmp_path):
     fast = torchweld.optimize(layer, dtype=torch.int8, calibration=[correlated(100)])
     with pytest.raises(torchweld.RecipeError, match="layer '"):
         torchweld.Recipe.load(edited(fast, tmp_path / "recipe.json", **fields))
+
+
+def test_rare_large_values_after_an_activation_leave_the_small_ones_alone(layer):
+    def sparse(count):
+        return torch.randn(count, 150).exp().square() * (torch.rand(count, 150) < 0.03) - 1e-3
+
+    layer.weight[:, :3] *= 0.01
+    layer.bias.zero_()
+    fast, x = torchweld.optimize(layer, dtype=torch.int8, calibration=[sparse(2000)]), sparse(50)
+    x[:, 0], x[0, 1] = 30, torch.nan
+    result = fast(x)
+    assert result[0].isnan().all() and error(result[1:], layer(x)[1:]) < 0.03
+
+
+def test_the_rough_gelu_is_near_the_true_one():
+    x, formula = torch.cat([torch.linspace(-50, 50, 9999), torch.tensor([torch.nan, torch.inf])]), gelu(SUM)
+    rough = with_rough_gelu(formula)
+    assert not rough.uses("normal_cdf")
+    result = compute.map_reduce(rough, [x], x.shape, (), False)
+    torch.testing.assert_close(result, x * torch.special.ndtr(x), atol=3e-4, rtol=1e-6, equal_nan=True)
 
 
 def test_a_short_calibration_leaves_room_above_an_activation(tmp_path):

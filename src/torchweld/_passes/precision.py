@@ -21,6 +21,7 @@ from .._settings import Settings
 from .choices import GROUPED, choice_of
 from .int8_weights import Int8Weight, centred_weight, corrected_weight, input_steps
 from .lowering.builder import Builder
+from .rough import with_rough_gelu
 from .roundings import joined, note_rounding, stored_pieces
 
 _F32 = torch.float32
@@ -88,24 +89,46 @@ def _to_static_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> N
 
 
 def _to_per_token_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
-    """Each row of the input is scaled as it comes."""
-    x = ContractionArgs(layers[0]).x
-    if choice_of(layers[0]).seen:
-        return _to_balanced_int8(b, layers, settings)
-    last = (len(shape_of(x)) - 1,)
-    step = b.map(lambda value: apply("amax", apply("abs", value)) * (1 / 127), x, dtype=_F32, axes=last, collapse=True)
-    stored = _bytes(b, lambda step, value: apply("fma", value, 1 / step, _MIDDLE), step, x)
-    for layer in layers:
-        ContractionArgs(layer).x = stored
-        weight = centred_weight(b, layer, None, None, settings)
-        _finish_int8(b, layer, weight, _MIDDLE, lambda step: SUM * step, [step])
-
-
-def _to_balanced_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
-    """Calibration centres and balances the channels. A row's bytes then span its least to its greatest value."""
-    x, (low, high, mean) = ContractionArgs(layers[0]).x, _statistics(layers)
+    """Each row of the input is scaled as it comes. Calibration, if there was any, balances the channels first."""
+    if not choice_of(layers[0]).seen:
+        weights = [centred_weight(b, layer, None, None, settings) for layer in layers]
+        return _scale_from_zero(b, layers, weights, _MIDDLE)
+    low, high, mean = _statistics(layers)
     steps = input_steps(b, layers, torch.maximum(mean - low, high - mean), 1, scales.PER_TOKEN_BALANCE)
-    centre, (*leading, depth) = b.literal(mean), shape_of(x)
+    for args in map(ContractionArgs, layers):
+        args.epilogue = with_rough_gelu(args.epilogue)
+    if (zero := scales.sparse_zero_point(low, high, mean)) is None:
+        return _scale_between_ends(b, layers, steps, b.literal(mean), settings)
+    weights = [corrected_weight(b, layer, steps, b.literal(mean), settings) for layer in layers]
+    _scale_from_zero(b, layers, weights, zero, b.map(lambda step: 1 / step, steps, dtype=_F32))
+
+
+def _scale_from_zero(
+    b: Builder, layers: Sequence[Node], weights: Sequence[Int8Weight], zero: int, *factors: Node
+) -> None:
+    """The byte `zero` stands for zero in every row."""
+    x = ContractionArgs(layers[0]).x
+
+    def balanced(value: Formula, *factor: Formula) -> Formula:
+        return value * factor[0] if factor else value
+
+    def row_step(*terms: Formula) -> Formula:
+        value = balanced(*terms)
+        if zero == _MIDDLE:
+            return apply("amax", apply("abs", value)) * (1 / 127)
+        return apply("amax", apply("at_least", value, value * (1 - 255 / zero))) * (1 / (255 - zero))
+
+    step = b.map(row_step, x, *factors, dtype=_F32, axes=(len(shape_of(x)) - 1,), collapse=True)
+    stored = _bytes(b, lambda step, *terms: apply("fma", balanced(*terms), 1 / step, zero), step, x, *factors)
+    for layer, weight in zip(layers, weights):
+        ContractionArgs(layer).x = stored
+        _finish_int8(b, layer, weight, zero, lambda step: SUM * step, [step])
+
+
+def _scale_between_ends(b: Builder, layers: Sequence[Node], steps: Node, centre: Node, settings: Settings) -> None:
+    """The channels are centred, and a row's bytes span its least to its greatest value."""
+    x = ContractionArgs(layers[0]).x
+    *leading, depth = shape_of(x)
 
     def balancing(factor: Node | float) -> list[Node]:
         scale = b.map(lambda s, f: f / s, steps, factor, dtype=_F32)

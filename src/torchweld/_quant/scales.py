@@ -33,6 +33,18 @@ def headroom(count: int) -> float:
     return min(max(math.log(_AMPLE_COUNT) / math.log(count + 2), 1), _MOST_HEADROOM)
 
 
+def sparse_zero_point(low: Tensor, high: Tensor, mean: Tensor) -> int | None:
+    """For an input that is mostly near zero and has a long tail above, as after an activation. None for any other.
+
+    Such values round well only if zero is one of the levels, so they must not be centred.
+    """
+    if not (low.abs() + mean.abs()).sum() < 0.35 * high.sum():
+        return None
+    # A row seldom nears the top of the range, and often its bottom.
+    below = (-low).clamp(min=0).sum()
+    return min(max(round(1.8 * 255 * (below / (below + high.sum())).item()), 16), 127)
+
+
 def input_steps(reach: Tensor, levels: int, balance: float, weights: Sequence[Tensor], groups: Sequence[int]) -> Tensor:
     """What one unit stands for in each input channel, such that every channel's `reach` fits in `levels` units.
 
