@@ -32,6 +32,7 @@ def lowers(*ops: object, free: bool = False, effects: bool = False) -> Callable[
     """Registers a rule for overloads or whole packets. It takes a Builder, then the operator's own arguments."""
 
     def register(rule: _R) -> _R:
+        assert RULES.keys().isdisjoint(ops), "an operator has two rules"
         RULES.update(dict.fromkeys(ops, rule))
         if free:
             FREE_RULES.add(rule)

@@ -17,6 +17,7 @@ from ..._ir.graph import Size, arguments, dtype_of, is_constant, shape_of, with_
 from .builder import Builder, Declined, lowers
 from .indexing import gather, index_select
 from .layers import require_float
+from .reductions import running_sum
 
 aten = torch.ops.aten
 _NO_KERNEL = "no kernel for this operator"
@@ -99,8 +100,12 @@ def histc(b: Builder, x: Node, *settings: object) -> Node:
 
 
 @lowers(aten.cumsum.default)
-def cumsum(b: Builder, x: Node, *_: object, **__: object) -> Node:
-    return b.cast(_part(b, _sort_behind(x, "counts"), "ends"), b.result.dtype)
+def cumsum(b: Builder, x: Node, axis: int, **_: object) -> Node:
+    try:
+        whole = _sort_behind(x, "counts")
+    except Declined:
+        return running_sum(b, x, axis)
+    return b.cast(_part(b, whole, "ends"), b.result.dtype)
 
 
 @lowers(aten.index_copy.default)

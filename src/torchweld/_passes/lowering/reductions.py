@@ -156,8 +156,7 @@ def log_softmax(b: Builder, x: Node, axis: int, half_to_float: bool) -> Node:
     return b.map(formula, x, axes=_axes(axis, x))
 
 
-@lowers(aten.cumsum.default)
-def cumsum(b: Builder, x: Node, axis: int, **_: object) -> Node:
+def running_sum(b: Builder, x: Node, axis: int) -> Node:
     is_whole = b.result.dtype in (torch.int64, torch.int32) and not dtype_of(x).is_floating_point
     if not is_whole or positive_axes(axis, x) != (len(shape_of(x)) - 1,):
         raise Declined("only sums of whole numbers along the last axis have a kernel")
