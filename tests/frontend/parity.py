@@ -1,6 +1,7 @@
 """Holds an optimized model to eager's behaviour."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.support import last_call
 
 def with_torch_compile(model):
     torch.compiler.reset()
+    gc.collect()  # `explain` can take a graph whose weights are gone for this model's
     return torch.compile(model, backend="torchweld")
 
 

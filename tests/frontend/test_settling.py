@@ -61,9 +61,10 @@ def fixed_to_its_batch():
 def test_len_of_a_tensor_fixes_no_size(entry):
     model = net(lambda m, x: m.fc(x.view(len(x), -1)) / len(x) + len(m.fc._parameters), fc=nn.Linear(12, 4))
     fast = entry(model)
+    before = captures(fast)
     for batch in range(1, 41):
         assert_same_call(fast, model, torch.randn(batch, 3, 4))
-    assert captures(fast) <= 2
+    assert captures(fast) - before <= 2
     assert_only_kernels_ran(fast)
     assert "len" not in globals()
 
