@@ -20,7 +20,7 @@ from .filters import Filter, gates_of
 from .needs import Need, Needs
 
 _NAME = "find padding"
-_TOO_LARGE = 1e9  # at a skipped position, where eager might overflow, and pass NaN on to the others
+_TOO_LARGE = 1e9  # from which eager might overflow in the padding, and pass NaN on to the other positions
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
