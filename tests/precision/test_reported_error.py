@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 
 import pytest
 import torch
@@ -188,6 +189,43 @@ def test_negative_inputs_are_clipped_by_an_unsigned_range_and_a_sample_counts_th
     with pytest.warns(torchweld.AccuracyWarning, match="of the input of layer '0'"):
         report = assert_true(fast, model, x - 0.3)
     assert report.clipping["0"] == pytest.approx(0.3, abs=0.03)
+
+
+DRIFTS = {
+    "shrunk": (lambda x: x.abs() * 255, lambda x: x.abs()),
+    "moved": (lambda x: x + 20, lambda x: x),
+    "woken": (lambda x: x * (torch.arange(16) >= 4), lambda x: x * torch.where(torch.arange(16) >= 4, 1, 8)),
+    "constant before": (lambda x: torch.where(torch.arange(16) >= 4, x, 30.0), lambda x: x),
+}
+
+
+@pytest.mark.parametrize("way", ["native", "onednn", "loaded"])
+@pytest.mark.parametrize("drift", DRIFTS)
+def test_a_linear_layers_input_is_watched_though_nothing_clips(drift, way, tmp_path):
+    model, (before, after) = mlp(), DRIFTS[drift]
+    fast = int8(model, map(before, rows(8)), engine="onednn" if way == "onednn" else "native")
+    fast = _served(fast, way, tmp_path)
+    for count in range(2, 40):
+        fast(before(torch.randn(count * 30, 16)))
+    usual = torchweld.explain(fast)
+    assert "the calibration data" in usual.measured_on and precisions_of(fast).count("int8") >= 3
+    x = after(torch.randn(700, 16))
+    if way == "loaded":  # whose figure leaves out the weights' own rounding
+        with warnings.catch_warnings(action="ignore"):
+            fast(x)
+        assert torchweld.explain(fast).clipped_calls == usual.clipped_calls + (drift != "shrunk")
+        return
+    with pytest.warns(torchweld.AccuracyWarning, match=LEFT):
+        assert assert_true(fast, model, x).error > 3 * usual.error
+
+
+def test_an_image_far_below_its_range_is_measured_and_a_blank_one_is_not(eager_runs):
+    model = nn.Sequential(nn.Conv2d(3, 16, 3, bias=False), nn.ReLU(), nn.Conv2d(16, 8, 1, bias=False)).eval()
+    fast, (x,) = int8(model, [each * 255 for each in images()]), images(1)
+    fast(x * 0)
+    assert len(eager_runs) == 1
+    with pytest.warns(torchweld.AccuracyWarning, match="the input of layer '0' was only about"):
+        assert assert_true(fast, model, x * 4).error > 0.3
 
 
 def test_a_few_wild_values_are_measured():

@@ -26,7 +26,7 @@ from .results import mark_results
 from .simplify import drop_unused, hoist_constants, share_repeats
 from .storage import narrow_attention, narrow_shortcuts
 from .tables import round_tables
-from .watch import mark_watched
+from .watch import mark_watched, watch_per_token_entries
 
 Pass = Callable[[Graph], None]
 
@@ -53,6 +53,7 @@ def passes(settings: Settings, written: Sequence[int]) -> list[Pass]:
         hoist_constants,
         *if_fusing(merge_linears),
         *if_fusing(partial(narrow_attention, settings=settings), partial(narrow_shortcuts, settings=settings)),
+        partial(watch_per_token_entries, settings=settings),
         partial(lower_precisions, settings=settings),
         *fusions,
         *if_fusing(fold_result_scales),

@@ -13,19 +13,18 @@ from .._codegen.dots import has_bf16_dot
 from .._codegen.formula import Formula, apply, operand
 from .._ir import compute
 from .._ir.arguments import ContractionArgs, PoolArgs
-from .._ir.compute import SUM
 from .._ir.graph import add_node, dtype_of, erase_unused, is_constant, nodes_of, shape_of, sole_user, spec_of
 from .._ir.stored import narrow_weight
 from .._quant import scales
 from .._settings import Settings
 from .choices import GROUPED, choice_of
-from .int8_weights import Int8Weight, centred_weight, corrected_weight, input_steps
+from .int8_layers import MIDDLE, along_channels, finish_int8, statistics, to_bytes
+from .int8_weights import corrected_weight, input_steps
 from .lowering.builder import Builder
-from .rough import with_rough_gelu
+from .per_token import to_per_token_int8
 from .roundings import joined, note_rounding, stored_pieces
 
 _F32 = torch.float32
-_MIDDLE = 128  # the byte that stands for zero in a signed tensor
 _MOST_TERMS = 2**31 // (255 * 127)  # that an int32 sum can hold
 # On finite numbers of a network's size, these give finite numbers.
 _TAME = {"operand", "constant", "cast", "add", "sub", "mul", "fma", "at_least", "at_most", "where", "lt", "le"}
@@ -42,7 +41,7 @@ def lower_precisions(graph: Graph, settings: Settings) -> None:
         if precision == "bf16" or (is_int8 and math.prod(shape_of(args.weight)[1:]) <= _MOST_TERMS):
             readers[args.x, precision, scaling, layer.target is compute.conv].append(layer)
     for (_, precision, scaling, _), layers in readers.items():
-        rewrite = _to_bf16 if precision == "bf16" else _to_static_int8 if scaling == "static" else _to_per_token_int8
+        rewrite = _to_bf16 if precision == "bf16" else _to_static_int8 if scaling == "static" else to_per_token_int8
         b = Builder(graph, layers[0], f"to {precision}")
         with graph.inserting_before(layers[0]):
             rewrite(b, layers, settings)
@@ -66,140 +65,26 @@ def _to_bf16(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
 
 def _to_static_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
     """Each channel of the input has one scale, from calibration."""
-    x, (low, high, mean) = ContractionArgs(layers[0]).x, _statistics(layers)
-    zero = 0 if low.min() >= 0 else _MIDDLE
+    x, (low, high, mean) = ContractionArgs(layers[0]).x, statistics(layers)
+    zero = 0 if low.min() >= 0 else MIDDLE
     seen = choice_of(layers[0]).seen
     has_tail = seen and seen.count and not zero and not seen.has_ceiling and x.op != "placeholder"
     reach = torch.maximum(-low, high) * (scales.headroom(seen.count) if seen and has_tail else 1)
     steps = input_steps(b, layers, reach, 255 - zero, scales.STATIC_BALANCE)
-    by_channel = _along_channels(b, layers[0], steps)
+    by_channel = along_channels(b, layers[0], steps)
 
     def encode(source: Node) -> Node:
         # A byte cannot be NaN, so such a call goes to eager.
         check = (lambda value: value) if _is_surely_finite(source) else (lambda value: apply("finite", value))
         inverse = b.map(lambda step: 1 / step, by_channel, dtype=_F32)
-        return _bytes(b, lambda value, scale: apply("fma", check(value), scale, zero), source, inverse)
+        return to_bytes(b, lambda value, scale: apply("fma", check(value), scale, zero), source, inverse)
 
     def decode(stored: Formula, constant: Callable[[Node], Formula]) -> Formula:
         return (stored.to(_F32) - zero if zero else stored.to(_F32)) * constant(by_channel)
 
     _encode(b, x, layers, encode, decode if layers[0].target is compute.conv else None)
     for layer in layers:
-        _finish_int8(b, layer, corrected_weight(b, layer, steps, b.literal(mean), settings), zero)
-
-
-def _to_per_token_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> None:
-    """Each row of the input is scaled as it comes. Calibration, if there was any, balances the channels first."""
-    if not choice_of(layers[0]).seen:
-        weights = [centred_weight(b, layer, None, None, settings) for layer in layers]
-        return _scale_from_zero(b, layers, weights, _MIDDLE)
-    low, high, mean = _statistics(layers)
-    steps = input_steps(b, layers, torch.maximum(mean - low, high - mean), 1, scales.PER_TOKEN_BALANCE)
-    for args in map(ContractionArgs, layers):
-        args.epilogue = with_rough_gelu(args.epilogue)
-    if (zero := scales.sparse_zero_point(low, high, mean)) is None:
-        return _scale_between_ends(b, layers, steps, b.literal(mean), settings)
-    weights = [corrected_weight(b, layer, steps, b.literal(mean), settings) for layer in layers]
-    _scale_from_zero(b, layers, weights, zero, b.map(lambda step: 1 / step, steps, dtype=_F32))
-
-
-def _scale_from_zero(
-    b: Builder, layers: Sequence[Node], weights: Sequence[Int8Weight], zero: int, *factors: Node
-) -> None:
-    """The byte `zero` stands for zero in every row."""
-    x = ContractionArgs(layers[0]).x
-
-    def balanced(value: Formula, *factor: Formula) -> Formula:
-        return value * factor[0] if factor else value
-
-    def row_step(*terms: Formula) -> Formula:
-        value = balanced(*terms)
-        if zero == _MIDDLE:
-            return apply("amax", apply("abs", value)) * (1 / 127)
-        return apply("amax", apply("at_least", value, value * (1 - 255 / zero))) * (1 / (255 - zero))
-
-    step = b.map(row_step, x, *factors, dtype=_F32, axes=(len(shape_of(x)) - 1,), collapse=True)
-    stored = _bytes(b, lambda step, *terms: apply("fma", balanced(*terms), 1 / step, zero), step, x, *factors)
-    for layer, weight in zip(layers, weights):
-        ContractionArgs(layer).x = stored
-        _finish_int8(b, layer, weight, zero, lambda step: SUM * step, [step])
-
-
-def _scale_between_ends(b: Builder, layers: Sequence[Node], steps: Node, centre: Node, settings: Settings) -> None:
-    """The channels are centred, and a row's bytes span its least to its greatest value."""
-    x = ContractionArgs(layers[0]).x
-    *leading, depth = shape_of(x)
-
-    def balancing(factor: Node | float) -> list[Node]:
-        scale = b.map(lambda s, f: f / s, steps, factor, dtype=_F32)
-        return [scale, b.map(lambda c, s: -c * s, centre, scale, dtype=_F32)]
-
-    # One step finds both ends: how far the row reaches above its centre and below it, in levels.
-    signs = b.literal(torch.tensor([[1 / 255], [-1 / 255]], dtype=_F32, device="cpu"))
-    rows, axis = b.reshape(x, (*leading, 1, depth)), len(leading)
-    ends = b.map(_greatest, rows, *balancing(signs), dtype=_F32, axes=(axis + 1,), collapse=True)
-    above, below = (b.narrow(b.reshape(ends, (*leading, 2)), axis, side, 1) for side in (0, 1))
-
-    def levels(above: Formula, below: Formula, *terms: Formula) -> Formula:
-        inverse = 1 / (above + below)
-        return apply("fma", apply("fma", *terms), inverse, below * 255 * inverse)
-
-    stored = _bytes(b, levels, above, below, x, *balancing(1.0))
-    for layer in layers:
-        ContractionArgs(layer).x = stored
-        weight = centred_weight(b, layer, steps, centre, settings)
-        sums = b.add(scales.row_sums, weight.values, shape=shape_of(weight.units), dtype=_F32)
-        floor = b.map(lambda each: each * -255, sums, dtype=_F32)
-        _finish_int8(b, layer, weight, 0, _from_levels, [above, below, floor])
-
-
-def _greatest(*terms: Formula) -> Formula:
-    return apply("amax", apply("fma", *terms))
-
-
-def _from_levels(above: Formula, below: Formula, floor: Formula) -> Formula:
-    return apply("fma", SUM, above + below, below * floor)
-
-
-def _statistics(layers: Sequence[Node]) -> list[torch.Tensor]:
-    seen = [choice.seen for choice in map(choice_of, layers) if choice.seen]
-    low, high, mean = (
-        torch.tensor([getattr(layer, name) for layer in seen], dtype=_F32, device="cpu")
-        for name in ("low", "high", "mean")
-    )
-    return [low.amin(0), high.amax(0), mean.mean(0)]
-
-
-def _along_channels(b: Builder, layer: Node, vector: Node) -> Node:
-    trailing = len(shape_of(layer)) - 2 if layer.target is compute.conv else 0
-    return b.reshape(vector, (*shape_of(vector), *[1] * trailing))
-
-
-def _bytes(b: Builder, function: Callable[..., Formula], *inputs: Node) -> Node:
-    return b.map(
-        lambda *terms: Formula("byte", torch.uint8, (function(*terms),)), *inputs, dtype=torch.uint8, working=_F32
-    )
-
-
-def _finish_int8(
-    b: Builder,
-    layer: Node,
-    weight: Int8Weight,
-    zero: int,
-    scaled: Callable[..., Formula] = lambda: SUM,
-    scales_from: Sequence[Node] = (),
-) -> None:
-    """The epilogue first turns the integer sum into the real one. `scaled` applies each row's scale to it."""
-    args, (rounded, units, offset) = ContractionArgs(layer), weight
-    parts = [part for part in (args.bias, offset) if part]
-    shift = b.map(lambda *terms: sum(terms[1:], terms[0]), *parts, dtype=_F32) if parts else b.scalar(0, _F32)
-    extra = [_along_channels(b, layer, units), _along_channels(b, layer, b.expand(shift, shape_of(units)))]
-    first = len(args.operands) + 1
-    total = scaled(*(operand(first + 2 + at, _F32) for at in range(len(scales_from))))
-    real = apply("fma", total, operand(first, _F32), operand(first + 1, _F32))
-    args.weight, args.bias, args.zero_point = rounded, None, zero
-    args.epilogue = args.epilogue.substitute({0: real})
-    args.operands = [*args.operands, *extra, *scales_from]
+        finish_int8(b, layer, corrected_weight(b, layer, steps, b.literal(mean), settings), zero)
 
 
 def _is_surely_finite(x: Node) -> bool:

@@ -21,6 +21,7 @@ from .._capture.raising import may_raise
 from .._ir.graph import Level, Spec, arguments, level_of
 from .._ir.sizes import SizeValues
 from .._kernels.machine import Machine
+from .._passes.watch import placed_in_range
 from .._runtime.program import IndexFault, Program, TorchCall, shallow_copy
 from .._runtime.symbolic import Values, examples_of, resolved
 from .._runtime.views import Buffer, ShapeMismatch, View, dense_strides
@@ -93,11 +94,11 @@ class Plan:
         likenesses, all_sizes = (stencils.likenesses, planner.sizes.shape(stencils.sizes)) if stencils else ({}, ())
         watched = graph.output_node().meta.get("watched", ())
         self.clip_counter = counter = ClipCounter(watched) if watched else None
-        if counter:
-            planner.fix_sizes()
         try:
             for node in graph.nodes:
-                if stencils and node in likenesses:
+                if node.target is placed_in_range:
+                    pass  # the counter has its steps
+                elif stencils and node in likenesses:
                     self._plan_or_repeat(planner, node, stencils, all_sizes)
                 elif node.op == "output":
                     results = self._plan_results(planner, arguments(node)[0], set(buffers))
@@ -249,6 +250,7 @@ class Plan:
         plan = shallow_copy(self)
         plan.origin, plan.sizes, plan._numbers = self, sizes, numbers
         plan._hold(evaluator)
+        plan.clip_counter = self.clip_counter and self.clip_counter.resized(numbers)
         plan._results, plan.program = resolved(self._results, numbers), self.program.resized(numbers, plan._held)
         return plan
 

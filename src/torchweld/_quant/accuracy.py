@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from .error import LARGE_ERROR, AccuracyWarning, warn_if_large
 _NOTABLE = 0.01  # a level of clipping at which the error is measured
 _PLAINLY_OUTSIDE = 0.1  # a share of the model's own input that needs no measurement to prove it
 _FAR_WEIGHT = 32
+_FEW_LEVELS = 8  # rounding is then about 3% of the values
 _RISE = 1.5
 _GROWTH, _SMALL_ERROR = 3, 0.04
 
@@ -26,13 +28,20 @@ class Clips(NamedTuple):
     path: str
     size: int
     is_model_input: bool  # so the count is exact, and owes nothing to other int8 layers
-    clipped: int
-    far: int  # of those, beyond twice the range
+    clipped: int = 0
+    far: int = 0  # of those, beyond twice the range
+    levels: float = math.inf  # the mean magnitude of the values that are not zero, where the range's greatest is 127
+
+    @property
+    def faintness(self) -> float:
+        """An input that has shrunk far below its range clips nothing, but is rounded coarsely."""
+        return _NOTABLE * _FEW_LEVELS / max(self.levels, 1 / _FEW_LEVELS)
 
     @property
     def level(self) -> float:
         """Like the clipped share, but it goes on growing as that nears one, and a few wild values count for many."""
-        return self.clipped / (self.size + 1 - self.clipped) + _FAR_WEIGHT * self.far / self.size
+        clipping = self.clipped / (self.size + 1 - self.clipped) + _FAR_WEIGHT * self.far / self.size
+        return max(clipping, self.faintness)
 
 
 class Alarm:
@@ -42,7 +51,10 @@ class Alarm:
         self._bars: dict[str, float] = {}
 
     def rises(self, clips: Sequence[Clips]) -> bool:
-        if not any(each.clipped and each.level > self._bars.get(each.path, _NOTABLE) for each in clips):
+        if not any(
+            (each.clipped or each.levels < _FEW_LEVELS) and each.level > self._bars.get(each.path, _NOTABLE)
+            for each in clips
+        ):
             return False
         for each in clips:
             self._bars[each.path] = max(self._bars.get(each.path, _NOTABLE), _RISE * each.level)
@@ -64,7 +76,7 @@ class Accuracy:
 
     def count(self, clips: Sequence[Clips]) -> None:
         is_notable = False
-        for path, size, _, clipped, _ in clips:
+        for path, size, _, clipped, _, _ in clips:
             totals = self._totals.get(path) or self._totals.setdefault(path, [0, 0])
             totals[0] += clipped
             totals[1] += size
@@ -87,10 +99,12 @@ class Accuracy:
             return
         self._has_warned, worst = True, max(clips, key=lambda each: each.level)
         outcome = "" if error is None else f", and the relative error was {error:.2g}"
+        found = f"{worst.clipped / worst.size:.1%} of the input of layer {worst.path!r} lay beyond it"
+        if worst.level == worst.faintness:
+            found = f"the input of layer {worst.path!r} was only about {worst.levels / 127:.1%} of it"
         warnings.warn(
-            f"the inputs have left the calibration's range: a call clipped {worst.clipped / worst.size:.1%} of the "
-            f"input of layer {worst.path!r}{outcome}. Calibrate again with the present weights, on data like this. "
-            "This is said once: explain() goes on counting",
+            f"the inputs have left the calibration's range: in one call {found}{outcome}. Calibrate again with the "
+            "present weights, on data like this. This is said once: explain() goes on counting",
             AccuracyWarning,
             stacklevel=2,
         )
@@ -106,7 +120,7 @@ class Accuracy:
         if known is None:
             return Figure(error, first)
         if error > _RISE * known.error and any(each.level > _NOTABLE for each in clips):
-            return Figure(error, f"{call}, in which values were clipped")
+            return Figure(error, f"{call}, which fitted the calibrated ranges poorly")
         return Figure(error, call) if error > _GROWTH * known.error else known
 
     def note_first(self, figure: Figure, clips: Sequence[Clips]) -> None:

@@ -23,7 +23,7 @@ def _by_group(weight: Tensor, groups: int) -> Tensor:
     return weight.float().reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 
-def _floored(sizes: Tensor) -> Tensor:
+def floored(sizes: Tensor) -> Tensor:
     largest = sizes.max()
     return sizes.clamp(min=largest * _LEAST_SHARE) if largest > 1e-30 else torch.ones_like(sizes)
 
@@ -50,13 +50,13 @@ def input_steps(reach: Tensor, levels: int, balance: float, weights: Sequence[Te
 
     The steps end up in the weights, so a channel's precision is weighed against theirs.
     """
-    reach, sizes = _floored(reach), []
+    reach, sizes = floored(reach), []
     for weight, count in zip(weights, groups):
         filters = _by_group(weight, count).abs().amax(3)
         sizes.append((filters / filters.amax(2, keepdim=True).clamp(min=1e-30)).amax(1).flatten())
     if all(weight.shape[1] == 1 for weight in weights):
         return reach / levels  # each filter has its own scale, so there is nothing to weigh
-    steps = reach**balance / _floored(torch.stack(sizes).amax(0)) ** (1 - balance)
+    steps = reach**balance / floored(torch.stack(sizes).amax(0)) ** (1 - balance)
     return steps * (reach / steps).max() / levels
 
 
