@@ -8,7 +8,9 @@ from tests.support.tensors import around, broadcasting_to, tensors, values, with
 from torchweld._codegen.formula import apply, operand
 from torchweld._ir import compute
 from torchweld._ir.compute import SUM, ConvGeometry
+from torchweld._kernels import contraction
 from torchweld._kernels.copy import Interleave
+from torchweld._kernels.shallow import is_shallow
 
 GATED = apply("at_least", SUM, 0) * operand(1, torch.float32)
 more_examples = settings(max_examples=2 * settings().max_examples)
@@ -59,6 +61,17 @@ def test_run_time_weights(isa, data, groups, depth, columns, back):
 @given(data=st.data(), channels=st.sampled_from([(1, 3, 15), (2, 17, 15), (19, 1, 1)]), back=st.booleans())
 def test_epilogue_operands_in_any_layout(isa, data, channels, back):
     _convolve(data, isa, *channels, transposed=back, epilogue=GATED)
+
+
+@pytest.mark.parametrize(("groups", "depth", "columns", "taps"), [(1, 3, 32, 3), (1, 17, 70, 1), (2, 32, 5, 1)])
+@pytest.mark.parametrize("size", [(12, 11), (29, 31)])
+def test_short_sums_over_many_pixels_stay_in_registers(isa, groups, depth, columns, taps, size, monkeypatch):
+    chosen, geometry = [], ConvGeometry((1, 1), (1, 1), (taps // 2,) * 2, (taps // 2,) * 2, groups, False)
+    monkeypatch.setattr(contraction, "is_shallow", lambda *args: chosen.append(is_shallow(*args)) or chosen[-1])
+    x, weight = with_specials(values(2, groups * depth, *size)), constant(values(groups * columns, depth, taps, taps))
+    bias, other = constant(values(groups * columns)), values(2, groups * columns, *size)
+    check(compute.conv, x, weight, bias, GATED, [other], geometry, isa=isa, threads=(1, 2, 7))
+    assert chosen == [True] * 3
 
 
 def _padded_by_one(groups=1):

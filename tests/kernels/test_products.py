@@ -43,6 +43,13 @@ def test_sizes_that_are_cut_into_blocks_and_tasks(isa, rows, columns, depth):
     check(compute.linear, values(rows, depth), weight, None, RESIDUAL, [other], isa=isa, threads=(1, 2, 5, 16))
 
 
+@given(data=st.data(), matrices=st.integers(1, 3), repeats=st.integers(1, 3), rows=ROWS, columns=COLUMNS, depth=DEPTHS)
+def test_matmul_repeats_constant_matrices(isa, data, matrices, repeats, rows, columns, depth):
+    a, b = data.draw(tensors(matrices * repeats, rows, depth)), data.draw(tensors(matrices, depth, columns))
+    other = data.draw(broadcasting_to(matrices * repeats, rows, columns))
+    check(compute.matmul, a, constant(b), None, RESIDUAL, [other], isa=isa)
+
+
 def test_a_vector_is_one_row(isa):
     check(compute.linear, values(9), constant(values(64, 9)), None, SUM, [], isa=isa)
 

@@ -184,3 +184,18 @@ def test_images_stay_channels_last_between_convolutions():
     assert [shape for shape in copied if shape[0] == 2] == [(2, 16, 10, 10), (2, 16, 8, 8)], (
         "only the input and the result change their layout"
     )
+
+
+@pytest.mark.parametrize(
+    ("product", "is_shared"),
+    [
+        (lambda w, x: x.flatten(0, 1) @ w.repeat(len(x), 1, 1).mT, True),
+        (lambda w, x: x @ w.mT[None], True),
+        (lambda w, x: x.flatten(0, 1) @ w.repeat_interleave(len(x), 0).mT, False),
+        (lambda w, x: x.transpose(0, 1) @ w.mT[:, None], False),
+    ],
+)
+def test_constant_matrices_that_repeat_over_the_batch_are_packed_once(fused, product, is_shared):
+    nodes = fused(Function(lambda m, x: product(m.weight, x).relu(), weight=values(16, 9, 7)), IMAGE)
+    (matmul,) = [node for node in nodes if node.target is compute.matmul]
+    assert (level_of(matmul.args[1]) is Level.CONSTANT) == is_shared

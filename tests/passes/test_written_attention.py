@@ -15,13 +15,14 @@ FUSED = {
     "scaled by a tensor": lambda s, hidden, bias: s * 2 / bias[..., :1].exp() + bias,
     "filled": lambda s, hidden, bias: s.masked_fill(hidden, -1e4),
     "filled with infinity": lambda s, hidden, bias: torch.where(~hidden, s / 2, -torch.inf),
+    "biased, then filled": lambda s, hidden, bias: (s + bias).masked_fill(hidden, -torch.inf),
+    "a fill that a bias equals": lambda s, hidden, bias: (s + bias).masked_fill(hidden, -1),
     "added infinity": lambda s, hidden, bias: s + torch.where(hidden, -torch.inf, 0),
 }
 LEFT = {
     "capped": lambda s, hidden, bias: s.tanh(),
     "biased, then scaled by a tensor": lambda s, hidden, bias: (s + bias) * bias[..., :1],
     "twice": lambda s, hidden, bias: s + s * bias,
-    "a fill that a bias may equal": lambda s, hidden, bias: (s + bias).masked_fill(hidden, -torch.inf),
     "filled, then biased": lambda s, hidden, bias: s.masked_fill(hidden, -9) + bias,
 }
 

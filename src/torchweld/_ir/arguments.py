@@ -107,9 +107,10 @@ class AttentionArgs(Arguments):
     value: Node
     mask: Node | None
     causal: bool
-    queries: Node | None  # only `attention` has these three
+    queries: Node | None  # only `attention` has these four
     keys: Node | None
     fill: float | None
+    bias: Node | None
 
 
 class PoolArgs(Arguments):

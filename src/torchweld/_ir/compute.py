@@ -98,7 +98,8 @@ def linear(
 
 
 def matmul(x: Tensor, weight: Tensor, bias: None, epilogue: Formula, operands: Sequence[Tensor]) -> Tensor:
-    """Batched: both sides have three axes."""
+    """Batched: both sides have three axes. A constant weight with fewer matrices is repeated."""
+    weight = weight if len(weight) in (0, len(x)) else weight.repeat(len(x) // len(weight), 1, 1)
     return _finish(torch.bmm(x.float(), weight.float()), epilogue, operands)
 
 
@@ -148,14 +149,17 @@ def attention(
     queries: Tensor | None = None,
     keys: Tensor | None = None,
     fill: float | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """The axes are (batch, head, position, feature). The mask is added to the scores.
 
-    With a `fill` it is a plain softmax, which gives NaN for a row with no key. That value in the mask replaces a score.
+    With a `fill` it is a plain softmax, which gives NaN for a row with no key. That value in the mask replaces a score,
+    with its `bias`.
     """
     if fill is not None:
         key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
         scores = query.float() @ key.float().mT * (1 if scale is None else scale)
+        scores = scores if bias is None else scores + bias
         scores = scores if mask is None else torch.where(mask == fill, mask, scores + mask)
         return (scores.softmax(-1) @ value.float()).to(query.dtype)
     return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True)

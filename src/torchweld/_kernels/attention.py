@@ -18,13 +18,15 @@ from .._codegen.values import Value, constant, fold_lanes, larger, smaller, wher
 from .._codegen.vector_math import share_of_peak
 from .._runtime.launch import Float, Int, Launch, Memory
 from .._runtime.memory import round_up
-from .._runtime.symbolic import sym_min
+from .._runtime.symbolic import sym_call
 from .._runtime.views import View
 from .access import Access, share, unravel
 from .attention_parts import BLOCK, LINE, Heads, Rows, multiply, pack_rows, pack_transposed, scratch_offsets
 from .machine import Machine, ceil_div
 from .runs import Runs
 from .tile import TileShape, best_tile, tile_shape, tile_table
+
+_PACKING = 12  # a head's keys and values takes about as long as this many queries
 
 
 class _Scratch(NamedTuple):
@@ -63,6 +65,7 @@ class _Args(NamedTuple):
     query_runs: Runs | None
     key_runs: Runs | None
     fill: Float | None
+    bias: Heads | None
 
 
 def _live_part(args: _Args, batch: Value) -> _Args:
@@ -90,6 +93,7 @@ class Attention:
     narrow: TileShape
     value_shape: TileShape
     mask_access: Access | None
+    bias_access: Access | None
 
     @property
     def dot(self) -> Dot:
@@ -152,6 +156,8 @@ class Attention:
             for span in group:
                 score = scores[Span(span.start, lanes())]
                 score = score * args.scale if self.dot is BF16 else score
+                if args.bias and self.bias_access:
+                    score += self.bias_access.load(args.bias.row(batch, head, query), args.bias.step, span)
                 if args.mask and self.mask_access:
                     row = args.mask.row(batch, head, query)
                     added = self.mask_access.load(row, args.mask.step, span).to(torch.float32)
@@ -175,6 +181,17 @@ class Attention:
         return where(total.eq(0.0), 0.0, 1.0 / total) if args.fill is None else 1.0 / total
 
 
+def _query_tasks(wanted: int, heads: int, queries: int, threads: int) -> int:
+    """The parts of each head: about as many as give the wanted tasks, but such that the threads end together."""
+
+    def time_for(parts: int) -> float:
+        return ceil_div(heads * parts, min(threads, wanted)) * (queries / parts + _PACKING)
+
+    most = ceil_div(queries, BLOCK)
+    usual = min(ceil_div(wanted, heads), most)
+    return min(range(max(usual - 1, 1), min(usual + 1, most) + 1), key=time_for)
+
+
 def launch_attention(
     machine: Machine,
     dot: Dot,
@@ -187,10 +204,11 @@ def launch_attention(
     result: View,
     runs: tuple[View | None, View | None] = (None, None),
     fill: float | None = None,
+    bias: View | None = None,
 ) -> Launch:
     """The axes are (batch, head, position, feature), with contiguous features. The mask is added to the scores.
 
-    `runs` has the tables of the live queries and of the live keys. `fill` is as in `compute.attention`.
+    `runs` has the tables of the live queries and of the live keys. `fill` and `bias` are as in `compute.attention`.
     """
     isa, (batch, heads, queries, features), (_, key_heads, keys, value_features) = machine.isa, query.shape, value.shape
     shapes = tile_shape(isa, isa.registers // 8, dot), tile_shape(isa, 1, dot), best_tile(isa, value_features, dot)
@@ -200,14 +218,13 @@ def launch_attention(
     offsets = scratch_offsets(sizes)
     # Each task packs its head's keys and values, so a head is shared only to keep threads busy.
     wanted = machine.task_count(batch * heads * queries * keys * (features + value_features) / (2 * isa.lanes))
-    query_tasks = sym_min(ceil_div(wanted, batch * heads), ceil_div(queries, BLOCK))
-    mask = None if mask is None else mask.expand((batch, heads, queries, keys))
+    query_tasks = sym_call(_query_tasks, wanted, batch * heads, queries, machine.threads)
+    mask, bias = (view and view.expand((batch, heads, queries, keys)) for view in (mask, bias))
     tensors: Int = [None if view is None else Heads.of(view) for view in (query, key, value, mask, result)]
     counts = heads, heads // key_heads, queries, keys, features, value_features
     tiles = [tile_table(isa, shape) for shape in shapes]
     live = [table and Runs(table, batch, length) for table, length in zip(runs, (queries, keys))]
     settings = float(scale), causal, query_tasks, score_pitch, sum_pitch
-    args = _Args._make((*tensors, *counts, *settings, *tiles, _Scratch(*offsets), *live, fill))
-    mask_access = None if mask is None else Access.of(1 if keys == 1 else mask.strides[3])
-    kernel = Attention(*shapes, mask_access)
+    args = _Args._make((*tensors, *counts, *settings, *tiles, _Scratch(*offsets), *live, fill, bias and Heads.of(bias)))
+    kernel = Attention(*shapes, *(view and Access.of(1 if keys == 1 else view.strides[3]) for view in (mask, bias)))
     return Launch(kernel, args, batch * heads * query_tasks, 4 * offsets[-1] + 16 * BLOCK)

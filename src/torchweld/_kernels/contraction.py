@@ -24,6 +24,7 @@ from .._system import l2_bytes
 from .access import share, unravel
 from .machine import Machine, ceil_div
 from .runs import Runs
+from .shallow import Panels, is_shallow, multiply_shallow
 from .tile import EvenTiles, TileShape, call_tile, tile_shape, tile_table
 from .windows import Epilogue, Pixels, PixelTable, Window, bind_pixels, tap_count, with_table
 
@@ -75,6 +76,7 @@ class _Args(NamedTuple):
 class Contraction:
     shape: TileShape
     epilogue: Epilogue
+    is_shallow: bool = False
 
     def emit(self, args: _Args, task: Value, scratch: Pointer) -> None:
         cut, width = args.cut, self.shape.width
@@ -115,13 +117,16 @@ class Contraction:
         stop_panel: Value,
     ) -> None:
         cut, width, taps = args.cut, self.shape.width, tap_count(args.pixels)
+        weights, starts = args.weights + args.group_weights * group, args.starts + args.group_starts * group
+        all_sums = (scratch + args.sums_at).view(self.shape.dot.sums)
+        if self.is_shallow:
+            panels = Panels(weights, starts, args.depth, args.columns, first_panel, stop_panel)
+            return multiply_shallow(self.shape, self.epilogue, args.pixels, table, rows, panels, all_sums)
         tiles = EvenTiles(rows, self.shape.rows)
         pace = smaller(CACHE_LINE, (tiles.count + (args.weights.dtype.itemsize * width - 1)) // tiles.count)
         panel_size = taps * args.depth * width
         blocked = (cut.tap_block < taps) | (cut.depth_block < args.depth)
-        weights = args.weights + args.group_weights * group
         widened = scratch + args.widened_at
-        all_sums = (scratch + args.sums_at).view(self.shape.dot.sums)
 
         with blocks(0, taps, cut.tap_block) as (tap, tap_run), blocks(0, args.depth, cut.depth_block) as (k, depth):
             begun = (tap * args.depth + k) * width
@@ -131,7 +136,7 @@ class Contraction:
                 block = weights + (panel * panel_size + begun)
                 following = where(last, stop_panel * panel_size, first_panel * panel_size + ended)
                 ahead = weights + where(panel + 1 < stop_panel, (panel + 1) * panel_size + begun, following)
-                opening = args.starts + (args.group_starts * group + panel * width)
+                opening = starts + panel * width
                 with loop(0, tiles.count) as index:
                     row, height = tiles[index]
                     sums = all_sums + where(blocked, (panel - first_panel) * rows + row, 0) * width
@@ -238,6 +243,7 @@ def launch_contraction(
     ends: View | None = None,
     runs: View | None = None,
     nonzero: View | None = None,
+    has_many_rows: bool = False,
 ) -> Launch:
     """Source, operands and result have the axes (group, *pixels, channel), and the source's channels are contiguous.
 
@@ -281,4 +287,5 @@ def launch_contraction(
         flags,
     )
     tasks = groups * cut.row_tasks * cut.panel_tasks
-    return Launch(Contraction(shape, epilogue), args, tasks, widened_at + widened_bytes)
+    shallow = has_many_rows and not widening and is_shallow(taps * depth, formula)
+    return Launch(Contraction(shape, epilogue, shallow), args, tasks, widened_at + widened_bytes)

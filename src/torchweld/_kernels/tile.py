@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -82,13 +82,42 @@ class Tile:
         pace: Value,
         widened: Pointer,
     ) -> None:
-        columns = [Span(vector * lanes(), lanes()) for vector in range(self.vectors)]
+        columns = self.columns
         totals = [[Variable((starts + starts_pitch * row)[column]) for column in columns] for row in range(self.rows)]
-        panel, fetched = Variable(0), Variable(ahead.address)
+        fetched = Variable(ahead.address)
 
-        def factors(rows: list[Pointer], k: Value, step: int) -> Iterator[tuple[Value, Value]]:
+        def fetch() -> None:
             Pointer.at(fetched.value, torch.uint8).prefetch()
             fetched.value += pace
+
+        self.accumulate(totals, inputs, tap_pitch, taps, skip, depth, weights, fetch, widened)
+        self.store(totals, sums, sums_pitch)
+
+    def store(self, totals: list[list[Variable]], sums: Pointer, pitch: Number) -> None:
+        for row, row_totals in enumerate(totals):
+            for column, total in zip(self.columns, row_totals):
+                (sums + pitch * row)[column] = total.value
+
+    @property
+    def columns(self) -> list[Span]:
+        return [Span(vector * lanes(), lanes()) for vector in range(self.vectors)]
+
+    def accumulate(
+        self,
+        totals: list[list[Variable]],
+        inputs: Pointer,
+        tap_pitch: Value,
+        taps: Value,
+        skip: Number,
+        depth: Value,
+        weights: Pointer,
+        fetch: Callable[[], None],
+        widened: Pointer,
+    ) -> None:
+        columns, panel = self.columns, Variable(0)
+
+        def factors(rows: list[Pointer], k: Value, step: int) -> Iterator[tuple[Value, Value]]:
+            fetch()
             line = panel.value + step * self.vectors * lanes()
             loaded = [(weights + line)[column].to(self.dot.lane) for column in columns]
             for column, weight in zip(columns, loaded) if self.narrow else ():
@@ -103,7 +132,7 @@ class Tile:
                 total.value = value
             panel.value += count * self.vectors * lanes()
 
-        stop, unroll = skip + depth, max(_UNROLL, self.dot.chain)
+        stop, unroll = depth + skip, max(_UNROLL, self.dot.chain)
         tail = stop - (depth & (unroll - 1))
         with loop(0, taps) as tap:
             rows = [Pointer.at(inputs[tap * tap_pitch + row], self.dot.lane) for row in range(self.rows)]
@@ -111,9 +140,6 @@ class Tile:
                 multiply(rows, k, unroll)
             with loop(tail, stop) as k:
                 multiply(rows, k, 1)
-        for row, row_totals in enumerate(totals):
-            for column, total in zip(columns, row_totals):
-                (sums + sums_pitch * row)[column] = total.value
 
 
 @functools.cache

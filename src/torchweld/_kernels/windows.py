@@ -222,6 +222,13 @@ class PixelTable:
                 entry[span] = where((x >= 0) & (x < limit), addresses, pixels.padding.address)
                 tap.value += 1
 
+    def repeat_last(self, count: Value, times: int) -> None:
+        """So that a last tile may be whole. Its extra rows compute and store the last pixel again."""
+        assert times <= _TABLE_LANES
+        with loop(0, tap_count(self._pixels) + len(self._starts)) as line:
+            entries = self._tensors + self._pixels.pitch * line
+            entries[Span(count, _TABLE_LANES)] = entries[count - 1]
+
     def keep(self, wanted: Pointer, count: Value) -> Value:
         """Drops the other pixels from a table of one tap and one tensor, and gives how many are left."""
         kept = Variable(0)

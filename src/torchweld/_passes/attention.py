@@ -149,22 +149,23 @@ def _widened(b: Builder, x: Node, shape: Sizes) -> Node:
 
 def _rewrite(b: Builder, weights: Node, scores: _Scores, hiding: _Hiding | None) -> None:
     first, second, shape = ContractionArgs(scores.product), ContractionArgs(b.captured), shape_of(weights)
-    mask = _bias(b, scores)
-    if hiding and mask:
-        return erase_unused(mask)  # the kernel could not tell a fill from an equal bias
-    mask = _without(b, hiding.node, hiding.source, None) if hiding else mask
     leading = _batch_and_heads(shape[:-2], first.x)
-    if mask and leading != shape[:-2]:
-        mask = b.reshape(_widened(b, mask, shape), (*leading, *shape[-2:]))
-    elif mask:
-        mask = b.reshape(mask, (*[1] * (4 - len(shape_of(mask))), *shape_of(mask)))
+
+    def by_heads(added: Node | None) -> Node | None:
+        if added and leading != shape[:-2]:
+            return b.reshape(_widened(b, added, shape), (*leading, *shape[-2:]))
+        return added and b.reshape(added, (*[1] * (4 - len(shape_of(added))), *shape_of(added)))
+
+    mask, bias = by_heads(_bias(b, scores)), None
+    if hiding:  # in one tensor, the kernel could not tell a fill from an equal bias
+        mask, bias = by_heads(_without(b, hiding.node, hiding.source, None)), mask
     query, rest = first.x, shape_of(first.x)[1:]
     for step, source in scores.scalings:
         query = _without(b, step, source, b.reshape(query, (*shape_of(step)[:-2], *rest)))
     keys, value = (b.reshape(x, (*leading, *shape_of(x)[1:])) for x in (first.weight, second.weight))
     args = b.reshape(query, (*leading, *rest)), b.permute(keys, (0, 1, 3, 2)), value, mask, scores.scale, False
     attention = b.add(compute.attention, *args, shape=(*leading, *b.result.shape[1:]), dtype=_F32)
-    attention.kwargs = {"fill": hiding.fill if hiding else math.nan}
+    attention.kwargs = {"fill": hiding.fill if hiding else math.nan, "bias": bias}
     erase_unused(keys)
     # A reshape of a reshape would copy.
     reader = sole_user(b.captured)

@@ -21,6 +21,7 @@ from .merge import merge_linears
 from .noise import mark_sensitive_convolutions
 from .padding.skipping import mark_backward, skip_padding
 from .precision import lower_precisions
+from .repeats import share_repeated_factors
 from .rescale import fold_result_scales
 from .results import mark_results
 from .simplify import drop_unused, hoist_constants, share_repeats
@@ -42,6 +43,7 @@ def passes(settings: Settings, written: Sequence[int]) -> list[Pass]:
         share_repeats,
         partial(round_tables, settings=settings),
         share_key_heads,
+        share_repeated_factors,
         find_indexed_writes,
         partial(hold_reads_back, written=written),
         *if_fusing(fold_padding, fold_batch_norm),

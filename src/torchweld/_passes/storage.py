@@ -63,7 +63,7 @@ def narrow_attention(graph: Graph, settings: Settings) -> None:
         if (
             all(map(_can_round, origins))
             and shape_of(args.query)[-1] % 2 == 0
-            and args.mask not in before
+            and {args.mask, args.bias}.isdisjoint(before)
             and {user for node in before for user in node.users} <= {*before, attention}
             and all(layer.target is compute.linear and _is_lowered(layer) for layer in readers)
             and all(set(after).isdisjoint(_beside_input(ContractionArgs(layer))) for layer in readers)

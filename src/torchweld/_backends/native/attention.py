@@ -47,6 +47,7 @@ def _attention(
     queries: Node | None = None,
     keys: Node | None = None,
     fill: float | None = None,
+    bias: Node | None = None,
 ) -> View:
     query, key, value = _inputs(planner, q, k, v)
     result, features = planner.new(node, _HEADS_INSIDE), query.shape[3]
@@ -61,8 +62,8 @@ def _attention(
     dot = BF16 if has_pairs and has_bf16_dot(planner.machine.isa) else FP32
     planner.precision = _precision(key.dtype, dot)
     runs = planner.view_if(queries), planner.view_if(keys)
-    inputs = query, key, value, added
-    planner.steps.append(launch_attention(planner.machine, dot, *inputs, scale, causal, result, runs, fill))
+    inputs, biased = (query, key, value, added), planner.view_if(bias)
+    planner.steps.append(launch_attention(planner.machine, dot, *inputs, scale, causal, result, runs, fill, biased))
     return result
 
 

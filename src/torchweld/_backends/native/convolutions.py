@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch.fx import Node
 from ..._codegen.dots import BF16
 from ..._codegen.formula import Formula, number, operand
 from ..._ir.compute import SUM, ConvGeometry
-from ..._ir.graph import dtype_of, is_constant
+from ..._ir.graph import dtype_of, is_constant, shape_of
 from ..._kernels.contraction import launch_contraction
 from ..._kernels.depthwise import launch_depthwise
 from ..._kernels.map_reduce import launch_map_reduce
@@ -24,9 +25,11 @@ from . import filters
 from .filters import Layer
 from .images import in_groups, rows_of_taps, spare_channels, takes_rows_of_taps, unfolded, windows_of
 from .products import bound_epilogue, multiply, readable
+from .usual import usual_size
 from .winograd import choose_method, plan_winograd
 
 _NO_INPUT = Window(start=-(1 << 40))
+_MANY_PIXELS = 128  # in an image
 
 
 class _Phase(NamedTuple):
@@ -94,6 +97,7 @@ def plan_conv(
         dot = filters.choose_dot(planner, layer, dtype_of(weight), depth * run + spare_channels(BF16, depth, run))
     else:
         dot = filters.choose_dot(planner, layer, source.dtype, depth * run)
+    pixels = math.prod(usual_size(size, len(taps)) for size in shape_of(node)[2:])
     for phases in itertools.product(*(_phases(geometry, axis, count) for axis, count in enumerate(taps))):
         parts = [view.expand(result.shape) for view in (*views, result)]
         for axis, phase in enumerate(phases, 2):
@@ -118,7 +122,7 @@ def plan_conv(
             planner.precision = planner.precision if dot is method.dot else "bf16 widened"
             plan_winograd(planner, layer, method, dot, chosen, windows, padding, formula, tensors)
             continue
-        launch = launch_depthwise if depthwise else launch_contraction
+        launch = launch_depthwise if depthwise else partial(launch_contraction, has_many_rows=pixels >= _MANY_PIXELS)
         weights = (
             filters.by_tap(planner, layer, chosen) if depthwise else filters.packed(planner, layer, dot, chosen, run)
         )

@@ -93,12 +93,24 @@ def starts(planner: Planner, layer: Layer, taps: Sequence[range], padded_columns
 
 def packed_now(planner: Planner, matrices: View) -> Filters:
     """Packs (batch, row, column) at each call."""
-    batches, _, columns = matrices.shape
-    panels = _panels_now(planner, matrices, 1, best_tile(planner.machine.isa, columns).width, FP32)
-    padded_columns = round_up(columns, panels.shape[-1])
-    return Filters(
-        panels, planner.filled(0, FP32.sums, padded_columns).restride((batches, padded_columns), (0, 1)), FP32
-    )
+    width = best_tile(planner.machine.isa, matrices.shape[2]).width
+    return _from_zero(planner, _panels_now(planner, matrices, 1, width, FP32))
+
+
+def packed_matrices(planner: Planner, matrices: Node) -> Filters:
+    """Packs a constant (batch, row, column)."""
+    isa = planner.machine.isa
+    width = best_tile(isa, planner.shape(matrices)[2]).width
+
+    def pack(values: torch.Tensor) -> View:
+        return View.of_constant(pack_weights(isa, values.float().mT[:, :, None], width, PAGES))
+
+    return _from_zero(planner, planner.packed(matrices, ("matrices", width), pack))
+
+
+def _from_zero(planner: Planner, panels: View) -> Filters:
+    batches, columns = panels.shape[0], panels.shape[1] * panels.shape[-1]
+    return Filters(panels, planner.filled(0, FP32.sums, columns).restride((batches, columns), (0, 1)), FP32)
 
 
 def _panels_now(planner: Planner, matrices: View, taps: int, width: int, dot: Dot) -> View:

@@ -168,10 +168,26 @@ def plan_linear(
     return result
 
 
+def _by_matrix(view: View, count: int) -> View:
+    """(batch, row, column) becomes (matrix, repeat, row, column), for `count` matrices that are repeated."""
+    (batch, *rest), (stride, *strides) = view.shape, view.strides
+    return view.restride((count, batch // count, *rest), (stride, stride * count, *strides))
+
+
 def plan_matmul(
     planner: Planner, node: Node, a: Node, b: Node, bias: None, epilogue: Formula, operands: Sequence[Node]
 ) -> View:
-    source, factor, result, planner.precision = planner.view(a), planner.view(b), planner.new(node), "fp32"
+    source, result, planner.precision = planner.view(a), planner.new(node), "fp32"
+    if is_constant(b):
+        weights, (formula, views) = (
+            filters.packed_matrices(planner, b),
+            bound_epilogue(planner, epilogue, operands, None),
+        )
+        count = weights.panels.shape[0]
+        views = [_by_matrix(view.expand(result.shape), count) for view in views]
+        multiply(planner, _by_matrix(source, count), weights, formula, views, _by_matrix(result, count))
+        return result
+    factor = planner.view(b)
     if _sums_down_columns(source, factor, epilogue):
         _weight_grad(planner, source, factor, result)
     else:

@@ -14,8 +14,7 @@ from ..._codegen.dots import BF16, FP32, Dot
 from ..._codegen.formula import Formula, operand
 from ..._ir import compute
 from ..._ir.arguments import MapReduceArgs
-from ..._ir.graph import Size, is_constant, shape_of
-from ..._ir.sizes import SizeValues
+from ..._ir.graph import is_constant, shape_of
 from ..._kernels.machine import ceil_div
 from ..._kernels.packing import pack_weights
 from ..._kernels.patches import Axis, bind_grid, launch_points
@@ -28,14 +27,12 @@ from ..constants import PAGES
 from ..planner import Planner
 from . import filters
 from .filters import Layer
+from .usual import usual_size
 
 _ALONE = Scheme(1, 1)
 _MOST_POINTS_IN_A_PLANE = 6  # along each axis, since the two axes' rounding errors multiply
 _LEAST_DEPTH = 16
 _WORTHWHILE = 0.85  # of the direct kernel's time
-# Plans of one trace share their weights. So by the layer's rank: the size that a varying input is taken to have, and
-# the least that the layer's result then is.
-_USUAL_SIZES = {1: (48, 128), 2: (224, 7)}
 _TRAINING_BATCH = 8
 _LEAST_DENSITY = 0.75  # the share of a filter's weights that are not zero
 _NOTABLE = 1 / 16  # of a filter's largest weight
@@ -90,16 +87,6 @@ def _two(windows: Sequence[Window]) -> tuple[Window, ...]:
     return (Window(), *windows)[-2:]
 
 
-def _usual(size: Size, rank: int) -> int:
-    if isinstance(size, int):
-        return size
-    given, least = _USUAL_SIZES[rank]
-    try:
-        return max(SizeValues({symbol.name: given for symbol in size.free_symbols})(size), least)
-    except ZeroDivisionError:
-        return least
-
-
 def _skips_a_channel(weight: torch.Tensor, peaks: torch.Tensor) -> torch.Tensor:
     """The filters that ignore a channel on which another relies. They cannot tell of a no-data value in it."""
     sizes = weight.flatten(2).abs().amax(2)
@@ -145,7 +132,7 @@ def choose_method(
         return None
     if node.meta.get("is_sensitive"):
         return None
-    sizes = [ceil_div(_usual(size, len(windows)), step) for size, step in zip(shape_of(node)[2:], spacing)]
+    sizes = [ceil_div(usual_size(size, len(windows)), step) for size, step in zip(shape_of(node)[2:], spacing)]
     batch = 1 if is_constant(layer.weight) else _TRAINING_BATCH
     in_bf16, outputs = dot is BF16 and is_constant(layer.weight), (1, *sizes)[-2:]
     sizes_of_layer = batch, outputs, depth, columns // layer.groups

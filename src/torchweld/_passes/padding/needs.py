@@ -66,7 +66,7 @@ class Needs:
             ):  # which may raise
                 yield from (_broadcast(each, shape, need) for each in mapped.operands)
         elif node.target is compute.attention:
-            if need.axes == _HEADS and not AttentionArgs(node).causal:
+            if need.axes == _HEADS and not AttentionArgs(node).causal and not AttentionArgs(node).bias:
                 yield AttentionArgs(node).query, need
         elif node.target is movement.concat:
             pieces, axis = arguments(node)
@@ -79,7 +79,7 @@ class Needs:
         if node.target is compute.attention:
             args = AttentionArgs(node)
             keys = None
-            if args.mask in self.early and not args.causal and (visible := Visible.of(args)):
+            if args.mask in self.early and not args.causal and not args.bias and (visible := Visible.of(args)):
                 keys = Need(_HEADS, frozenset({visible}))
             yield from ((args.key, keys), (args.value, keys))
             yield from ((each, None) for each in (args.query, args.mask) if each and each not in passed_on)
