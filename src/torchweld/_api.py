@@ -85,9 +85,9 @@ def optimize(
 
 
 def _check_options(
-    dtype: Any, calibrates: bool, has_recipe: bool, max_error: Any, metric: Any, observer: str, engine: str
+    dtype: object, calibrates: bool, has_recipe: bool, max_error: object, metric: object, observer: str, engine: str
 ) -> None:
-    choices: dict[str, tuple[Any, Any]] = {
+    choices: dict[str, tuple[object, tuple[object, ...]]] = {
         "dtype": (dtype, (torch.float32, *DTYPES.values())),
         "observer": (observer, tuple(OBSERVERS)),
         "engine": (engine, ENGINES),
@@ -113,7 +113,12 @@ def _check_options(
 
 
 def _calibrate(
-    fast: nn.Module, settings: Settings, batches: Iterable[Any], observer: str, bound: float | None, metric: Any
+    fast: nn.Module,
+    settings: Settings,
+    batches: Iterable[Any],
+    observer: str,
+    bound: float | None,
+    metric: Callable[[object, object], float] | None,
 ) -> None:
     recipe, samples = calibrate(fast, settings, batches, observer, _MEASURED_BATCHES if bound is None else None)
     trials = Trials(fast, settings, samples, metric)
@@ -182,7 +187,7 @@ def explain(fast: nn.Module) -> Report:
     )
 
 
-def _require_optimized(fast: Any, caller: str) -> None:
+def _require_optimized(fast: object, caller: str) -> None:
     if not isinstance(fast, nn.Module) or not (forwards_of(fast) or backend.is_compiled(fast)):
         raise TypeError(
             f'{caller} takes a model from torchweld.optimize(model) or torch.compile(model, backend="torchweld"), '

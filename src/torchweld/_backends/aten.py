@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from .._ir.graph import Spec, leaves
+from .._ir.graph import Sizes, Spec, leaves
 from .._ir.movement import with_strides
 from .._runtime.views import View, dense_strides
 from . import generators
@@ -52,7 +52,7 @@ def plan(planner: Planner, node: Node) -> Any:
     return results[0] if single else results
 
 
-def _as_eager_has_it(planner: Planner, node: Node, source: Node, layout: Any) -> View:
+def _as_eager_has_it(planner: Planner, node: Node, source: Node, layout: Sizes | None) -> View:
     view = planner.view(source)
     if layout is None:
         return view

@@ -13,7 +13,7 @@ from torch.fx.immutable_collections import immutable_list
 from torch.fx.node import map_aggregate
 
 from .._ir import movement
-from .._ir.graph import arguments, frozen, with_ancestors
+from .._ir.graph import Size, arguments, frozen, with_ancestors
 from .._quant.rounding import checksum_of
 from .._runtime.views import Buffer, View
 from .._runtime.weight_pages import WeightPages
@@ -37,7 +37,7 @@ class _Constant:
 _shared: weakref.WeakValueDictionary[Hashable, _Constant] = weakref.WeakValueDictionary()
 
 
-def evaluate(node: Node, value_of: Callable[[Node], Any], size_of: Callable[[Any], Any] = lambda size: size) -> Any:
+def evaluate(node: Node, value_of: Callable[[Node], Any], size_of: Callable[[Size], Size] = lambda size: size) -> Any:
     def filled(tree: Any) -> Any:
         kind = type(tree)
         if kind is Node:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -90,7 +90,7 @@ def _taking_generator(op: OpOverload) -> OpOverload | None:
     return None
 
 
-def call(op: Any, args: Any, kwargs: Any) -> Any:
+def call(op: Any, args: Sequence[object], kwargs: dict[str, object]) -> Any:
     """Any operator. A random one draws from this thread's generator, unless it was given another."""
     own = _thread.generator
     if own is torch.default_generator or not isinstance(op, OpOverload):

@@ -191,10 +191,10 @@ class Planner:
 
     def call(
         self,
-        function: Callable[..., Sequence[Any]],
+        function: Callable[..., Sequence[object]],
         reads: Sequence[View],
         writes: Sequence[Buffer],
-        sized: tuple[Any, ...] | None = None,
+        sized: tuple[object, ...] | None = None,
     ) -> None:
         """Adds a torch call. The function gets `sized`, and then a tensor for each of `reads`.
 
@@ -204,7 +204,7 @@ class Planner:
             self.fix_sizes()
         self.is_repeatable, exports = False, list(map(self.export, reads))
 
-        def step(exports: Sequence[Export], sized: tuple[Any, ...], *tensors: torch.Tensor) -> Sequence[Any]:
+        def step(exports: Sequence[Export], sized: tuple[object, ...], *tensors: torch.Tensor) -> Sequence[Any]:
             return function(*sized, *[export(tensor) for export, tensor in zip(exports, tensors)])
 
         self.steps.append(TorchCall(step, [export.buffer for export in exports], writes, sized=(exports, sized or ())))

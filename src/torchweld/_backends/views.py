@@ -48,7 +48,7 @@ def _restride(planner: Planner, x: View, layout: Sequence[int], *geometry: Any) 
     return strided_part(planner.laid_out(x, layout), *geometry)
 
 
-VIEW_PLANS: dict[Any, Callable[..., View]] = {
+VIEW_PLANS: dict[object, Callable[..., View]] = {
     movement.reshape: _reshape,
     movement.permute: lambda _, x, order: x.permute(order),
     movement.expand: lambda _, x, shape: x.expand(shape),

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .._ir.graph import Size
+
 
 def choosing_freely(select_backend: Callable[..., Any]) -> Callable[..., Any]:
     """Torch picks another convolution at batch 16. Only on volumes does that change the result's layout."""
@@ -34,7 +36,7 @@ def deciding_flags(function: Callable[..., Any]) -> Callable[..., Any]:
 def matching_sizes(attention: Callable[..., Any]) -> Callable[..., Any]:
     """Newer torch takes its fused attention only for sizes already known to match. Asking makes them guards."""
 
-    def matched(tensor: Any, sizes: Sequence[Any]) -> Any:
+    def matched(tensor: Any, sizes: Sequence[Size]) -> Any:
         for axis in range(-min(tensor.dim(), len(sizes)), 0):
             size = tensor.shape[axis]
             if not bool(size == sizes[axis]) and isinstance(size, torch.SymInt) and size == 1:

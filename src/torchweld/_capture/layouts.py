@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from .._ir.graph import leaves
+from .._ir.graph import Size, leaves
 from .._ir.sizes import SizeValues
 from .._runtime.views import extent
 from .._torch import OpOverload, disable_current_modes, no_python_dispatcher
@@ -24,11 +24,11 @@ _PREDICTABLE = {
 Example = Callable[[Any], Any]  # gives a value to a number that may be symbolic
 
 
-def _at_hand(number: object) -> Any:
+def _at_hand(number: object) -> Size:
     return number.node.hint if isinstance(number, SYMBOLIC) else number
 
 
-def _without_ones(number: object) -> Any:
+def _without_ones(number: object) -> Size:
     """An axis of one fits any layout, so it shows nothing about the other sizes that the trace will serve."""
     if not isinstance(number, SYMBOLIC):
         return number
@@ -46,7 +46,7 @@ def _real(value: object, example: Example, filling: int) -> Any:
     return tensor
 
 
-def _tied_sizes(tensor: torch.Tensor) -> list[tuple[Any, Any]]:
+def _tied_sizes(tensor: torch.Tensor) -> list[tuple[Size, Size]]:
     """Of the axes that have the same stride, as after `unfold`. Kernels order those by size."""
     axes = [(size, _without_ones(stride)) for size, stride in zip(tensor.shape, tensor.stride())]
     pairs = itertools.combinations([axis for axis in axes if _without_ones(axis[0]) > 1 and axis[1]], 2)
@@ -87,7 +87,7 @@ def grouped_product(x: torch.Tensor, weights: torch.Tensor, *_: object) -> torch
     return x.new_empty_strided((x.shape[0], columns), (-(-columns // step) * step, 1))
 
 
-def as_on_cpu(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+def as_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
     """The fake result in the layout that the real operator gives. Only unusual input layouts need asking."""
     if op.namespace != "aten" or op.is_view or op.overloadpacket in _PREDICTABLE:
         return result

@@ -6,13 +6,14 @@ Each test is tried on the sizes at hand first, so that only the one that succeed
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
+from .._ir.graph import Size
 
-def _axes(tensor: torch.Tensor) -> list[tuple[Any, Any]]:
+
+def _axes(tensor: torch.Tensor) -> list[tuple[Size, Size]]:
     """Sizes and strides, from the innermost in memory."""
     axes = [axis for axis in zip(tensor.shape, tensor.stride()) if not statically_known_true(axis[0] == 1)]
     return sorted(axes, key=lambda axis: (optimization_hint(axis[1]), optimization_hint(axis[0])))
@@ -28,7 +29,7 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
     return False
 
 
-def _are_apart(tensors: Iterable[torch.Tensor], period: Any, value: Callable[[Any], Any]) -> bool:
+def _are_apart(tensors: Iterable[torch.Tensor], period: Size, value: Callable[[Size], Size]) -> bool:
     """Whether the two keep to different parts of each `period` of elements, or of the storage if that is None."""
     spans = []
     for tensor in tensors:

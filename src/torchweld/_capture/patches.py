@@ -83,7 +83,7 @@ def _is_an_assertions_message(frame: types.FrameType) -> bool:
 def _spelling_out(text_of: Callable[..., str]) -> Callable[..., str]:
     """The text of a size is that of its value, to which the trace is then tied."""
 
-    def text(size: Any, *specification: str) -> str:
+    def text(size: torch.SymInt, *specification: str) -> str:
         if _caller_knows_of_tracing() or _is_an_assertions_message(sys._getframe(2)):
             return text_of(size, *specification)
         return format(type(_NUMBERS[type(size)])(size), *specification)

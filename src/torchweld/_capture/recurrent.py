@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._ir import recurrent
+from .._torch import OpOverload
 from .errors import NeedsPython, TraceFailed
 
 _SCHEMA = """(Tensor gates, Tensor? batch_sizes, Tensor hidden, Tensor? cell, Tensor weights, Tensor biases,
@@ -38,7 +39,7 @@ def _no_backward(*_: object) -> None:
 
 
 @functools.cache
-def operator() -> Any:
+def operator() -> OpOverload:
     """Registered at its first use, since importing torchweld changes nothing in torch."""
     made = torch.library.custom_op("torchweld::recur", _parts, mutates_args=(), schema=_SCHEMA)
     made.register_fake(_fake_parts)

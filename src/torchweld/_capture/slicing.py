@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .._ir.graph import Size
+from .._torch import OpOverload
 from .errors import NeedsPython
 
 aten = torch.ops.aten
 _MOST_PIECES = 1024  # each takes milliseconds to trace, again for every length
 
 
-def fake_result(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def fake_result(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     """The operator's result on fake tensors."""
     if op is aten.slice.Tensor:
         return _slice(*args, **kwargs)
@@ -24,18 +26,18 @@ def fake_result(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
 
 
-def _has_known_sign(bound: Any) -> bool:
+def _has_known_sign(bound: Size) -> bool:
     return bound is None or statically_known_true(bound >= 0) or statically_known_true(bound < 0)
 
 
-def _clamped(bound: Any, size: Any) -> Any:
+def _clamped(bound: Size, size: Size) -> Size:
     """Each comparison becomes a guard, so the trace serves all sizes at which the bound falls on the same side."""
     if bound >= 0:
         return size if bound > size else bound
     return 0 if bound < -size else bound + size
 
 
-def _slice(x: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> torch.Tensor:
+def _slice(x: torch.Tensor, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1) -> torch.Tensor:
     if (_has_known_sign(start) and _has_known_sign(end)) or step <= 0:
         return aten.slice.Tensor(x, dim, start, end, step)
     shape, strides = list(x.shape), list(x.stride())
@@ -47,7 +49,7 @@ def _slice(x: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, st
     return x.as_strided(shape, strides, offset)
 
 
-def _select(x: torch.Tensor, dim: int, index: Any) -> torch.Tensor:
+def _select(x: torch.Tensor, dim: int, index: Size) -> torch.Tensor:
     if not -x.dim() <= dim < x.dim():
         return aten.select.int(x, dim, index)
     shape, strides = list(x.shape), list(x.stride())

@@ -76,7 +76,7 @@ class ShapeGuard(NamedTuple):
     fixed: dict[Place, int]
     conditions: tuple[sympy.Basic, ...]
 
-    def admit(self, inputs: Sequence[Any]) -> SizeValues | None:
+    def admit(self, inputs: Sequence[Input]) -> SizeValues | None:
         """The sizes for these inputs, or None if the trace does not hold for them."""
         sizes = sizes_of(inputs)
         if any(sizes[place] != size for place, size in self.fixed.items()):
@@ -124,7 +124,7 @@ class Symbols:
         self._mode = fake_tensor.FakeTensorMode(shape_env=self._environment, static_shapes=True)
         self._symbols: dict[sympy.Symbol, Place] = {}
         self._fixed: dict[Place, int] = {}
-        self._shapes: dict[tuple[int, ...], list[Any]] = {}
+        self._shapes: dict[tuple[int, ...], list[Size]] = {}
         self._ties: dict[Place, sympy.Symbol] = {}
 
     @contextmanager

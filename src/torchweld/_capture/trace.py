@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .. import _torch
-from .._ir.graph import Level
+from .._ir.graph import Input, Level, Size
 from .._torch import pytree
 from .adapters import is_in_host_memory
 from .ambient import tracing
@@ -70,7 +70,7 @@ def flatten(tree: object) -> tuple[list[Any], pytree.TreeSpec]:
 class Shape(NamedTuple):
     """A `torch.Size` that the function returns."""
 
-    sizes: tuple[Any, ...]
+    sizes: tuple[Size, ...]
 
 
 def _maker_of(tensor: torch.Tensor) -> str:
@@ -132,7 +132,7 @@ class _TracedCall:
             if fake.is_leaf and (fake.grad is not None or fake.requires_grad != real.requires_grad):
                 raise NeedsPython("the model sets the .grad or requires_grad of a weight or an argument")
 
-    def output(self, value: object, results: dict[Any, Any]) -> Any:
+    def output(self, value: object, results: dict[Hashable, Any]) -> Any:
         if isinstance(value, torch.Size):
             return Shape(tuple(value))
         if isinstance(value, (*PLAIN_TYPES, *SYMBOLIC)):
@@ -149,7 +149,7 @@ class _TracedCall:
 
 
 def trace(
-    function: Function, inputs: Sequence[Any], state: Sequence[torch.Tensor], varying: Collection[Place]
+    function: Function, inputs: Sequence[Input], state: Sequence[torch.Tensor], varying: Collection[Place]
 ) -> Trace:
     """`inputs` are tensors and ints. The `varying` sizes stay symbolic, unless the model fixes them."""
     call = _TracedCall(varying, len(inputs))
@@ -201,7 +201,7 @@ def _traced(call: _TracedCall, function: Function, inputs: Sequence[Any], state:
     )
 
 
-def _run(function: Callable[[], Any], tracer: Tracer) -> Any:
+def _run(function: Callable[[], object], tracer: Tracer) -> object:
     try:
         with tracer, EagerComposites():
             return function()

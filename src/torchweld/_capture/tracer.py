@@ -6,7 +6,7 @@ A write makes a new value of its tensor's storage, and every other tensor on tha
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,9 +19,9 @@ from .. import _torch
 from .._codegen.formula import DTYPES
 from .._integrations import transformers
 from .._ir import gradients, movement
-from .._ir.graph import Level, Spec, add_node, leaves
+from .._ir.graph import Level, Size, Sizes, Spec, add_node, leaves
 from .._ir.writes import INDEXED_WRITES
-from .._torch import TorchDispatchMode
+from .._torch import OpOverload, TorchDispatchMode
 from . import operators
 from .adapters import is_adapted
 from .ambient import unfollowed
@@ -38,9 +38,9 @@ _UNDECLARED_VIEWS = (aten._unsafe_view, aten.lift)
 
 
 class Geometry(NamedTuple):
-    shape: tuple[Any, ...]
-    strides: tuple[Any, ...]
-    offset: Any
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Geometry:
@@ -120,11 +120,13 @@ class Tracer(TorchDispatchMode):
             self._bind(tensor, node)
         return node
 
-    def hand_over(self, tensor: torch.Tensor, wholes: dict[Any, tuple[Node, Any]]) -> tuple[int, Geometry | None]:
+    def hand_over(
+        self, tensor: torch.Tensor, wholes: dict[Hashable, tuple[Node, Sizes | None]]
+    ) -> tuple[int, Geometry | None]:
         """Adds the tensor's storage to `wholes`, as a node and strides. Gives its place there and the view of it."""
         storage, geometry = self.storage_of(tensor), Geometry.of(tensor)
         self.copies.note_visible(storage)
-        key: Any = storage
+        key: Hashable = storage
         value, whole = storage.value, storage.whole
         if storage.reinterpreted:
             key, value, whole = id(tensor), self.read(tensor), geometry
@@ -134,7 +136,7 @@ class Tracer(TorchDispatchMode):
     def pause(self, handed: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Gives fake tensors for the results' gradients."""
         fakes = [torch.empty_like(result) for result in results]
-        wholes: dict[Any, tuple[Node, Any]] = {}
+        wholes: dict[Hashable, tuple[Node, Sizes | None]] = {}
         views = [self.hand_over(tensor, wholes) for tensor in handed]
         arguments = [node for node, _ in wholes.values()], [strides for _, strides in wholes.values()], views
         node = self._add(gradients.pause, arguments, fakes)
@@ -260,7 +262,7 @@ class Tracer(TorchDispatchMode):
             if isinstance(item, torch.Tensor):
                 self._bind(item, self._add(operator.getitem, (node, index), item))
 
-    def _trace_write(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _trace_write(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         twin, target = operators.functional_twin(func), kwargs.get("out", args[0] if args else None)
         if twin is None or not isinstance(target, torch.Tensor) or func.overloadpacket in (aten.resize_, aten.set_):
             raise Uncapturable(f"{func} changes its arguments")
@@ -312,7 +314,7 @@ def _meets_operands(target: torch.Tensor, operands: Sequence[object]) -> bool:
     return not fills_storage(target) and overlaps_itself(target) and bool(target.numel() > 0)
 
 
-def _changes_only_layout(func: Any, args: Any, kwargs: Any, result: Any) -> bool:
+def _changes_only_layout(func: OpOverload, args: Any, kwargs: Any, result: Any) -> bool:
     asks_for_layout = kwargs.get("memory_format") not in (None, torch.preserve_format)
     return func in (aten.clone.default, aten._to_copy.default) and asks_for_layout and result.dtype == args[0].dtype
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,13 +12,14 @@ import torch
 from torch import DispatchKey
 
 from .. import _torch
+from .._ir.graph import Size
 
 _NAMES = """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
     _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d"""
 _DECOMPOSING_KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 
 
-def _with_sizes(operator: Any, x: torch.Tensor, size: Any, *settings: Any) -> torch.Tensor:
+def _with_sizes(operator: Any, x: torch.Tensor, size: Sequence[Size] | None, *settings: Any) -> torch.Tensor:
     *align_corners, scales = settings
     size = size or [
         old * int(scale) if scale == int(scale) else torch.sym_int(old * scale)

@@ -32,7 +32,7 @@ _DEEPEST_COPY = 32
 class StandsForForward:
     """A callable that takes the place of a module's forward. Copies get the module's own again."""
 
-    replaced: Any  # the instance's own forward, if it had one
+    replaced: Callable[..., object] | None  # the instance's own forward, if it had one
 
 
 class StandsForMethod:
@@ -57,7 +57,7 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     return attributes
 
 
-def _parts_of(value: Any) -> Iterable[Any]:
+def _parts_of(value: Any) -> Iterable[object]:
     """Of the values that `_rebuilt` can make again."""
     kind = type(value)
     if kind in _DICTS:
@@ -78,7 +78,7 @@ class ModuleTree:
         self._holders: dict[int, list[int]] = defaultdict(list)  # of each value, by id
         self.walk(root, self._parts_in_tree)
 
-    def _parts_in_tree(self, value: object) -> Iterable[Any]:
+    def _parts_in_tree(self, value: object) -> Iterable[object]:
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
         elif isinstance(value, nn.Module):
@@ -110,7 +110,7 @@ class ModuleTree:
                 waiting += self._holders.get(key, ())
         return found
 
-    def leaves(self) -> Iterator[Any]:
+    def leaves(self) -> Iterator[object]:
         """What the modules' attributes hold, down to what a copy with other tensors shares."""
         rebuilt, seen = self.holders_of((*self.modules, *self.tensors)), set()
         for module in self.modules:
@@ -142,7 +142,7 @@ def _attribute(module: nn.Module, name: str) -> Any:
 
 def with_tensors(tree: ModuleTree, tensors: Sequence[torch.Tensor]) -> nn.Module:
     """A throwaway copy with other tensors. It shares all that leads to no module and no tensor."""
-    memo: dict[int, Any] = {id(old): new for old, new in zip(tree.tensors, tensors, strict=True)}
+    memo: dict[int, object] = {id(old): new for old, new in zip(tree.tensors, tensors, strict=True)}
     holders = tree.holders_of((*tree.modules, *tree.tensors))
 
     def copy_value(module: nn.Module, name: str) -> Any:

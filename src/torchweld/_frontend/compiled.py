@@ -65,7 +65,7 @@ class Compiled:
         self._trainer = Trainer(function, name, self._steps, trains)
         self._has_traced = False  # whoever made this has paid for the first trace
 
-    def __call__(self, inputs: Sequence[Any], state: Sequence[torch.Tensor]) -> Any:
+    def __call__(self, inputs: Sequence[Input], state: Sequence[torch.Tensor]) -> Any:
         """`inputs` are tensors and ints. `state` is the same tensors at every call, though their values may change.
 
         After NeedsEagerRun, the caller runs the function in eager and passes that run to `capture`.
@@ -205,7 +205,7 @@ class Compiled:
     def found_tensors(self) -> list[torch.Tensor]:
         return [tensor for variant in self.variants for tensor in variant.trace.found]
 
-    def prepare_edges(self, inputs: Sequence[Input], state: Sequence[torch.Tensor]) -> list[Sequence[Any]]:
+    def prepare_edges(self, inputs: Sequence[Input], state: Sequence[torch.Tensor]) -> list[Sequence[Input]]:
         """Plans for sizes on the other side of one. Gives the inputs of those that need a capture first."""
         uncaptured = []
         for edge in edge_inputs(inputs, self.latest.trace.guard) if self.latest else ():
@@ -295,7 +295,7 @@ class Compiled:
         self.variants = [*self.variants[1 - MAX_TRACES :], variant]
         return variant, traced.guard.admit(inputs) or SizeValues({})
 
-    def _cause(self, kind: Kind, inputs: Sequence[Any]) -> str:
+    def _cause(self, kind: Kind, inputs: Sequence[Input]) -> str:
         if similar := self._similar(kind):
             return similar[-1].trace.guard.objection(inputs)
         if not self.variants:

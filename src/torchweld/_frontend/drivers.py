@@ -34,7 +34,7 @@ class Driver(StandsForMethod):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.module, self.name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

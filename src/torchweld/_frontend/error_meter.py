@@ -100,7 +100,7 @@ class ErrorMeter:
         plan: Plan,
         values: Sequence[Any],
         inputs: int,
-        pair: tuple[Any, Any],
+        pair: tuple[Sequence[object], Sequence[object]],
     ) -> None:
         """`pair` has eager's results and the plan's."""
         self._notice(variant, weights, values, inputs)

@@ -56,7 +56,7 @@ class EagerCall:
         self._generator_before = self._generator_after = torch.get_rng_state()
         self._is_rewound = False
 
-    def run(self, function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, Any]) -> None:
+    def run(self, function: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> None:
         started = time.perf_counter()
         self.result = function(*args, **kwargs)
         self.seconds = time.perf_counter() - started

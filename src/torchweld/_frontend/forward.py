@@ -68,6 +68,7 @@ class Forward(StandsForForward):
         self.captures = CaptureTable(module, replaced)
         self._decodings = Decodings()
         self._set_up = ""  # why the last observed call stayed in eager, if it changed Python state
+        self._recurrent = module if isinstance(module, nn.RNNBase) and replaced is None else None
         self._lock = new_lock()
         self._under_dynamo: Method | None = None
 
@@ -81,7 +82,7 @@ class Forward(StandsForForward):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return _on_this_cpu, (self.module, self.replaced, self.settings, type(self))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -100,8 +101,8 @@ class Forward(StandsForForward):
             return self.python.run(
                 TRANSFORMED if self.settings.isa else NO_ISA, self.__wrapped__, args, kwargs, all_eager=True
             )
-        if isinstance(self.module, nn.RNNBase) and self.replaced is None:
-            args = with_first_state(self.module, tuple(args), kwargs)
+        if self._recurrent is not None:
+            args = with_first_state(self._recurrent, tuple(args), kwargs)
         result, reason, _ = self._attempt(args, kwargs)
         if result is not NOT_RUN:
             return result
@@ -298,7 +299,7 @@ class _Reducer(StandsForMethod):
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 
-    def __call__(self, protocol: int) -> Any:
+    def __call__(self, protocol: int) -> object:
         if sys._getframe(1).f_code is copy.copy.__code__:
             return _shallow_copy, (self.module,)
         return type(self.module).__reduce_ex__(self.module, protocol)

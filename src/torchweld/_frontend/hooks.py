@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -16,7 +17,7 @@ from .._integrations import transformers
 _WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 
 
-def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+def hook_tables(module: nn.Module) -> list[dict[int, Callable[..., object]]]:
     return [vars(module)[kind] for kind in _torch.HOOK_TABLES]
 
 

@@ -41,6 +41,6 @@ class JobDriver(Driver):
             _thread.model = outer
 
 
-def job_of(fast: nn.Module) -> sentences.Job | None:
+def compiled_job(fast: nn.Module) -> sentences.Job | None:
     """Of an optimized model."""
     return sentences.job_of(fast) if isinstance(vars(fast).get(STAND_IN), JobForward) else None

@@ -25,7 +25,7 @@ from .torch_layers import keep_eager_behaviour
 class ModuleFunction:
     def __init__(self, tree: ModuleTree, template: Template, guard: StateGuard) -> None:
         self.template, self.cached, self.state = template, template.cached, tree.tensors
-        self.user_globals: dict[int, dict[str, Any]] = {}
+        self.user_globals: dict[int, dict[str, object]] = {}
         self.update(tree, guard)
 
     def update(self, tree: ModuleTree, guard: StateGuard) -> None:
@@ -42,7 +42,7 @@ class ModuleFunction:
 
     def __call__(self, inputs: Sequence[Any], state: Sequence[torch.Tensor], module_path: list[str] | None) -> Any:
         module = with_tensors(self._frozen, [state[at] for at in self._order])
-        containers: dict[int, Any] = {}
+        containers: dict[int, object] = {}
         args, kwargs = self.template.fill(inputs, containers)
         forward = _forward if module_path is None else functools.partial(self._traced, module_path=module_path)
         # The copy shares configs and globals, which may have changed since the forward pass.
@@ -50,7 +50,9 @@ class ModuleFunction:
         with self.guard.as_recorded(but=self._copied) if is_in_backward else nullcontext():
             return caches.outcome_of(forward(module, args, kwargs), list(containers.values()))
 
-    def _traced(self, module: nn.Module, args: Sequence[object], kwargs: dict[str, Any], module_path: list[str]) -> Any:
+    def _traced(
+        self, module: nn.Module, args: Sequence[object], kwargs: dict[str, object], module_path: list[str]
+    ) -> object:
         """An eager call has changed nothing. It may still have stored a value that was there already."""
         keep_eager_behaviour(module)
         _follow_modules(module, module_path)
@@ -76,7 +78,7 @@ def _dicts_of(module: nn.Module) -> list[Any]:
     ]
 
 
-def _forward(module: nn.Module, args: Sequence[object], kwargs: dict[str, Any]) -> Any:
+def _forward(module: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> object:
     # The module's own hooks have run on the real tensors already, but the copy needs its weights made too.
     for hook in hooks.weight_hooks(module):
         hook(module, args)

@@ -21,7 +21,7 @@ def prepare_copy(layer: nn.RNNBase) -> None:
     vars(layer)["check_forward_args"] = check_unless_packed
 
 
-def with_first_state(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def with_first_state(layer: nn.RNNBase, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[object, ...]:
     """A packed batch gets its zeros here, since their shape is a value in a tensor, which a trace cannot read."""
     has_no_state = (len(args) == 1 or (len(args) == 2 and args[1] is None)) and not kwargs
     is_stock = type(layer).forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)

@@ -41,7 +41,7 @@ def _has_fused_attention(attention: Any) -> bool:
     return is_plain and not attention.training and _is_fusable(attention)
 
 
-def _is_fusable(attention: Any) -> bool:
+def _is_fusable(attention: nn.MultiheadAttention) -> bool:
     has_one_projection = _torch.has_one_projection(attention) and attention.in_proj_bias is not None
     return has_one_projection and attention.batch_first and attention.num_heads % 2 == 0
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch.fx import Graph
@@ -30,7 +29,7 @@ _log = logging.getLogger("torchweld")
 
 def geometry_of(values: Sequence[object]) -> Hashable:
     """All that a plan is made for, beside its graph."""
-    key: list[Any] = [torch.get_num_threads()]
+    key: list[Hashable] = [torch.get_num_threads()]
     for value in values:
         key.append((value.dtype, value.shape, value.stride()) if isinstance(value, torch.Tensor) else value)
     return tuple(key)

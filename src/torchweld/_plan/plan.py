@@ -18,7 +18,7 @@ from .._backends.symbols import Symbols
 from .._backends.views import VIEW_PLANS
 from .._capture.adapters import to_host
 from .._capture.raising import may_raise
-from .._ir.graph import Level, Spec, arguments, level_of
+from .._ir.graph import Level, Sizes, Spec, arguments, level_of
 from .._ir.sizes import SizeValues
 from .._kernels.machine import Machine
 from .._passes.watch import placed_in_range
@@ -185,7 +185,14 @@ class Plan:
         self._note(planner, node, operators, engine, reason if engine == aten.NAME else "", shown, first)
 
     def _note(
-        self, planner: Planner, node: Node, operators: Any, engine: str, reason: str, view: View | None, first: int
+        self,
+        planner: Planner,
+        node: Node,
+        operators: tuple[str, ...],
+        engine: str,
+        reason: str,
+        view: View | None,
+        first: int,
     ) -> None:
         if len(planner.steps) == first:
             return
@@ -200,7 +207,9 @@ class Plan:
             Placement(node, operators, engine, reason, precision, view.shape if view else (), steps)
         )
 
-    def _plan_results(self, planner: Planner, results: Sequence[tuple[Node, Any]], taken: set[Buffer]) -> list[View]:
+    def _plan_results(
+        self, planner: Planner, results: Sequence[tuple[Node, Sizes | None]], taken: set[Buffer]
+    ) -> list[View]:
         """Each result gets memory of its own, with eager's strides. A step's buffer that is just so serves."""
         views = []
         for node, layout in results:

@@ -65,7 +65,7 @@ def _run_writing(traced: Trace, plan: Plan, values: Sequence[Any]) -> list[torch
     return results
 
 
-def leaves_of(traced: Trace, sizes: SizeValues, results: list[Any], values: Sequence[Any]) -> list[Any]:
+def leaves_of(traced: Trace, sizes: SizeValues, results: list[torch.Tensor], values: Sequence[Any]) -> list[Any]:
     for position, device in traced.devices.items():
         results[position] = from_host(results[position], device)
     for position, result in zip(traced.written, results):

@@ -14,7 +14,7 @@ import sympy
 from torch.fx import Graph, Node
 
 from .._backends.planner import Planner
-from .._ir.graph import Level, level_of
+from .._ir.graph import Level, Size, level_of
 from .._runtime.launch import FAULT, Flat, Launch, flattened
 from .._runtime.views import Buffer, View
 
@@ -27,7 +27,7 @@ class Likeness(NamedTuple):
     """Nodes of one kind differ only in their sizes, their inputs and the values of their constants."""
 
     kind: int
-    sizes: Callable[[Sequence[Any]], Hashable]  # picks the node's own from those of the graph
+    sizes: Callable[[Sequence[Size]], Hashable]  # picks the node's own from those of the graph
     inputs: list[Node]
     constants: list[Node]
     packed: dict[int, Buffer]  # the node's own constants, by the number of their role, once they were made

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .error import LARGE_ERROR, AccuracyWarning, warn_if_large
 
@@ -70,7 +70,7 @@ class Accuracy:
         self._totals: dict[str, list[int]] = {}
         self._has_warned = False
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy has other tensors, and calls of its own."""
         return Accuracy, (self.usual,)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
@@ -22,7 +21,7 @@ def _floats(output: object) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
 
 
-def relative_error(pairs: Iterable[tuple[Any, Any]]) -> float:
+def relative_error(pairs: Iterable[tuple[object, object]]) -> float:
     """The relative L2 error of the worst floating-point output, over all (reference, output) pairs."""
     missed: dict[int, float] = {}
     whole: dict[int, float] = {}

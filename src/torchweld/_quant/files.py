@@ -21,8 +21,8 @@ class RecipeError(ValueError):
     """A recipe or a calibration file is broken, or belongs to another model."""
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    table: dict[str, object] = {}
     for key, value in pairs:
         if key in table:
             raise RecipeError(f"{key!r} stands twice in one object")

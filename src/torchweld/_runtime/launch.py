@@ -41,7 +41,7 @@ class Kernel(Hashable, Protocol):
 
 class Launch(NamedTuple):
     kernel: Kernel
-    args: tuple[Any, ...]
+    args: tuple[object, ...]
     tasks: int
     scratch_bytes: int = 0
 
@@ -75,7 +75,7 @@ def flattened(launch: Launch, isa: Isa) -> Launch:
 
 def _flatten(args: Any, words: list[int | View], pointers: list[int]) -> Hashable:
     """Appends the arguments' words, and gives their layout."""
-    layout: list[Any] = [type(args)]
+    layout: list[Hashable] = [type(args)]
     for item in args:
         kind = type(item)
         if kind is Symbolic and type(item.example) is float:

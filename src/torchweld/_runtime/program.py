@@ -31,7 +31,7 @@ class IndexFault(Exception):
 class TorchCall(NamedTuple):
     """A step that runs in Python. `function` takes and gives one tensor for each buffer."""
 
-    function: Callable[..., Sequence[Any]]
+    function: Callable[..., Sequence[torch.Tensor]]
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
     pauses: bool = False  # the function is a generator, and `Program.walk` passes on what it yields
@@ -251,9 +251,9 @@ class Program:
                 program._constants[buffer] = new
         return program
 
-    def run(self, inputs: Sequence[torch.Tensor]) -> list[Any]:
+    def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The inputs must have the dtypes, shapes and strides that the steps were planned for."""
-        tensors: dict[int, Any] = dict(zip(self._inputs, inputs))
+        tensors: dict[int, torch.Tensor] = dict(zip(self._inputs, inputs))
         workspace = _take_workspace(self._workspace_bytes)
         try:
             self._run_stages(self._stages, tensors, self._begin_run(workspace), workspace)
@@ -261,9 +261,9 @@ class Program:
             _idle_workspaces.append(workspace)
         return [tensors[slot] for slot in self._outputs]
 
-    def walk(self, inputs: Sequence[torch.Tensor]) -> Generator[Any, Any, list[Any]]:
+    def walk(self, inputs: Sequence[torch.Tensor]) -> Generator[Any, Any, list[torch.Tensor]]:
         """As `run`, for a program with a pause. It holds its workspace until it ends or is dropped."""
-        tensors: dict[int, Any] = dict(zip(self._inputs, inputs))
+        tensors: dict[int, torch.Tensor] = dict(zip(self._inputs, inputs))
         before, (pause, *after) = self._stages[: self._pause_at()], self._stages[self._pause_at() :]
         assert pause.call
         workspace = _take_workspace(self._workspace_bytes)
@@ -298,17 +298,17 @@ class Program:
             for slot in stage.drops:
                 del tensors[slot]
 
-    def _begin_run(self, workspace: _Workspace) -> Any:
+    def _begin_run(self, workspace: _Workspace) -> ctypes.Array[ctypes.c_int64]:
         self.runs += 1
         addresses = self._addresses()
         addresses[ARENA_SLOT] = workspace.address + self._arena_at
         addresses[FAULT_SLOT] = ctypes.addressof(addresses) + 8 * (len(addresses) - 1)
         return addresses
 
-    def _reads(self, call: TorchCall, tensors: dict[int, Any]) -> list[torch.Tensor]:
+    def _reads(self, call: TorchCall, tensors: dict[int, torch.Tensor]) -> list[torch.Tensor]:
         return [tensors[self._slots[buffer]] if buffer.external else self._constants[buffer] for buffer in call.reads]
 
-    def _run_call(self, stage: _Stage, call: TorchCall, tensors: dict[int, Any]) -> None:
+    def _run_call(self, stage: _Stage, call: TorchCall, tensors: dict[int, torch.Tensor]) -> None:
         started = time.perf_counter_ns()
         results = call.function(*call.sized, *self._reads(call, tensors))
         tensors.update(zip(map(self._slots.__getitem__, call.writes), results))

@@ -29,7 +29,7 @@ class Recording:
         self._inputs: list[Symbolic] = []
         self._lines: list[str] = []
         self._known: dict[str, Any] = {}
-        self._names: dict[tuple[type, Any], str] = {}  # of the objects that lines refer to
+        self._names: dict[tuple[type, object], str] = {}  # of the objects that lines refer to
         self._count = 0
 
     def input(self, example: int) -> Symbolic:
@@ -76,7 +76,7 @@ def example_of(number: object) -> Any:
     return number.example if type(number) is Symbolic else number
 
 
-def _arithmetic(sign: str, is_reflected: bool = False) -> Callable[[Symbolic, Any], Any]:
+def _arithmetic(sign: str, is_reflected: bool = False) -> Callable[[Symbolic, object], bool]:
     def method(self: Symbolic, other: object) -> Any:
         if type(other) not in (Symbolic, int, float, bool):
             return NotImplemented
@@ -94,8 +94,8 @@ def _arithmetic(sign: str, is_reflected: bool = False) -> Callable[[Symbolic, An
     return method
 
 
-def _comparison(sign: str, is_reflected: bool = False) -> Callable[[Symbolic, Any], Any]:
-    def method(self: Symbolic, other: object) -> Any:
+def _comparison(sign: str, is_reflected: bool = False) -> Callable[[Symbolic, object], bool]:
+    def method(self: Symbolic, other: object) -> bool:
         if type(other) not in (Symbolic, int, float, bool):
             return NotImplemented
         a, b = (other, self) if is_reflected else (self, other)
@@ -129,19 +129,19 @@ class Symbolic:
     def __neg__(self) -> Any:
         return 0 - self  # type: ignore[operator]
 
-    def __abs__(self) -> Any:
+    def __abs__(self) -> Symbolic:
         return sym_call(abs, self)
 
-    def __floor__(self) -> Any:
+    def __floor__(self) -> Symbolic:
         return sym_call(math.floor, self)
 
-    def __ceil__(self) -> Any:
+    def __ceil__(self) -> Symbolic:
         return sym_call(math.ceil, self)
 
     def __divmod__(self, other: object) -> tuple[Any, Any]:
         return self // other, self % other  # type: ignore[operator]
 
-    def bit_length(self) -> Any:
+    def bit_length(self) -> Symbolic:
         return sym_call(int.bit_length, self)
 
     def __bool__(self) -> bool:

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from .._backends.planner import is_dense
 from .._ir import movement
-from .._ir.graph import Level, Spec, arguments, frozen, level_of, spec_of
+from .._ir.graph import Level, Sizes, Spec, arguments, frozen, level_of, spec_of
 from .._ir.sizes import SizeValues
 from .._ir.stored import STORED
 from .._runtime.views import extent
@@ -113,7 +113,7 @@ class Interpreter:
             return value
         return movement.with_strides(value, strides)
 
-    def _own(self, tensor: torch.Tensor, layout: Any) -> torch.Tensor:
+    def _own(self, tensor: torch.Tensor, layout: Sizes) -> torch.Tensor:
         strides = None if layout is None else self.sizes.shape(layout)
         if strides is None or not is_dense(tensor.shape, strides):
             return tensor.clone(memory_format=torch.contiguous_format)

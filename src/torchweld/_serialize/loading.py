@@ -82,7 +82,7 @@ class LoadedModel(nn.Module):
     def extra_repr(self) -> str:
         return vars(self)[STAND_IN].summary() if STAND_IN in vars(self) else ""
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy or a spawned worker opens the same file, and so shares the packed weights."""
         file = vars(self)[STAND_IN].file
         return _reopen, (file.path, file.digest, self.state_dict())
@@ -145,7 +145,7 @@ class LoadedForward(Forward):
             self._route_unwatched(args, kwargs) if torch.compiler.is_dynamo_compiling() else self._route(args, kwargs)
         )
 
-    def _route(self, args: Sequence[object], kwargs: dict[str, Any]) -> Any:
+    def _route(self, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         key, match, values = self._prepare(args, kwargs)
         runner = match.runner
         if self._packed is None or is_transformed():

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from .._capture.trace import Trace
 from .._frontend.error_meter import Stamps
 from .._ir.graph import nodes_of
+from .._ir.sizes import SizeValues
 from .._ir.stored import STORED
 from .._plan.plan import Plan
 from .._plan.running import plain_torch
@@ -32,12 +32,12 @@ class LoadedMeter:
     def figure_for(self, now: Stamps) -> Figure | None:
         return self.figure
 
-    def before(self, plan: Plan, values: Sequence[object], reference: Callable[[Any], Interpreter]) -> None:
+    def before(self, plan: Plan, values: Sequence[object], reference: Callable[[SizeValues], Interpreter]) -> None:
         if self._wants_next:
             self._wants_next = False
             self._measure(plan, values, reference)
 
-    def after(self, plan: Plan, values: Sequence[object], reference: Callable[[Any], Interpreter]) -> None:
+    def after(self, plan: Plan, values: Sequence[object], reference: Callable[[SizeValues], Interpreter]) -> None:
         """A call that wrote to its values cannot be repeated, so the next is measured. One that draws never is."""
         clips = plan.clip_counter.take() if plan.clip_counter else ()
         self._accuracy.count(clips)
@@ -49,7 +49,7 @@ class LoadedMeter:
         else:
             self._measure(plan, values, reference)
 
-    def _measure(self, plan: Plan, values: Sequence[object], reference: Callable[[Any], Interpreter]) -> None:
+    def _measure(self, plan: Plan, values: Sequence[object], reference: Callable[[SizeValues], Interpreter]) -> None:
         """Neither run changes a tensor: what a call writes is among their first results."""
         skipped = len(self._trace.written)
         with plain_torch():

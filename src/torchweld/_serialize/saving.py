@@ -6,7 +6,6 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,7 +13,7 @@ from torch import nn
 from .._frontend import backend
 from .._frontend.figures import figure_of
 from .._frontend.forward import Forward, forwards_of
-from .._frontend.jobs import job_of
+from .._frontend.jobs import compiled_job
 from .._integrations.generation import Generator, generates, why_own_loop
 from .._quant.recipe import loadings_of, rows_of
 from .._settings import Settings
@@ -97,7 +96,7 @@ def _recording_of(fast: nn.Module, settings: Settings) -> tuple[Recording | None
 
 
 def _texts_of(fast: nn.Module) -> Texts | None:
-    job = job_of(fast)
+    job = compiled_job(fast)
     try:
         return job and record_texts(fast, job)
     except ModelFileError as error:
@@ -107,7 +106,7 @@ def _texts_of(fast: nn.Module) -> Texts | None:
 
 def _encoded_generation(
     fast: nn.Module, recording: Recording, steps: Sequence[Capture], names: _Names
-) -> dict[str, Any]:
+) -> dict[str, object]:
     parts = [names.add_part(f"step_{number}", encode_capture(each, names.add)) for number, each in enumerate(steps)]
     generator = Generator(fast)
     try:
@@ -124,9 +123,9 @@ def _encoded_generation(
     }
 
 
-def _encoded(captures: Sequence[Capture], names: _Names) -> list[dict[str, Any]]:
+def _encoded(captures: Sequence[Capture], names: _Names) -> list[dict[str, object]]:
     """Traces with gradients and without are mostly the same."""
-    traces: list[dict[str, Any]] = []
+    traces: list[dict[str, object]] = []
     for capture in captures:
         encoded = encode_capture(capture, names.add)
         if not any(encoded | {"example": earlier["example"]} == earlier for earlier in traces):
@@ -134,7 +133,7 @@ def _encoded(captures: Sequence[Capture], names: _Names) -> list[dict[str, Any]]
     return traces
 
 
-def _optional(captures: Sequence[Capture], names: _Names) -> list[dict[str, Any]]:
+def _optional(captures: Sequence[Capture], names: _Names) -> list[dict[str, object]]:
     """A trace that the user did not ask for must not stop the save."""
     traces = []
     for capture in captures:
@@ -169,7 +168,7 @@ class _Names:
     def add_as(self, key: str, tensor: torch.Tensor) -> None:
         self.tensors[key], self._known[id(tensor)] = tensor, key
 
-    def add_part(self, title: str, value: object) -> dict[str, Any]:
+    def add_part(self, title: str, value: object) -> dict[str, object]:
         """JSON that is read only on demand."""
         self.add_as(key := f"__{title}__", torch.frombuffer(bytearray(as_json(value)), dtype=torch.uint8))
         return {"part": [key, len(self.tensors[key])]}

@@ -7,7 +7,7 @@ was computed from. So hooks, `retain_grad` and the gradient of one result by ano
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -86,7 +86,7 @@ class CompiledResult(torch.autograd.Function):
         return leaves[output.indices[0]].detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
         needed, (indices, parents, *_) = ctx.needs_input_grad[4:], ctx.dependencies
         if gradient is None or not parents or not ctx.call.shows_inner_gradients():
             return None, None, None, gradient, *[None] * len(needed)
@@ -102,7 +102,7 @@ class CompiledResult(torch.autograd.Function):
 def connect(traced: Trace, call: TrainingCall, leaves: list[Any], values: Sequence[Any]) -> list[Any]:
     """Gives the output's leaves their places in autograd's graph."""
 
-    def among(positions: Any) -> list[Any]:
+    def among(positions: Iterable[int]) -> list[Any]:
         return [value if at in positions else None for at, value in enumerate(values)]
 
     results = {output.indices[0]: leaves[output.indices[0]] for output in traced.dependencies if not output.is_view}

@@ -13,6 +13,7 @@ from .._capture.errors import TraceFailed
 from .._capture.step import StepFunction
 from .._capture.symbols import sizes_of
 from .._capture.trace import Output, Trace, trace
+from .._ir.graph import Input
 from .._passes import pipeline
 from .._plan.executable import Executable, geometry_of
 from .._plan.plan import Plan
@@ -24,7 +25,9 @@ Graded: TypeAlias = tuple[int, ...]  # the indices of the output's leaves that g
 
 
 class StepTrace:
-    def __init__(self, function: StepFunction, inputs: Sequence[Any], state: Sequence[Any], settings: Settings) -> None:
+    def __init__(
+        self, function: StepFunction, inputs: Sequence[Input], state: Sequence[torch.Tensor], settings: Settings
+    ) -> None:
         varying = sizes_of(inputs).keys() - function.forward.guard.fixed.keys()
         try:
             self.trace = trace(function, inputs, state, varying)

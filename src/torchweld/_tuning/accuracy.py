@@ -7,7 +7,7 @@ import functools
 import math
 import statistics
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +29,7 @@ class Trials:
     def __init__(self, fast: nn.Module, settings: Settings, samples: Sequence[Sample], metric: Metric | None) -> None:
         self._fast, self._settings, self._samples, self._metric = fast, settings, samples, metric
 
-    def _pairs(self, recipe: Recipe, samples: Sequence[Sample]) -> Any:
+    def _pairs(self, recipe: Recipe, samples: Sequence[Sample]) -> Iterator[tuple[object, object]]:
         retarget(self._fast, replace(self._settings, recipe=recipe, accuracy=None))
         return ((sample.reference, sample.run(self._fast)) for sample in samples)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -52,7 +51,7 @@ def _layer(watched: Watched, precision: str) -> Layer:
     return Layer(precision, scaling, watched.weight_shape, _rounded(low), _rounded(high), _rounded(mean), count=count)
 
 
-def _fingerprint(model: nn.Module) -> dict[str, Any]:
+def _fingerprint(model: nn.Module) -> dict[str, object]:
     return {"class": type(model).__name__, "parameters": sum(parameter.numel() for parameter in model.parameters())}
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from .._frontend.forward import forwards_of
 from .._frontend.io.caches import is_cache
-from .._frontend.jobs import job_of
+from .._frontend.jobs import compiled_job
 from .._integrations import sentences
 from .._torch import pytree
 
@@ -24,8 +24,8 @@ _MOST_RUNS = 8
 class Sample(NamedTuple):
     """One batch, with the model's fp32 answer."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     reference: Any = None
 
     def run(self, model: nn.Module, method: Callable[..., Any] | None = None) -> Any:
@@ -78,7 +78,7 @@ def samples_of(fast: nn.Module, batches: Iterable[object], purpose: str, descrip
         isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
     ):
         raise TypeError(f"{purpose} takes an iterable of batches, not one {type(batches).__name__}: try [batch]")
-    if job := job_of(fast):
+    if job := compiled_job(fast):
         batches = list(batches)  # type: ignore[arg-type]
         if all(map(sentences.is_text, batches)):
             features = with_progress(list(sentences.features_of(fast, batches)), description)

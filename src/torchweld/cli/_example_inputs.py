@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 
 from torchweld.cli._errors import InputError
 
@@ -17,7 +18,7 @@ _AUDIO_FRAMES = 100
 Inputs = dict[str, Any]
 
 
-def example_inputs(model: Any, batch: int, length: int | None) -> Inputs:
+def example_inputs(model: transformers.PreTrainedModel, batch: int, length: int | None) -> Inputs:
     config = model.config
     if model.main_input_name not in _MAKERS:
         raise InputError(
@@ -53,7 +54,7 @@ def tokenizer_calls(model: Any, inputs: Inputs) -> tuple[Inputs, ...]:
     return (plain,)
 
 
-def _text(config: Any, batch: int, length: int | None) -> Inputs:
+def _text(config: transformers.PreTrainedConfig, batch: int, length: int | None) -> Inputs:
     config = config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or 0
     if length and 0 < limit < length:
@@ -78,14 +79,14 @@ def _waveform(config: object, batch: int, length: int | None) -> Inputs:
     return {"input_values": torch.randn(batch, length or _AUDIO_SAMPLES)}
 
 
-def _audio_features(config: Any, batch: int, length: int | None) -> Inputs:
+def _audio_features(config: transformers.PreTrainedConfig, batch: int, length: int | None) -> Inputs:
     if not (hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions")):
         raise InputError(f"cannot tell the shape of {config.model_type}'s input_features: use a file.py:function")
     # Whisper's encoder halves the frames, and takes only its full window.
     return {"input_features": torch.randn(batch, config.num_mel_bins, length or 2 * config.max_source_positions)}
 
 
-def _spectrogram(config: Any, batch: int, length: int | None) -> Inputs:
+def _spectrogram(config: transformers.PreTrainedConfig, batch: int, length: int | None) -> Inputs:
     return {"spectrogram": torch.randn(batch, length or _AUDIO_FRAMES, config.model_in_dim)}
 
 

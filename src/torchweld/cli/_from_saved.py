@@ -36,7 +36,7 @@ def _shapes(saved: SavedTrace, batch: int | None, length: int | None) -> list[li
     return None if any(unused.values()) else shapes
 
 
-def _arguments(saved: SavedTrace, shapes: list[list[int]]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _arguments(saved: SavedTrace, shapes: list[list[int]]) -> tuple[tuple[object, ...], dict[str, object]]:
     """Whole numbers are ones, which nearly every table has a row for, and which a mask lets through."""
     generator, sizes, tensors = torch.Generator().manual_seed(0), saved.sizes_for(shapes), []
     assert sizes

@@ -12,16 +12,16 @@ from torchweld.cli._errors import InputError
 @dataclass(frozen=True)
 class Workload:
     model: torch.nn.Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    other_calls: tuple[dict[str, Any], ...] = ()  # that a saved model should take too
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    other_calls: tuple[dict[str, object], ...] = ()  # that a saved model should take too
 
     def run(self, module: torch.nn.Module) -> Any:
         """Calls the model, or an optimized version of it."""
         with torch.no_grad():
             return module(*self.args, **self.kwargs)
 
-    def as_batch(self) -> tuple[Any, ...] | dict[str, Any]:
+    def as_batch(self) -> tuple[object, ...] | dict[str, object]:
         """The inputs as a calibration batch, which holds arguments or keywords but not both."""
         if not (self.args and self.kwargs):
             return self.args or self.kwargs

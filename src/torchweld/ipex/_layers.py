@@ -19,7 +19,7 @@ class _LinearRelu(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight, bias, result = ctx.saved_tensors
         passed = torch.ops.aten.threshold_backward(gradient, result, 0)
         rows = passed.reshape(-1, passed.shape[-1])

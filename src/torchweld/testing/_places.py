@@ -22,7 +22,7 @@ class _AsModule(nn.Module):
         super().__init__()
         self.function, self.training = function, getattr(function, "training", False)
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, *inputs: object) -> object:
         return self.function(*inputs)
 
 

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
 
+from ..._ir.graph import Sizes
 from ..._runtime.program import TorchCall
 from ..._runtime.views import View, dense_strides
 from ..aten import conform, result_view
 from ..planner import Planner
 
 
-def plan_pause(planner: Planner, node: Node, handed: Sequence[Node], layouts: Any, views: Any) -> list[View]:
+def plan_pause(
+    planner: Planner, node: Node, handed: Sequence[Node], layouts: Sequence[Sizes], views: Any
+) -> list[View]:
     """The caller gets copies, which it may change. What backward needs stays in the arena."""
     planner.fix_sizes()
     exports = []
@@ -23,7 +27,7 @@ def plan_pause(planner: Planner, node: Node, handed: Sequence[Node], layouts: An
         exports.append(planner.export(planner.copy(view, dense_strides(view.shape) if overlaps else strides)))
     gradients = [result_view(planner, spec) for spec in node.meta["spec"]]
 
-    def exchange(*tensors: Any) -> Any:
+    def exchange(*tensors: torch.Tensor) -> Any:
         wholes = [export(tensor) for export, tensor in zip(exports, tensors)]
         given = yield [wholes[index].as_strided(*view) if view else wholes[index] for index, view in views]
         return list(map(conform, given, gradients))

@@ -99,9 +99,9 @@ class Decoding:
         change = self._appender.change
         return change.builder([caches.build(form, leaves, known) for form in change.results])
 
-    def _inputs(self, given: Sequence[Input]) -> list[Any]:
+    def _inputs(self, given: Sequence[Input]) -> list[Input]:
         """Each group's first tensor stands for it. The last input is left open."""
-        inputs: list[Any] = [0] * (self._count + 1)
+        inputs: list[Input] = [0] * (self._count + 1)
         for at, value in zip(self._given_at, given):
             inputs[at] = value
         for at, field in self._read:

@@ -10,7 +10,7 @@ import types
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM"}
 _GLOBALS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
@@ -112,7 +112,7 @@ def blocks_of(code: types.CodeType) -> Blocks:
     everything = list(dis.get_instructions(code))
     by_offset: dict[int, Block] = {}
     by_line: dict[int | None, list[Block]] = defaultdict(list)
-    line: Any = object()
+    line: object = object()
     has_ended = True
     for instruction in everything:
         own_line = instruction.positions and instruction.positions.lineno

@@ -68,7 +68,7 @@ class Observer:
         # These four are of the user's own code.
         self.path = Path()
         self.user_reads: set[str] = set()  # the names of attributes
-        self.user_globals: dict[int, dict[str, Any]] = {}  # where it calls isinstance or len
+        self.user_globals: dict[int, dict[str, object]] = {}  # where it calls isinstance or len
         self.catches_errors = False
         self._on_reason = on_reason
         self._steppers: dict[tuple[int, bool], Callable[..., Any]] = {}

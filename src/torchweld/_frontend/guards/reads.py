@@ -41,7 +41,7 @@ _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-define
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
-def _dict_of_class(kind: type) -> dict[str, Any]:
+def _dict_of_class(kind: type) -> dict[str, object]:
     return gc.get_referents(vars(kind))[0]
 
 
@@ -66,8 +66,8 @@ class Reads:
         self._classes: dict[int, tuple[object, type]] = {}
         self._functions: dict[int, list[tuple[types.FunctionType, Route]]] = defaultdict(list)  # by their code
         self._running: dict[int, bool] = {}  # the code that has run, and whether it is the user's
-        self._visited: dict[tuple[int, bool, bool], Any] = {}
-        self._pending: list[tuple[Any, Route]] = []
+        self._visited: dict[tuple[int, bool, bool], object] = {}
+        self._pending: list[tuple[object, Route]] = []
         self.namespaces = Namespaces(self._pending.append)
 
     def add_root(self, value: object, label: str, by_user: bool) -> None:

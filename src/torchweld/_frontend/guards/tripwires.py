@@ -37,13 +37,13 @@ def _offset_of(value: int, address: int, nbytes: int) -> int:
     return _only([8 * at for at, word in enumerate(_words(address, nbytes)) if word == value])
 
 
-def _offset_changed_by(change: Callable[[], Any], address: int, nbytes: int) -> int:
+def _offset_changed_by(change: Callable[[], object], address: int, nbytes: int) -> int:
     before = _words(address, nbytes)
     change()
     return _only([8 * at for at, word in enumerate(_words(address, nbytes)) if word != before[at]])
 
 
-def _trips(addresses: Sequence[int], change: Callable[[], Any]) -> bool:
+def _trips(addresses: Sequence[int], change: Callable[[], object]) -> bool:
     before = list(map(word_at, addresses))
     change()
     return any(word_at(address) != word for address, word in zip(addresses, before))

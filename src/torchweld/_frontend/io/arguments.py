@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -12,6 +12,7 @@ from ..._backends.constants import RunInEager
 from ..._capture.adapters import is_in_host_memory
 from ..._capture.errors import NeedsPython, Uncapturable
 from ..._capture.trace import PLAIN_TYPES
+from ..._ir.graph import Input
 from ..._torch import pytree
 from ..changes import text_of
 from ..guards.watches import are_same
@@ -38,8 +39,8 @@ class Template(NamedTuple):
     cached: frozenset[int] = frozenset()  # the positions of the tensors and ints that caches hold
 
     def fill(
-        self, tensors: Sequence[object], containers: dict[int, Any] | None = None
-    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        self, tensors: Sequence[object], containers: dict[int, object] | None = None
+    ) -> tuple[Sequence[object], dict[str, object]]:
         """The parts of the caches that it makes go into `containers`."""
         made = {} if containers is None else containers
         leaves = [
@@ -86,7 +87,7 @@ class Flat(NamedTuple):
 class Arguments:
     """One call's arguments, taken apart. Raises RunInEager or NeedsPython for those that Dynamo cannot take either."""
 
-    inputs: list[Any]  # the tensors, each once, and the ints that caches hold
+    inputs: list[Input]  # the tensors, each once, and the ints that caches hold
     key: Hashable  # for all but the inputs' values
     containers: Sequence[object] = ()  # the parts of the caches
     reason = ""  # why no graph can take these arguments
@@ -94,7 +95,7 @@ class Arguments:
     def __init__(self, args: Sequence[object], kwargs: dict[str, object]) -> None:
         self.args, self.kwargs = args, kwargs
         # For flat and plain arguments, this gives the same as `_split`, and sooner.
-        inputs: list[Any] = []
+        inputs: list[Input] = []
         ids: set[int] = set()
         key: list[Hashable] = [tuple(kwargs)]
         for leaf in (*args, *kwargs.values()):

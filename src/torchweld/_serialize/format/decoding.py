@@ -16,7 +16,7 @@ from ..._capture.symbols import ShapeGuard
 from ..._capture.trace import Output, Shape, Trace
 from ..._capture.tracer import Geometry
 from ..._frontend.io.arguments import Slot
-from ..._ir.graph import Level, Spec, add_node
+from ..._ir.graph import Level, Size, Spec, add_node
 from ..._ir.sizes import SizeValues
 from ..._ir.stored import STORED
 from ..._runtime.views import extent
@@ -111,7 +111,7 @@ class _Decoder:
         self._check_example(saved)
         return saved
 
-    def _sizes(self, listed: object) -> tuple[Any, ...]:
+    def _sizes(self, listed: object) -> tuple[Size, ...]:
         found = tuple(values.decode(listed, self._size))
         within(len(found), limits.AXES, "a tensor's number of axes")
         valid = (isinstance(size, sympy.Expr) or (type(size) is int and 0 <= size < 1 << 63) for size in found)

@@ -201,7 +201,7 @@ class _LaterRecipe(Recipe):
         vars(self).update(vars(self._read()))
         return vars(self)[name]
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return Recipe, (self._layers, self._fingerprint)
 
 

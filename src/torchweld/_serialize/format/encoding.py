@@ -17,7 +17,7 @@ from ..captures import Capture
 from . import operators, sizes, values
 
 
-def encode_capture(capture: Capture, name_of: Callable[[torch.Tensor], str]) -> dict[str, Any]:
+def encode_capture(capture: Capture, name_of: Callable[[torch.Tensor], str]) -> dict[str, object]:
     """`name_of` adds a tensor to the file."""
     return _Encoder(capture, name_of).document()
 
@@ -37,7 +37,7 @@ class _Encoder:
         self._numbers = {node: number for number, node in enumerate((*self._given, *self._steps))}
         self._positions = {node.meta["position"]: self._numbers[node] for node in self._given}
 
-    def document(self) -> dict[str, Any]:
+    def document(self) -> dict[str, object]:
         capture, traced, inputs = self._capture, self._capture.trace, len(self._capture.inputs)
         state = [*capture.state, *traced.found]
         args, kwargs = capture.template.fill([Slot(position) for position in range(inputs)])
@@ -69,7 +69,7 @@ class _Encoder:
             "sizes": [sizes.encode(size, self._symbols) for size in self._sizes],
         }
 
-    def _node(self, node: Node) -> dict[str, Any]:
+    def _node(self, node: Node) -> dict[str, object]:
         fields = {
             "op": operators.name_of(node.target),
             "args": self._value(list(node.args)),
@@ -86,10 +86,10 @@ class _Encoder:
             return self._types.setdefault(spec, len(self._types))
         return None if spec is None else [self._type(each) for each in spec]
 
-    def _value(self, value: object) -> Any:
+    def _value(self, value: object) -> object:
         return values.encode(value, self._reference)
 
-    def _reference(self, value: object) -> Any:
+    def _reference(self, value: object) -> object:
         if isinstance(value, Node):
             return {"value": self._numbers[value]}
         if isinstance(value, sympy.Basic):
@@ -106,7 +106,7 @@ class _Encoder:
             return {"result" if value.is_result else "given": [position, view]}
         return None
 
-    def _returns(self, leaves: Sequence[object], structure: pytree.TreeSpec) -> Any:
+    def _returns(self, leaves: Sequence[object], structure: pytree.TreeSpec) -> object:
         # The classes of results look at their fields, so what is not plain goes in as a tensor.
         marks = [leaf if isinstance(leaf, PLAIN_TYPES) else torch.empty(0) for leaf in leaves]
         marked = {id(mark): leaf for mark, leaf in zip(marks, leaves) if mark is not leaf}

@@ -25,13 +25,13 @@ class Record(OrderedDict[str, Any]):
     def __setattr__(self, field: str, value: object) -> None:
         self[field] = value
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: str | int) -> Any:
         return super().__getitem__(key) if isinstance(key, str) else self.to_tuple()[key]
 
     def to_tuple(self) -> tuple[Any, ...]:
         return tuple(dict.__getitem__(self, key) for key in self)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return Record, (list(self.items()), self._name, self._absent)
 
     def __repr__(self) -> str:
@@ -44,7 +44,7 @@ class Row(tuple[Any, ...]):
     _name: str
     _fields: tuple[str, ...]
 
-    def __new__(cls, values: Iterable[Any], name: str, fields: Sequence[str]) -> Row:
+    def __new__(cls, values: Iterable[object], name: str, fields: Sequence[str]) -> Row:
         row = super().__new__(cls, values)
         row._name, row._fields = name, tuple(fields)
         return row
@@ -57,7 +57,7 @@ class Row(tuple[Any, ...]):
     def _asdict(self) -> dict[str, Any]:
         return dict(zip(self._fields, self))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return Row, (tuple(self), self._name, self._fields)
 
     def __repr__(self) -> str:

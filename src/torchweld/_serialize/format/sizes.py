@@ -38,7 +38,7 @@ def symbol_name(index: int) -> str:
     return f"s{index:04}"
 
 
-def encode(size: sympy.Basic, symbols: Mapping[str, int]) -> Any:
+def encode(size: sympy.Basic, symbols: Mapping[str, int]) -> object:
     if size.is_Integer:
         return int(size)  # type: ignore[call-overload]
     if size.is_Symbol:

@@ -40,8 +40,10 @@ class Cache:
         are_same = len(given) == len(self.contents) and all(map(torch.equal, given, self.contents))
         return are_same and self.length < tokens.shape[1]
 
-    def shapes(self) -> list[Any]:
-        shapes: list[Any] = [(each,) if type(each) is int else getattr(each, "shape", None) for each in self.values]
+    def shapes(self) -> list[Sequence[int] | None]:
+        shapes: list[Sequence[int] | None] = [
+            (each,) if type(each) is int else getattr(each, "shape", None) for each in self.values
+        ]
         for places, room in self._rooms.items():
             shape = room.shape
             for at in places:
@@ -71,6 +73,6 @@ class Cache:
         """For beam search. Keys, values and the encoder's result have a row for each beam, and settings do not."""
         self.replace([each[rows] if type(each) is not int and each.dim() > 2 else each for each in self.whole()])
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A room's tensors are views of one another, which a copy would not be."""
         return vars(self) | {"values": self.whole(), "_rooms": {}}

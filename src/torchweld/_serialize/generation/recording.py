@@ -101,7 +101,7 @@ def _call_of(forward: Forward, given: Arguments, is_first: bool) -> _Call:
         isinstance(compiled, Compiled), f"a step is not traced whole ({compiled or next(filter(None, reasons), '')})"
     )
     assert isinstance(compiled, Compiled)
-    inputs = [each if type(each) is int else torch.empty(each.shape, device="meta") for each in given.inputs]
+    inputs = [each if isinstance(each, int) else torch.empty(each.shape, device="meta") for each in given.inputs]
     return _Call(compiled, inputs, is_first)
 
 

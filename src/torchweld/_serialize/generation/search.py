@@ -24,7 +24,7 @@ def _remember(histories: dict[str, tuple[Tensor, ...]], **latest: Tensor) -> Non
         histories[name] += (latest[name].float(),)
 
 
-def token_by_token(reply: Reply, streamer: Any) -> dict[str, Any]:
+def token_by_token(reply: Reply, streamer: Any) -> dict[str, object]:
     options = reply.scorer.options
     histories, has_ended = _histories(options), torch.zeros(len(reply.tokens), dtype=torch.bool)
     while not has_ended.all():
@@ -59,7 +59,7 @@ class _Finished:
             self.is_closed |= is_behind or options.early_stopping is True
 
 
-def beam_search(reply: Reply) -> dict[str, Any]:
+def beam_search(reply: Reply) -> dict[str, object]:
     """The reply has a row for each beam of each prompt."""
     options, prompt = reply.scorer.options, reply.tokens.shape[1]
     beams, histories = options.num_beams, _histories(options)

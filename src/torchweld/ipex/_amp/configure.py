@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,7 +45,7 @@ class CalibrationEntry:
     quantized: bool = True
 
 
-def _is_list_of(value: Any, is_good: Any) -> bool:
+def _is_list_of(value: object, is_good: Callable[[object], bool]) -> bool:
     return isinstance(value, list) and bool(value) and all(map(is_good, value))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ _PROMOTING = {"cat", "stack"}
 _is_any_enabled = _torch.is_any_autocast_enabled
 
 
-def _without(key: str) -> Any:
+def _without(key: str) -> AbstractContextManager[None]:
     return _torch.ExcludeDispatchKeys(torch.DispatchKeySet(getattr(torch.DispatchKey, key)))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -53,7 +54,9 @@ def _new(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> UntypedStorage
     return _torch.StorageBase.__new__(cls, *args, **kwargs)
 
 
-def _set_storage(x: Tensor, storage: UntypedStorage, offset: int = 0, size: Any = None, stride: Any = ()) -> Tensor:
+def _set_storage(
+    x: Tensor, storage: UntypedStorage, offset: int = 0, size: Sequence[int] | None = None, stride: Sequence[int] = ()
+) -> Tensor:
     if not _is_on_device(storage):
         raise RuntimeError(f"a {NAME} tensor cannot be set to a storage on {storage.device}")
     size = (storage.nbytes() // x.element_size(),) if size is None else size

@@ -55,7 +55,7 @@ def _alias(x: Any) -> Tensor | None:
     return alias if is_same and not memory.is_internal else None
 
 
-def _of_one(method: Any, general: Kernel) -> Kernel:
+def _of_one(method: Kernel, general: Kernel) -> Kernel:
     def kernel(x: object) -> Any:
         alias = _alias(x)
         if alias is None or switches.mixing.dtype is not None or _is_autocasting():
@@ -65,7 +65,7 @@ def _of_one(method: Any, general: Kernel) -> Kernel:
     return kernel
 
 
-def _of_two(method: Any, general: Kernel, takes_numbers: bool, in_place: bool) -> Kernel:
+def _of_two(method: Kernel, general: Kernel, takes_numbers: bool, in_place: bool) -> Kernel:
     def kernel(x: Any, y: Any, **kwargs: Any) -> Any:
         first = _alias(x)
         if first is None or kwargs or switches.mixing.dtype is not None or _is_autocasting():
@@ -84,7 +84,7 @@ def _of_two(method: Any, general: Kernel, takes_numbers: bool, in_place: bool) -
     return kernel
 
 
-def _of_any(method: Any, general: Kernel, settings: tuple[type, ...], in_place: bool) -> Kernel:
+def _of_any(method: Kernel, general: Kernel, settings: tuple[type, ...], in_place: bool) -> Kernel:
     def kernel(x: Any, *rest: Any, **kwargs: Any) -> Any:
         aliases = [_alias(x)]
         if aliases[0] is None or kwargs or switches.mixing.dtype is not None or _is_autocasting():

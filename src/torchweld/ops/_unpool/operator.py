@@ -42,12 +42,12 @@ def max_unpool(x: Tensor, indices: Tensor, size: Sequence[int]) -> Tensor:
     return result.copy_(torch.nn.functional.pad(values, (1, 0)).gather(-1, winners).view(result.shape))
 
 
-def _keep_indices(ctx: Any, inputs: Any, output: Tensor) -> None:
+def _keep_indices(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
     ctx.rank = len(inputs[2])
 
 
-def _backward(ctx: Any, gradient: Tensor) -> Any:
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """As in torch, every input gets the gradient of the output that it names, even if another has overwritten it."""
     (indices,) = ctx.saved_tensors
     return gradient.flatten(-ctx.rank).gather(-1, indices.flatten(-ctx.rank)).view(indices.shape), None, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,9 @@ _KEYS = ("AutogradCPU", "AutogradPrivateUse1", "BackendSelect")
 def _detour(op: Any, key: str) -> Any:
     autograd = torch.library.get_kernel(op, _KEYS[0])
 
-    def kernel(keys: torch.DispatchKeySet, x: torch.Tensor, indices: torch.Tensor, size: Any, *rest: Any) -> Any:
+    def kernel(
+        keys: torch.DispatchKeySet, x: torch.Tensor, indices: torch.Tensor, size: Sequence[int], *rest: Any
+    ) -> torch.Tensor:
         if is_in_host_memory(x) and torch.are_deterministic_algorithms_enabled():
             return max_unpool(x, indices, size)
         if key != _KEYS[-1]:

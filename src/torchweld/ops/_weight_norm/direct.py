@@ -38,7 +38,7 @@ class _FusedWeightNorm(torch.autograd.Function):
         return results
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, grad_norms: Tensor | None) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad: Tensor | None, grad_norms: Tensor | None) -> tuple[Tensor | None, ...]:
         return operators.differentiate(ctx, grad, grad_norms, _backward)
 
 

@@ -58,7 +58,7 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: _Pair) -> None:
 
 def differentiate(
     ctx: Any, grad: torch.Tensor | None, grad_norms: torch.Tensor | None, fused: Callable[..., _Pair] = backward
-) -> tuple[Any, ...]:
+) -> tuple[torch.Tensor | None, ...]:
     v, g, norms = ctx.saved_tensors
     grad = torch.zeros_like(v) if grad is None else grad
     # Grad mode is on here under create_graph, which needs a backward that autograd can see through.
