@@ -13,7 +13,7 @@ HOME = SOURCE / "_torch.py"
 LISTED = """
     _acc _accelerator_getAccelerator _are_functorch_transforms_active _autograd _backward_hooks _backward_pre_hooks
     _base _buffers _C _cdata _compile_session_context _compiled_call_impl _config _construct_storage_from_data_pointer
-    _ConvNd _current_graph_task_id _current_level _decomp _device _disable_current_modes _disable_dynamo
+    _ConvNd _CPUinfo _current_graph_task_id _current_level _decomp _device _disable_current_modes _disable_dynamo
     _DisableTorchDispatch _dispatch _dispatch_cache _dispatch_get_all_op_names _dispatch_has_kernel_for_dispatch_key
     _dispatch_keys _DropoutNd _DummyBackendModule _dynamo _dynamo_static_input_type _empty_strided_cpu
     _ExcludeDispatchKeyGuard _execution_engine _expr _forward_cls _forward_hooks _forward_pre_hooks _functorch

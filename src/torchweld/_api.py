@@ -15,7 +15,7 @@ from . import _torch
 from ._frontend import backend, figures, timings
 from ._frontend.clone import independent_copy
 from ._frontend.drivers import drivers_of, install_drivers
-from ._frontend.forward import forwards_of, install
+from ._frontend.forward import Forward, forwards_of, install
 from ._frontend.guards.weights import reread
 from ._frontend.jobs import JobDriver, JobForward
 from ._frontend.python_runs import isa_or_warn
@@ -58,13 +58,7 @@ def optimize(
     observer: "min_max", "moving_average" or "histogram".
     engine: "native", "onednn" or "aten" for the layers. "auto" is native, but oneDNN for bf16 and int8 on AMX.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"optimize takes a torch.nn.Module, not {type(model).__name__}; "
-            'for a function, use torch.compile(function, backend="torchweld")'
-        )
-    if isinstance(model, torch.jit.ScriptModule):
-        raise TypeError("optimize cannot read TorchScript: pass the module that it was scripted or traced from")
+    check_model(model)
     _check_options(dtype, calibration is not None, recipe is not None, max_error, metric, observer, engine)
     fast = independent_copy(getattr(model, _torch.COMPILED_ORIGINAL, model))
     if recipe is not None:
@@ -72,16 +66,30 @@ def optimize(
         check_recipe(recipe, fast)
     settings = Settings(isa_or_warn(), engine, None if dtype == torch.float32 else dtype, recipe)
     settings = replace(settings, accuracy=Accuracy()) if settings.lowers_precision else settings
-    job = sentences.job_of(fast)
-    if job and sentences.offer_only_result(fast):
-        install(fast, settings, JobForward)
-        vars(fast).setdefault(job.method, JobDriver(fast, job.method))
-    else:
-        install(fast, settings)
-    install_drivers(fast)
+    install_all(fast, settings, Forward, JobForward)
     if calibration is not None:
         _calibrate(fast, settings, calibration, observer, max_error, metric)
     return fast  # type: ignore[return-value]
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"optimize takes a torch.nn.Module, not {type(model).__name__}; "
+            'for a function, use torch.compile(function, backend="torchweld")'
+        )
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("optimize cannot read TorchScript: pass the module that it was scripted or traced from")
+
+
+def install_all(fast: nn.Module, settings: Settings, kind: type[Forward], job_kind: type[JobForward]) -> None:
+    job = sentences.job_of(fast)
+    if job and sentences.offer_only_result(fast):
+        install(fast, settings, job_kind)
+        vars(fast).setdefault(job.method, JobDriver(fast, job.method))
+    else:
+        install(fast, settings, kind)
+    install_drivers(fast)
 
 
 def _check_options(
@@ -122,7 +130,9 @@ def _calibrate(
 ) -> None:
     recipe, samples = calibrate(fast, settings, batches, observer, _MEASURED_BATCHES if bound is None else None)
     trials = Trials(fast, settings, samples, metric)
-    recipe = recipe if bound is None else trials.bounded(recipe, bound)
+    if bound is not None:
+        recipe = trials.bounded(recipe, bound)
+        trials.warn_if_exact(recipe, bound)
     error = trials.relative_error(recipe)
     retarget(fast, replace(settings, recipe=recipe))
     count = f"{len(samples)} batch{'es' * (len(samples) > 1)}"

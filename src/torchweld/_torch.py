@@ -160,6 +160,15 @@ DeviceGuard, create_empty_tensor = _C._acc.DeviceGuard, _C._acc.create_empty_ten
 BackendModule = backend_registration._DummyBackendModule
 set_up_backend = backend_registration._setup_privateuseone_for_python_backend
 
+
+def cores_by_node(are_logical: bool) -> list[list[int]]:
+    """As torch's launcher sees them."""
+    from torch.backends.xeon.run_cpu import _CPUinfo
+
+    found = _CPUinfo()
+    return found.node_logical_cores if are_logical else found.node_physical_cores
+
+
 # Dynamo
 STATIC_MARK = "_dynamo_static_input_type"
 dict_version: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version

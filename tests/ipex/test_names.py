@@ -187,3 +187,31 @@ def test_optimize_returns_an_optimizer_that_trains_the_result(dtype):
     loss.backward()
     optimizer.step()
     assert fast(x).square().mean() < loss
+
+
+def test_the_auto_optimization_is_auto_dnnl():
+    assert ipex._get_auto_optimization() is True
+    ipex.disable_auto_dnnl()
+    assert ipex._get_auto_optimization() is False
+
+
+def test_parameters_on_the_device_are_known_by_their_memory():
+    on_cpu, norm = nn.BatchNorm1d(3), nn.BatchNorm1d(3).to(DEVICE, BF16)
+    parameters = [
+        norm.weight,
+        norm.bias.data,
+        copy.deepcopy(norm).weight,
+        (made := nn.Linear(2, 2, device=DEVICE)).bias,
+    ]
+    others = [on_cpu.weight, on_cpu.weight.to(DEVICE), norm.running_mean, norm.weight * 1, norm.weight.data.clone()]
+    assert all(map(ipex.core.is_parameter_tensor, [*parameters, made.weight.detach()]))
+    assert not any(map(ipex.core.is_parameter_tensor, others))
+
+
+@pytest.mark.parametrize("spelling", [ipex.DEVICE, "dpcpp:0", torch.device("dpcpp"), torch.device("dpcpp", 0)])
+def test_a_tensors_device_equals_the_one_it_was_moved_to(spelling):
+    found = torch.ones(1).to(spelling).device
+    assert found == spelling == found and (found != spelling) is False and found in {torch.device(spelling)}
+    assert (
+        found != torch.device("cpu") != torch.device("cpu", 0) and found != "cpu" and found != torch.device("dpcpp:1")
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -102,6 +103,16 @@ class Observations:
         self.rows: dict[tuple[str, ...], RowSample] = {}  # likewise
         self._kind = OBSERVERS[observer]
         self.layers: dict[str, Watched] = {}
+
+    @property
+    def count(self) -> int:
+        return sum(layer.observer.count for layer in self.layers.values())
+
+    def copy(self) -> Observations:
+        """For making a recipe, which empties the tables."""
+        twin = copy.copy(self)
+        twin.moments, twin.rows = dict(self.moments), dict(self.rows)
+        return twin
 
     def add_moments(self, x: Tensor, paths: Sequence[str], weights: Sequence[Tensor]) -> None:
         rows, key = x.reshape(-1, x.shape[-1]).float(), tuple(paths)

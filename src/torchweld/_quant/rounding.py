@@ -15,7 +15,9 @@ from .._runtime.views import View
 
 
 def checksum_of(weight: Tensor) -> str:
-    return xxhash.xxh3_128_hexdigest(weight.detach().resolve_neg().contiguous().view(torch.uint8).numpy().data)
+    # An axis of size one may have any stride, which a view as bytes refuses.
+    flat = weight.detach().resolve_neg().contiguous().as_strided((weight.numel(),), (1,))
+    return xxhash.xxh3_128_hexdigest(flat.view(torch.uint8).numpy().data)
 
 
 def recalled(weight: Tensor, format: WeightFormat, importance: Tensor, isa: Isa, rows: Tensor, checksum: str) -> Tensor:

@@ -39,16 +39,16 @@ def load(path: str | os.PathLike[str]) -> nn.Module:
 
     Raises `ModelFileError` if the file is cut, altered, newer than this torchweld or past a limit.
     """
-    return _open(os.fspath(path))
+    return open_model(os.fspath(path), None, LoadedForward)
 
 
-def _open(path: str, digest: bytes | None = None) -> LoadedModel:
+def open_model(path: str, digest: bytes | None, kind: type[LoadedForward]) -> LoadedModel:
     isa = isa_or_warn()
     with blaming(path), plain_torch():
         file = ModelFile(path)
         require(digest in (None, file.digest), "it was replaced after the model that is being copied was loaded")
         model = LoadedModel()
-        forward = LoadedForward(model, file, isa)
+        forward = kind(model, file, isa)
     vars(model).update({"forward": forward, STAND_IN: forward})
     if forward.document.generation and forward.steps:
         vars(model)["generate"] = Generate(forward.document.generation, forward.steps, file.digest)
@@ -84,12 +84,12 @@ class LoadedModel(nn.Module):
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy or a spawned worker opens the same file, and so shares the packed weights."""
-        file = vars(self)[STAND_IN].file
-        return _reopen, (file.path, file.digest, self.state_dict())
+        forward = vars(self)[STAND_IN]
+        return _reopen, (forward.file.path, forward.file.digest, self.state_dict(), type(forward))
 
 
-def _reopen(path: str, digest: bytes, buffers: dict[str, torch.Tensor]) -> LoadedModel:
-    model = _open(path, digest)
+def _reopen(path: str, digest: bytes, buffers: dict[str, torch.Tensor], kind: type[LoadedForward]) -> LoadedModel:
+    model = open_model(path, digest, kind)
     model.load_state_dict(buffers)
     return model
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import math
 import statistics
 import warnings
@@ -20,7 +19,7 @@ from .calibration import retarget
 from .samples import Sample, with_progress
 
 Metric = Callable[[Any, Any], float]
-_RANKING_BATCHES = 2
+RANKING_BATCHES = 2
 
 
 class Trials:
@@ -29,8 +28,11 @@ class Trials:
     def __init__(self, fast: nn.Module, settings: Settings, samples: Sequence[Sample], metric: Metric | None) -> None:
         self._fast, self._settings, self._samples, self._metric = fast, settings, samples, metric
 
-    def _pairs(self, recipe: Recipe, samples: Sequence[Sample]) -> Iterator[tuple[object, object]]:
+    def use(self, recipe: Recipe) -> None:
         retarget(self._fast, replace(self._settings, recipe=recipe, accuracy=None))
+
+    def _pairs(self, recipe: Recipe, samples: Sequence[Sample]) -> Iterator[tuple[object, object]]:
+        self.use(recipe)
         return ((sample.reference, sample.run(self._fast)) for sample in samples)
 
     def relative_error(self, recipe: Recipe, batches: int | None = None) -> float:
@@ -43,12 +45,19 @@ class Trials:
         score = statistics.fmean(float(self._metric(*pair)) for pair in self._pairs(recipe, self._samples))
         return math.inf if math.isnan(score) else score
 
+    @property
+    def is_late(self) -> bool:
+        """Whether the search must end with what it has."""
+        return False
+
     def bounded(self, recipe: Recipe, bound: float) -> Recipe:
+        """With every layer in fp32, if no other was found to hold."""
         if self.score(recipe) <= bound:
             return recipe
-        lowered, exact = recipe.precisions, recipe.with_precisions(dict.fromkeys(recipe.precisions, "fp32"))
+        exact = recipe.with_precisions(dict.fromkeys(recipe.precisions, "fp32"))
+        lowered = {path: precision for path, precision in recipe.precisions.items() if precision != "fp32"}
         alone = {
-            path: self.relative_error(exact.with_precisions({path: precision}), _RANKING_BATCHES)
+            path: 0 if self.is_late else self.relative_error(exact.with_precisions({path: precision}), RANKING_BATCHES)
             for path, precision in with_progress(lowered.items(), "Finding the sensitive layers")
         }
         ranked = sorted(alone, key=lambda path: -alone[path])
@@ -56,10 +65,14 @@ class Trials:
         def sparing(count: int) -> Recipe:
             return recipe.with_precisions(dict.fromkeys(ranked[:count], "fp32"))
 
-        score = functools.cache(lambda count: self.score(sparing(count)))
+        def holds(count: int) -> bool:
+            return not self.is_late and self.score(sparing(count)) <= bound
+
         # Bisection ends on a count that it has tried and found good, or on all the layers.
-        count = bisect.bisect_left(range(len(ranked)), True, lo=min(1, len(ranked)), key=lambda n: score(n) <= bound)
-        if count == len(ranked):
-            outcome = "holds only" if score(count) <= bound else f"cannot be met: the error is {score(count):.3g} even"
+        return sparing(bisect.bisect_left(range(len(ranked)), True, lo=min(1, len(ranked)), key=holds))
+
+    def warn_if_exact(self, recipe: Recipe, bound: float) -> None:
+        if set(recipe.precisions.values()) == {"fp32"}:
+            score = self.score(recipe)
+            outcome = "holds only" if score <= bound else f"cannot be met: the error is {score:.3g} even"
             warnings.warn(f"max_error={bound:g} {outcome} with every layer in fp32", AccuracyWarning, stacklevel=4)
-        return sparing(count)

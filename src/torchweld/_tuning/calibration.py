@@ -51,7 +51,7 @@ def _layer(watched: Watched, precision: str) -> Layer:
     return Layer(precision, scaling, watched.weight_shape, _rounded(low), _rounded(high), _rounded(mean), count=count)
 
 
-def _fingerprint(model: nn.Module) -> dict[str, object]:
+def fingerprint(model: nn.Module) -> dict[str, object]:
     return {"class": type(model).__name__, "parameters": sum(parameter.numel() for parameter in model.parameters())}
 
 
@@ -59,7 +59,7 @@ def calibrate(
     fast: nn.Module, settings: Settings, batches: Iterable[object], observer: str, keep: int | None
 ) -> tuple[Recipe, list[Sample]]:
     """Also gives the first `keep` batches, or all, for measuring the error."""
-    observations = Observations(observer, wants_moments=settings.dtype == INT4, wants_rows=settings.dtype == torch.int8)
+    observations = observations_for(settings.dtype, observer)
     kept = []
     retarget(fast, replace(settings, observations=observations, accuracy=None, engine="auto"))
     for index, sample in enumerate(_samples(fast, batches)):
@@ -72,6 +72,14 @@ def calibrate(
             kept.append(Sample(copied(sample.args), copied(sample.kwargs), reference))
     if not kept:
         raise ValueError("the calibration set is empty")
+    return recipe_from(fast, settings, observations), kept
+
+
+def observations_for(dtype: torch.dtype | None, observer: str) -> Observations:
+    return Observations(observer, wants_moments=dtype == INT4, wants_rows=dtype == torch.int8)
+
+
+def recipe_from(fast: nn.Module, settings: Settings, observations: Observations) -> Recipe:
     if not observations.layers and settings.isa:
         cause = "it is in train mode: call .eval() first" if fast.training else "see explain(optimize(model))"
         raise ValueError(f"calibration met no linear or convolution layer that could be compiled ({cause})")
@@ -81,7 +89,7 @@ def calibrate(
         if path in layers and layers[path].weight_shape == shape:
             layers[path] = replace(layers[path], rounded=rounded)
     _add_correlations(layers, observations)
-    return Recipe(layers, _fingerprint(fast)), kept
+    return Recipe(layers, fingerprint(fast))
 
 
 def _add_correlations(layers: dict[str, Layer], observations: Observations) -> None:
@@ -109,7 +117,7 @@ def _compensated(observations: Observations, settings: Settings) -> Iterator[tup
 
 
 def check_recipe(recipe: Recipe, model: nn.Module) -> None:
-    made_for, mine = recipe._fingerprint, _fingerprint(model)
+    made_for, mine = recipe._fingerprint, fingerprint(model)
     prefix = f"{recipe._origin} is for another model ({made_for['class']}):"
     modules = dict(model.named_modules(remove_duplicate=False))
     for name, layer in recipe._layers.items():

@@ -1,14 +1,14 @@
-"""IPEX 2.x's entry point."""
+"""IPEX 2.x's entry points for any model."""
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 import torch
 from torch import nn
 
-from .. import _api
-from .._frontend.forward import forwards_of, install
+from ._models import compiled, settings_for
 
 
 def optimize(
@@ -35,10 +35,32 @@ def optimize(
     """
     if level not in ("O0", "O1"):
         raise ValueError(f"level={level!r} is not 'O0' or 'O1'")
-    if dtype not in (None, torch.float32, torch.bfloat16):
-        raise ValueError(f"dtype={dtype!r} is not torch.float32 or torch.bfloat16")
-    fast = model if level == "O0" else _api.optimize(model, dtype=dtype)
-    if inplace and fast is not model:
-        install(model, forwards_of(fast)[""].settings)
-        fast = model
-    return fast if optimizer is None else (fast, optimizer)
+    settings = settings_for(dtype, example=sample_input)
+    return with_optimizer(model if level == "O0" else compiled(model, settings, inplace), optimizer)
+
+
+def with_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> Any:
+    return model if optimizer is None else (model, optimizer)
+
+
+def fast_bert(
+    model: nn.Module,
+    dtype: torch.dtype = torch.float,
+    optimizer: torch.optim.Optimizer | None = None,
+    unpad: bool = False,
+) -> Any:
+    """As `optimize`, for any model. `unpad` has no effect: padding is skipped wherever the answer allows."""
+    return optimize(model, dtype, optimizer)
+
+
+def set_logging_level(level: int | str) -> None:
+    """Of torchweld's logger."""
+    logging.getLogger("torchweld").setLevel(level)
+
+
+def enable_onednn_fusion(enabled: bool) -> None:
+    """Has no effect: torchweld always fuses."""
+
+
+def has_xpu() -> bool:
+    return False

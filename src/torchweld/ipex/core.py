@@ -6,6 +6,7 @@ import torch as _torch
 
 from ._amp.switches import switches as _switches
 from ._device import memory as _memory
+from ._device import modules as _modules
 
 
 def enable_auto_dnnl(flag: bool = True) -> None:
@@ -72,6 +73,13 @@ def _stored_dtype(tensor: _torch.Tensor) -> _torch.dtype | None:
 def is_dil_tensor(tensor: _torch.Tensor) -> bool:
     """Whether the tensor's storage is held by the accelerated path."""
     return _dil_memory(tensor) is not None
+
+
+def is_parameter_tensor(tensor: _torch.Tensor) -> bool:
+    """Whether it is a parameter on the device, or shares its memory with one."""
+    if not isinstance(tensor, _torch.Tensor):
+        raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
+    return _modules.is_parameter(tensor)
 
 
 def is_fp32_dil_tensor(tensor: _torch.Tensor) -> bool:

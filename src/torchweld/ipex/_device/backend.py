@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import itertools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ _Generator: Any = torch.Generator
 
 class _Module(_torch.BackendModule):
     """`torch.dpcpp`"""
+
+    def __init__(self, activate: Callable[[], object]) -> None:
+        self._lazy_init = activate  # torch calls this before it makes the device's first tensor
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16]
@@ -104,13 +108,17 @@ def _start_autograd_without_threads() -> None:
         torch.zeros((), device=CPU, requires_grad=True).backward()
 
 
-def register() -> None:
+def announce(activate: Callable[[], object]) -> None:
+    """The least with which torch takes the device's name."""
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None or not torch.accelerator.device_count():  # a CUDA build may have no GPU
         _start_autograd_without_threads()
-    _torch.set_up_backend(NAME, backend_module=_Module(), device_guard=_Guard())
-    _torch.AUTOGRAD_ENGINE.set(_Engine())
+    _torch.set_up_backend(NAME, backend_module=_Module(activate), device_guard=_Guard())
     # Or DataLoader would pin memory for the device, and programs that pick "the accelerator" would move to it.
     _torch.ACCELERATOR.set(lambda: accelerator)
     _torch.ACCELERATOR_OR_CPU.set(lambda *_: accelerator or CPU)
+
+
+def register() -> None:
+    _torch.AUTOGRAD_ENGINE.set(_Engine())
     torch.Generator = Generator  # type: ignore[misc]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import threading
 from typing import Any
 
 import torch
@@ -10,7 +10,20 @@ from torch import Tensor
 
 from ..._capture import adapters
 from .._amp.switches import switches
-from . import accelerated, autocast, backend, composites, deferred, inductor, mixed_devices, storages, tiny, transforms
+from . import (
+    accelerated,
+    autocast,
+    backend,
+    composites,
+    deferred,
+    equality,
+    inductor,
+    mixed_devices,
+    modules,
+    storages,
+    tiny,
+    transforms,
+)
 from .memory import CPU, NAME, borrowed, is_ours, memory_of, on_device, on_host, with_cpu_kernel
 from .operators import AUTOGRAD_KEY, BACKEND_KEY, Kernel, Operator, aten, has_kernel, with_kernel_for
 from .plain import as_tensor, plain_kernel, up
@@ -24,6 +37,8 @@ _GEOMETRY_ONLY = (
 _WHOLE = aten.native_layer_norm.default, aten.native_group_norm.default
 # A sparse, nested or quantized CPU tensor together with a device tensor arrives at these.
 _OTHER_KINDS = "Sparse", "SparseCsr", "NestedTensor", "Quantized"
+_libraries: list[torch.library.Library] = []  # the kernels last as long as these
+_activating = threading.RLock()
 
 
 def _copy_from(source: Any, target: Tensor, non_blocking: bool = False) -> Tensor:
@@ -67,11 +82,21 @@ def _kernels() -> dict[Operator, Kernel]:
     }
 
 
-@functools.cache
-def register() -> list[torch.library.Library]:
-    """The kernels last as long as the libraries, which the cache keeps."""
+def announce() -> None:
+    """Gives torch the device's name. All else waits for its first use, since a 2.x program never comes to that."""
+    backend.announce(activate)
+    storages.announce(activate)
+
+
+def activate() -> None:
+    with _activating:
+        if not _libraries:
+            _libraries.extend((torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")))
+            _register(*_libraries)
+
+
+def _register(operators: torch.library.Library, fallbacks: torch.library.Library) -> None:
     backend.register()
-    operators, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for kind in ("", *_OTHER_KINDS):
         fallbacks.fallback(_any_operator, kind + BACKEND_KEY)
     for kind in _OTHER_KINDS:
@@ -88,6 +113,8 @@ def register() -> list[torch.library.Library]:
     storages.register()
     inductor.register()
     transforms.register()
+    modules.register()
+    equality.register()
     adapter = adapters.Adapter(
         to_host=on_host,
         from_host=lambda tensor: on_device(tensor, switches.auto_dnnl),
@@ -95,4 +122,3 @@ def register() -> list[torch.library.Library]:
         note_write=lambda tensor: memory_of(tensor).before_write(),
     )
     adapters.register(NAME, adapter)
-    return [operators, fallbacks]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,10 +47,11 @@ def _by_way_of_host(name: str) -> Any:
     return method
 
 
-def _new(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> UntypedStorage:
+def _new(activate: Callable[[], object], cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> UntypedStorage:
     place = kwargs.get("device")
     if isinstance(place, int) or (place is not None and is_ours(torch.device(place))):
         is_ours(torch.device(place))
+        activate()
         return device_storage(UntypedStorage(*args, **kwargs | {"device": CPU}))
     return _torch.StorageBase.__new__(cls, *args, **kwargs)
 
@@ -78,10 +80,17 @@ def kernels() -> dict[Operator, Kernel]:
 def register() -> None:
     for name in (*_READS, *_WRITES):
         setattr(UntypedStorage, name, _by_way_of_host(name))
-    UntypedStorage.__new__ = staticmethod(_new)  # type: ignore[method-assign, assignment]
     addresses.register()
 
+
+def announce(activate: Callable[[], object]) -> None:
+    """A new storage or `torch.load` may be the device's first use. torch would crash on its missing allocator."""
+    UntypedStorage.__new__ = staticmethod(functools.partial(_new, activate))  # type: ignore[method-assign, assignment]
+
     def restore(storage: Any, location: str) -> Any:
-        return device_storage(storage) if location.startswith(NAME) and is_ours(torch.device(location)) else None
+        if not (location.startswith(NAME) and is_ours(torch.device(location))):
+            return None
+        activate()
+        return device_storage(storage)
 
     torch.serialization.register_package(5, lambda storage: f"{NAME}:0" if _is_on_device(storage) else None, restore)

@@ -130,12 +130,16 @@ def _is_on_device(value: object) -> bool:
     return isinstance(value, Tensor) and not value.is_cpu and value.device.type == NAME
 
 
+def is_scripted(target: object) -> bool:
+    forward = vars(target).get(STAND_IN) if isinstance(target, nn.Module) else None
+    return isinstance(forward, _FollowsMode) and not forward.settings.module_path
+
+
 def script(target: nn.Module | Callable[..., Any]) -> nn.Module:
     """A module of the same class, on the same parameters. Control flow on tensors' values is kept."""
     if not callable(target) or isinstance(target, torch.jit.ScriptModule):
         raise TypeError(f"script and trace take a module or a function, not {type(target).__name__}")
-    forward = vars(target).get(STAND_IN) if isinstance(target, nn.Module) else None
-    if isinstance(target, nn.Module) and isinstance(forward, _FollowsMode) and not forward.settings.module_path:
+    if isinstance(target, nn.Module) and is_scripted(target):
         return target
     module = independent_copy(target) if isinstance(target, nn.Module) else _Function(target).eval()
     install(module, Settings(isa_or_warn(), fuses=switches.jit_opt), _FollowsMode)
