@@ -3,10 +3,11 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 NEWEST_VENV ?= .venv-newest
+WINDOWS ?= .venv-windows
 BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: test suite test-newest neon lint opinfo fuzz demo bench costs generation against figures chart
+.PHONY: test suite test-newest test-windows neon lint opinfo fuzz demo bench costs generation against figures chart
 
 test: lint
 	$(PYTEST)
@@ -19,6 +20,9 @@ test-newest:
 	$(NEWEST_VENV)/bin/pip install -q --upgrade torch
 	$(NEWEST_VENV)/bin/pip list | grep '^torch '
 	$(MAKE) suite VENV=$(NEWEST_VENV) TORCH=torch
+
+test-windows:
+	tests/platforms/wine.sh $(WINDOWS) '$(TORCH)' $(or $(ARGS),tests/platforms/test_system.py tests/kernels -k 'not avx512')
 
 neon: $(VENV)/.dev
 	$(PYTEST) --emulate neon tests/kernels tests/codegen

@@ -36,6 +36,14 @@ def record_last_calls():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def any_number_of_threads():
+    """Tests cut work for more threads than the machine has cores."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torchweld._system.usable_cores", lambda: 1024)
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption("--emulate", choices=ARM_ROWS, help="run the tests that take `isa` on this row, under qemu")
 

@@ -2,7 +2,8 @@
 
 from ._api import explain, optimize, recipe_of, refresh, warmup
 from ._frontend.strict import StrictError
-from ._profile.report import Report, Step
+from ._profile.report import Report
+from ._profile.step import Step
 from ._quant.error import AccuracyWarning
 from ._quant.files import RecipeError
 from ._quant.recipe import Recipe

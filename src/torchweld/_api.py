@@ -21,6 +21,7 @@ from ._frontend.jobs import JobDriver, JobForward
 from ._frontend.python_runs import isa_or_warn
 from ._integrations import sentences
 from ._profile.report import Report
+from ._progress import KINDS, working
 from ._quant.accuracy import Accuracy, Figure
 from ._quant.error import warn_if_large
 from ._quant.observers import OBSERVERS
@@ -133,7 +134,8 @@ def _calibrate(
     if bound is not None:
         recipe = trials.bounded(recipe, bound)
         trials.warn_if_exact(recipe, bound)
-    error = trials.relative_error(recipe)
+    with working("Measuring the error"):
+        error = trials.relative_error(recipe)
     retarget(fast, replace(settings, recipe=recipe))
     count = f"{len(samples)} batch{'es' * (len(samples) > 1)}"
     figures.adopt(fast, Figure(error, f"the calibration data ({count})"))
@@ -178,22 +180,24 @@ def explain(fast: nn.Module) -> Report:
     forwards = forwards_of(fast)
     steps = [step for path, forward in forwards.items() for step in timings.forward_steps(forward, path)]
     steps += [step for driver in drivers_of(fast) for step in timings.driver_steps(driver)]
-    isas = [forward.settings.isa for forward in forwards.values()]
+    settings = [forward.settings for forward in forwards.values()]
     captures = sum(forward.strict_mode.captures for forward in forwards.values())
     for graph, compiled in backend.graphs_of(fast):
         captures += graph.strict_mode.captures
         steps += timings.graph_steps(graph, compiled)
-        isas.append(graph.settings.isa)
+        settings.append(graph.settings)
+    accounts = {id(each.spent): each.spent for each in settings}.values()
     figure, accuracies = figures.figure_of(fast), figures.accuracies_of(fast)
     return Report(
         steps=timings.with_shares(steps),
-        isa=next((isa.name for isa in isas if isa), "none"),
+        isa=next((each.isa.name for each in settings if each.isa), "none"),
         error=figure.error if figure else None,
         measured_on=figure.measured_on if figure else "",
         clipping={path: share for each in accuracies for path, share in each.clipped_shares().items()},
         clipped_calls=sum(each.clipped_calls for each in accuracies),
         watched_calls=sum(each.watched_calls for each in accuracies),
         captures=captures,
+        preparation={kind: sum(each[kind] for each in accounts) for kind in KINDS},
     )
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch.fx import Graph
 
 from ._codegen.isa import Isa, has_amx
+from ._progress import Spent
 from ._quant.accuracy import Accuracy
 from ._quant.observers import Observations
 from ._quant.recipe import Recipe
@@ -28,6 +29,7 @@ class Settings:
     tables: str = ""  # the precision of embedding tables, if it does not follow the layers'
     fuses: bool = True
     compares_values: bool = True  # with eager's, at a capture's first call
+    spent: Spent = field(default_factory=Spent)  # all of a model's settings share one
     module_path: str = ""  # of the module that the graph was traced from
 
     @property

@@ -5,43 +5,104 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import math
 import mmap
 import os
 import platform
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from . import _torch
 
-X86_TRIPLE, ARM_TRIPLE = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-# The C functions that generated code calls.
-PARALLEL, THREAD_NUMBER, READ_CLOCK, YIELD = "GOMP_parallel", "omp_get_thread_num", "clock_gettime", "sched_yield"
+IS_WINDOWS = os.name == "nt"
+# With Windows' triple, LLVM follows its calling convention and probes the stack.
+X86_TRIPLE = "x86_64-pc-windows-msvc" if IS_WINDOWS else "x86_64-unknown-linux-gnu"
+ARM_TRIPLE = "aarch64-unknown-linux-gnu"
+# The C functions that generated code calls. torch's OpenMP has GNU's entry points only on Linux.
+PARALLEL, THREAD_NUMBER = "torch_parallel_for" if IS_WINDOWS else "GOMP_parallel", "omp_get_thread_num"
+READ_CLOCK, YIELD = ("QueryPerformanceCounter", "SwitchToThread") if IS_WINDOWS else ("clock_gettime", "sched_yield")
 CLOCK = getattr(time, "CLOCK_MONOTONIC", 0)
 
 _SC_LEVEL2_CACHE_SIZE = 191  # glibc's number; Python has no name for it
 _SMALL_L2 = 256 << 10
 _CHUNK = 16 << 20
+_GENERIC_READ, _SHARE_READ_AND_DELETE, _OPEN_EXISTING = 0x80000000, 1 | 4, 3
 # Windows has no call that takes an offset. Nor does it fork, so a lock is enough to share a file's position.
 _position_lock = threading.Lock()
 
 
 def runs_kernels() -> bool:
-    """Generated code calls Linux's C library and GNU OpenMP."""
-    return sys.platform == "linux"
+    return sys.platform == "linux" or (IS_WINDOWS and platform.machine() == "AMD64")
 
 
 @functools.cache
 def c_library() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+    return ctypes.CDLL("ucrtbase" if IS_WINDOWS else None)
+
+
+@functools.cache
+def _kernel32() -> Any:
+    return ctypes.WinDLL("kernel32", use_last_error=True)  # type: ignore[attr-defined]
 
 
 @functools.cache
 def openmp_library() -> ctypes.CDLL:
-    """Its names resolve to the OpenMP runtime that torch loaded."""
-    return ctypes.CDLL(_torch.LIBRARY_PATH)
+    """The OpenMP runtime that torch uses, which may be one that was preloaded in place of its own."""
+    if IS_WINDOWS:
+        return ctypes.CDLL("libiomp5md")
+    return c_library() if hasattr(c_library(), PARALLEL) else ctypes.CDLL(_torch.LIBRARY_PATH)
+
+
+def symbols() -> dict[str, int]:
+    """The addresses of the functions that LLVM's loader could miss, or might find in another library."""
+    found = {name: getattr(openmp_library(), name) for name in (() if IS_WINDOWS else (PARALLEL, THREAD_NUMBER))}
+    if IS_WINDOWS:
+        found = {name: getattr(_kernel32(), name) for name in (READ_CLOCK, YIELD)}
+        found |= {PARALLEL: ctypes.CDLL("torch_cpu")[PARALLEL], "__chkstk": ctypes.CDLL("ntdll")["__chkstk"]}
+        found["hypotf"] = c_library()["_hypotf"]
+    return {name: ctypes.cast(function, ctypes.c_void_p).value or 0 for name, function in found.items()}
+
+
+def ticks_a_second() -> int:
+    """Of Windows' clock."""
+    _kernel32().QueryPerformanceFrequency(ctypes.byref(ticks := ctypes.c_int64()))
+    return ticks.value
+
+
+def thread_count() -> int:
+    """As many as torch is set to use, unless the process has fewer cores. More would only wait for each other."""
+    return min(torch.get_num_threads(), usable_cores())
+
+
+def usable_cores() -> int:
+    """OpenMP knows the affinity mask, also where it has bound the calling thread to one core."""
+    return min(openmp_library().omp_get_num_procs(), _quota())
+
+
+@functools.cache
+def _quota() -> int:
+    return min(quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")), default=sys.maxsize)
+
+
+def quotas(membership: Path, root: Path) -> Iterator[int]:
+    """In cores, rounded up: of the process's cgroup and each above it. A container sees its own as the root."""
+    with contextlib.suppress(OSError, ValueError):
+        for line in membership.read_text(errors="surrogateescape").splitlines() if not IS_WINDOWS else ():
+            _, controllers, name = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)  # versions 1 and 2
+            group = Path(name.lstrip("/"))
+            for folder in (root / ("cpu" if controllers else "") / each for each in (group, *group.parents)):
+                with contextlib.suppress(OSError):
+                    quota, period = " ".join((folder / file).read_text() for file in files).split()
+                    yield from [math.ceil(int(quota) / int(period))] if quota not in ("max", "-1") else []
 
 
 def is_arm() -> bool:
@@ -54,6 +115,8 @@ def auxiliary_value(entry: int) -> int:
 
 
 def cpu_name() -> str | None:
+    if IS_WINDOWS:
+        return torch.cpu.get_capabilities().get("cpu_name")
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):
@@ -63,6 +126,8 @@ def cpu_name() -> str | None:
 
 @functools.cache
 def l2_bytes() -> int:
+    if IS_WINDOWS:
+        return max(torch.cpu.get_capabilities().get("l2_cache_size", 0), _SMALL_L2)
     try:
         return max(os.sysconf(_SC_LEVEL2_CACHE_SIZE), _SMALL_L2)
     except OSError:
@@ -75,11 +140,25 @@ def at_fork(**handlers: Callable[[], object]) -> None:
         os.register_at_fork(**handlers)
 
 
-def user_id() -> int | None:
-    return os.geteuid() if hasattr(os, "geteuid") else None
+def is_own(status: os.stat_result) -> bool:
+    """Whether the file is this user's. On Windows that follows from its folder."""
+    return IS_WINDOWS or (hasattr(os, "geteuid") and status.st_uid == os.geteuid())
+
+
+def make_private(folder: Path) -> None:
+    """Makes the folder if need be. Raises PermissionError if others might write to it."""
+    if IS_WINDOWS and not folder.resolve().is_relative_to(Path.home().resolve()):
+        raise PermissionError(f"{folder} is outside the user's profile, so others may be able to write to it")
+    if not IS_WINDOWS and not hasattr(os, "geteuid"):
+        raise PermissionError(f"this system does not say who can write to {folder}")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not IS_WINDOWS and (not is_own(status := folder.stat()) or status.st_mode & 0o022):
+        raise PermissionError(f"others can write to {folder}")
 
 
 def map_zeros(nbytes: int) -> mmap.mmap:
+    if IS_WINDOWS:
+        return mmap.mmap(-1, nbytes)
     return _in_huge_pages(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
 
 
@@ -89,8 +168,9 @@ def map_file(descriptor: int) -> mmap.mmap:
 
 
 def _in_huge_pages(pages: mmap.mmap) -> mmap.mmap:
-    with contextlib.suppress(OSError):  # the system may not grant them
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # the system may not grant them
+            pages.madvise(mmap.MADV_HUGEPAGE)
     return pages
 
 
@@ -101,8 +181,36 @@ def trim_heap() -> None:
 
 
 def open_to_read(path: str | os.PathLike[str]) -> int:
-    """A pipe does not wait for a writer, and Windows does not translate line ends."""
-    return os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
+    """The file may be replaced or deleted while it is open. A pipe does not wait for a writer."""
+    if not IS_WINDOWS:
+        return os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
+    import msvcrt
+
+    create = _kernel32().CreateFileW
+    create.restype = ctypes.c_ssize_t
+    handle = create(
+        os.fspath(path), ctypes.c_uint32(_GENERIC_READ), _SHARE_READ_AND_DELETE, None, _OPEN_EXISTING, 0, None
+    )
+    if handle == -1:
+        raise _windows_error(path)
+    return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)  # type: ignore[attr-defined]
+
+
+def _windows_error(path: str | os.PathLike[str]) -> OSError:
+    error = ctypes.WinError(ctypes.get_last_error())  # type: ignore[attr-defined]
+    error.filename = os.fspath(path)
+    return error
+
+
+def replace_file(draft: Path, target: Path) -> None:
+    """Windows renames nothing over an open file, but has a call that first moves that aside."""
+    try:
+        draft.replace(target)
+    except PermissionError:
+        if not IS_WINDOWS:
+            raise
+        if not _kernel32().ReplaceFileW(str(target), str(draft), None, 0, None, None):
+            raise _windows_error(target) from None
 
 
 def read_at(descriptor: int, size: int, offset: int) -> bytes:

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 from contextlib import contextmanager
 from unittest import mock
 
@@ -14,16 +15,20 @@ from torchweld._runtime.views import extent
 
 POISON = 0xFF  # NaN in every floating-point dtype, so reading what was never written shows too
 _GAP = 512
-_NO_ACCESS = 0
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def _forbid(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if os.name == "nt":
+        return ctypes.windll.kernel32.VirtualProtect(*page, 1, ctypes.byref(ctypes.c_uint32())) != 0  # PAGE_NOACCESS
+    return ctypes.CDLL(None).mprotect(*page, 0) == 0
 
 
 def _guarded_bytes(nbytes):
     """Poisoned bytes that end at an unreadable page, and the poisoned margin before them."""
     room = round_up(nbytes + _GAP, mmap.PAGESIZE)
     block = torch.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE), dtype=torch.uint8)
-    assert _mprotect(block.data_ptr() + room, mmap.PAGESIZE, _NO_ACCESS) == 0
+    assert _forbid(block.data_ptr() + room)
     block[:room] = POISON
     return block[room - nbytes : room], block[: room - nbytes]
 

@@ -14,6 +14,7 @@ from torch.fx.node import map_aggregate
 
 from .._ir import movement
 from .._ir.graph import Size, arguments, frozen, with_ancestors
+from .._progress import PACKING, working
 from .._quant.rounding import checksum_of
 from .._runtime.views import Buffer, View
 from .._runtime.weight_pages import WeightPages
@@ -103,7 +104,8 @@ class Constants:
     def slot(self, node: Node, form: Hashable, pack: Callable[[Any], View]) -> View:
         """A view whose buffer follows the weights."""
         if (node, form) not in self._slots:
-            view = self.value(node, form, pack)
+            with working("Packing weights", PACKING):
+                view = self.value(node, form, pack)
             self._slots[node, form] = view._replace(buffer=Buffer(0, view.buffer.constant)), pack
         return self._slots[node, form][0]
 

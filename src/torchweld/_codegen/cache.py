@@ -18,7 +18,7 @@ from pathlib import Path
 
 import platformdirs
 
-from .._system import user_id
+from .._system import make_private
 
 MAX_BYTES = 64 << 20
 _DIGEST_BYTES = 32
@@ -37,12 +37,7 @@ def folder() -> Path:
 
 def private(path: Path) -> Path:
     """Makes the folder. Entries are machine code and weights, so nobody else may be able to write or read them."""
-    if user_id() is None:
-        raise PermissionError(f"this system does not say who can write to {path}")
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = path.stat()
-    if status.st_uid != user_id() or status.st_mode & 0o022:
-        raise PermissionError(f"others can write to {path}")
+    make_private(path)
     return path
 
 

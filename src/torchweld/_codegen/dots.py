@@ -159,7 +159,7 @@ _HALVES = Dot(
 )
 
 # Each with the feature that it needs, best first.
-_INT8_DOTS = {"avx512vnni": _VNNI, "avx2": _PAIRS, "i8mm": _USDOT, "dotprod": _UDOT, "neon": _HALVES}
+_INT8_DOTS = {"avx512vnni": _VNNI, "avxvnni": _VNNI, "avx2": _PAIRS, "i8mm": _USDOT, "dotprod": _UDOT, "neon": _HALVES}
 
 
 def int8_dot(isa: Isa, channels: int = 0) -> Dot:

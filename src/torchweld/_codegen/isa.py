@@ -58,6 +58,7 @@ ISAS = {
         Isa("avx512_bf16", 16, 32, _X86, "x86-64-v4", _AVX512 | {"avx512vnni", "avx512bf16"}),
         Isa("avx512_vnni", 16, 32, _X86, "x86-64-v4", _AVX512 | {"avx512vnni"}),
         Isa("avx512", 16, 32, _X86, "x86-64-v4", _AVX512),
+        Isa("avx2_vnni", 8, 16, _X86, "x86-64-v3", _AVX2 | {"avxvnni"}),
         Isa("avx2", 8, 16, _X86, "x86-64-v3", _AVX2),
         Isa("neon_bf16", 4, 32, _ARM, "generic", _NEON_DOT | {"i8mm", "bf16"}),
         Isa("neon_dot", 4, 32, _ARM, "generic", _NEON_DOT),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import hashlib
 import threading
@@ -13,6 +12,7 @@ import llvmlite.binding as llvm
 import torch
 
 from .. import _system
+from .._progress import COMPILING, working
 from . import cache, debug
 from .function import Function, writing
 from .isa import Isa
@@ -79,8 +79,8 @@ def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 @functools.cache
 def _loader() -> llvm.ExecutionEngine:
-    for name in (_system.PARALLEL, _system.THREAD_NUMBER):
-        llvm.add_symbol(name, ctypes.cast(getattr(_system.openmp_library(), name), ctypes.c_void_p).value)
+    for name, address in _system.symbols().items():
+        llvm.add_symbol(name, address)
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(llvm.get_process_triple(), "", ""))
 
 
@@ -88,7 +88,7 @@ def address_of(routine: Routine, isa: Isa) -> int:
     """Where the routine's code is. It is built at the first request and lasts as long as the process."""
     address = _addresses.get((routine, isa))
     if address is None:
-        with _lock:
+        with _lock, working("Compiling kernels", COMPILING):
             address = _addresses[routine, isa] = _load(*_source(routine, isa, not isa.on_host), isa)
             debug.show("asm", type(getattr(routine, "kernel", routine)).__name__, lambda: assembly_of(routine, isa))
     return address

@@ -15,6 +15,7 @@ from .._backends.constants import RunInEager
 from .._capture.errors import Uncapturable
 from .._integrations import transformers
 from .._ir.graph import Input
+from .._progress import CAPTURING, working
 from .._settings import Settings
 from .._torch import TracingContext
 from .budget import Budget
@@ -113,11 +114,12 @@ class DynamoGraph:
     def _first_call(self, compiled: Compiled, cause: str, eager: EagerCall, values: Sequence[object]) -> Any:
         if cause:
             self.strict_mode.permit_capture(compiled.name, cause)
-        timed(eager.run, self._graph.forward, values, {})
-        try:
-            return timed(compiled.capture, eager, cause)
-        except (RunInEager, Uncapturable) as error:
-            reason = self._note(error)
+        with working("Capturing a graph", CAPTURING, self.settings.spent):
+            timed(eager.run, self._graph.forward, values, {})
+            try:
+                return timed(compiled.capture, eager, cause)
+            except (RunInEager, Uncapturable) as error:
+                reason = self._note(error)
         self.python.add_time(reason, eager.seconds)
         return eager.result
 

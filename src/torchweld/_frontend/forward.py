@@ -21,6 +21,7 @@ from .._capture.errors import NeedsPython, Uncapturable
 from .._capture.patches import tracing_thread
 from .._integrations import transformers
 from .._ir.graph import Input
+from .._progress import CAPTURING, working
 from .._runtime.forks import new_lock
 from .._runtime.paging import paging_out
 from .._settings import Settings
@@ -162,7 +163,8 @@ class Forward(StandsForForward):
         """Runs the call in eager, and then captures it if that is safe."""
         if cause:
             self.strict_mode.permit_capture(type(self.module).__name__, cause)
-        with paging_out(self.module.parameters() if self.settings.lowers_precision else ()):
+        capturing = working(f"Capturing {type(self.module).__name__}", CAPTURING, self.settings.spent)
+        with capturing, paging_out(self.module.parameters() if self.settings.lowers_precision else ()):
             call = timed(ObservedCall, self.module, self.__wrapped__, given)
             with self.captures.lock:
                 entry = self._entry_for(key, call)

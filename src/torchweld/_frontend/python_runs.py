@@ -98,7 +98,11 @@ def isa_or_warn() -> Isa | None:
     isa = select_isa()
     if isa is None and not _warned:
         _warned.append(True)
-        warnings.warn(f"{NO_ISA} (Linux with AVX2 or NEON), so models run in ATen", RuntimeWarning, stacklevel=3)
+        warnings.warn(
+            f"{NO_ISA} (it needs Linux or Windows, with AVX2 or NEON), so models run in ATen",
+            RuntimeWarning,
+            stacklevel=3,
+        )
     return isa
 
 

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 
 from .._plan.executable import Executable
-from .._profile.report import Step
 from .._profile.roofline import Rate, rates_of
+from .._profile.step import Step
 from .backend import DynamoGraph
 from .compiled import Compiled
 from .drivers import Driver

@@ -13,6 +13,7 @@ from .._backends.planner import Evaluator
 from .._codegen import debug
 from .._ir.printing import text_of
 from .._ir.sizes import SizeValues
+from .._progress import PACKING, PLANNING, working
 from .._runtime.forks import new_lock
 from .._runtime.program import release_workspaces_with
 from .._settings import Settings
@@ -63,7 +64,7 @@ class Executable:
     def reshape(self, values: Sequence[object], sizes: SizeValues | None = None) -> Plan:
         """A new plan, which is not kept. Only the dtypes and the geometry of the run-time values matter."""
         sizes = sizes or SizeValues({})
-        with self._lock, plain_torch():
+        with self._lock, working("Planning", PLANNING, self.settings.spent), plain_torch():
             plan = self._resized(values, sizes) if sizes.symbols and self._has_planned else None
             self._has_planned = True
             given = dict(enumerate(values))
@@ -102,7 +103,7 @@ class Executable:
 
     def update(self, weights: Mapping[int, Weight]) -> None:
         """Packs the changed weights again, and points the plans at the new copies."""
-        with self._lock, plain_torch():
+        with self._lock, working("Packing weights", PACKING, self.settings.spent), plain_torch():
             are_kept = False
             try:
                 changed = self.constants.update(weights)

@@ -26,6 +26,7 @@ from .._runtime.program import IndexFault, Program, TorchCall, shallow_copy
 from .._runtime.symbolic import Values, examples_of, resolved
 from .._runtime.views import Buffer, ShapeMismatch, View, dense_strides
 from .._settings import Settings
+from .._system import thread_count
 from .clip_counts import ClipCounter
 from .stencils import Stencils
 
@@ -88,7 +89,7 @@ class Plan:
         self.origin: Plan | None = None  # which it was resized from
         self._numbers: Values | None = None
         assert settings.isa
-        self.machine = machine = Machine(settings.isa, torch.get_num_threads())
+        self.machine = machine = Machine(settings.isa, thread_count())
         planner = Planner(machine, constants, sizes, symbols)
         buffers: list[Buffer] = []
         likenesses, all_sizes = (stencils.likenesses, planner.sizes.shape(stencils.sizes)) if stencils else ({}, ())

@@ -13,6 +13,7 @@ from .._backends.symbols import Symbols
 from .._ir.sizes import SizeValues
 from .._runtime.symbolic import resolved
 from .._settings import Settings
+from .._system import thread_count
 from .plan import Plan
 from .stencils import Stencils
 
@@ -34,7 +35,7 @@ class Template:
         self.recording, self._replay = symbols.recording, symbols.recording.compiled()
 
     def plan_for(self, values: Sequence[object], sizes: SizeValues, evaluator: Evaluator) -> Plan | None:
-        if self.plan.machine.threads != torch.get_num_threads():
+        if self.plan.machine.threads != thread_count():
             return None
 
         def tensor_of(node: Node) -> torch.Tensor:

@@ -3,38 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rich import box
-from rich.console import Console, Group, RenderableType
-from rich.table import Table
-from rich.text import Text
+from rich.console import RenderableType
+
+from . import page, terminal
+from .step import Step
 
 
-@dataclass(frozen=True, kw_only=True)
-class Step:
-    """One fused operator, or one stretch of Python. Its time is summed over the calls so far."""
-
-    module: str
-    operators: tuple[str, ...]
-    engine: str
-    precision: str
-    shape: tuple[int, ...]
-    seconds: float
-    share: float
-    reason: str  # why it runs in ATen or in Python, or ""
-    # Of a generated step: what it reached, and this CPU's measured peak in arithmetic or memory, whichever binds.
-    rate: float | None = None
-    peak: float | None = None
-    unit: str = ""  # "GOP/s" or "GB/s"
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{1e3 * seconds:.{0 if seconds >= 0.01 else 1}f} ms"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
-    """What ran where, and why. It prints as a table."""
+    """What ran where, and why. It prints as a summary of one screen, and shows charts in a notebook."""
 
     steps: list[Step]
     isa: str
@@ -45,6 +30,8 @@ class Report:
     clipped_calls: int = 0  # that clipped over 1% of such an input
     watched_calls: int = 0
     captures: int = 0
+    # The seconds spent on "capturing", "planning", "compiling" and "packing". The steps' times leave them out.
+    preparation: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def fallbacks(self) -> list[Step]:
@@ -71,49 +58,44 @@ class Report:
             "clipped_calls": self.clipped_calls,
             "watched_calls": self.watched_calls,
             "captures": self.captures,
+            "preparation": dict(self.preparation),
             "native_share": self.native_share,
             "steps": [dataclasses.asdict(step) for step in self.steps],
             "fallbacks": [dataclasses.asdict(step) for step in self.fallbacks],
         }
 
-    def _accuracy(self) -> Iterator[Text]:
+    def _verdict(self) -> str:
+        if not self.steps:
+            return "Nothing has run yet: call the model, then explain it."
+        left = f"{len(self.fallbacks)} fell back to ATen or Python" if self.fallbacks else "none fell back"
+        share = f"{self.native_share:.1%} of the model's time"
+        return f"Generated kernels ({self.isa}) took {share}. Of {len(self.steps)} steps, {left}."
+
+    def _notes(self) -> Iterator[str]:
+        if self.steps:
+            work = ", ".join(f"{kind} {_duration(seconds)}" for kind, seconds in self.preparation.items())
+            yield f"The steps took {_duration(sum(each.seconds for each in self.steps))}. Captures: {self.captures}."
+            yield from [f"Besides: {work}."] if work else []
         if self.error is not None:
-            yield Text(f"Measured error of lower precision: {self.error:.2g}, on {self.measured_on}.")
+            yield f"Measured error of lower precision: {self.error:.2g}, on {self.measured_on}."
         if self.clipping:
             path, share = max(self.clipping.items(), key=lambda each: each[1])
             most = f" Most clipped: {100 * share:.3g}% of the input of {path or '(model)'}." if share else ""
-            yield Text(f"{self.clipped_calls} of {self.watched_calls} calls clipped over 1% of a layer's input.{most}")
+            yield f"{self.clipped_calls} of {self.watched_calls} calls clipped over 1% of a layer's input.{most}"
 
     def __rich__(self) -> RenderableType:
-        return Group(self._table(), *self._accuracy())
-
-    def _table(self) -> RenderableType:
-        if not self.steps:
-            return Text("Nothing has run yet: call the model, then explain it.")
-        summary = f"Captures: {self.captures}. {len(self.steps)} steps, {len(self.fallbacks)} in ATen. "
-        summary += f"Generated kernels ({self.isa}): "
-        table = Table(box=box.SIMPLE_HEAD, caption=Text(f"{summary}{self.native_share:.1%} of the model's time."))
-        table.caption_justify = "left"
-        for heading in ("module", "operators", "engine", "precision", "shape", "time", "rate / peak", "reason"):
-            if heading != "reason" or any(step.reason for step in self.steps):
-                table.add_column(
-                    heading, justify="right" if heading in ("time", "rate / peak") else "left", overflow="fold"
-                )
-        for step in self.steps:
-            cells = (
-                step.module or "(model)",
-                " + ".join(step.operators),
-                step.engine,
-                step.precision,
-                "x".join(map(str, step.shape)),
-                f"{step.share:.1%}",
-                f"{step.rate:.0f} / {step.peak:.0f} {step.unit}" if step.unit else "",
-                step.reason,
-            )
-            table.add_row(*map(Text, cells[: len(table.columns)]))  # as Text, a module's name is never markup
-        return table
+        return terminal.summary(self._verdict(), self.steps, list(self._notes()))
 
     def __repr__(self) -> str:
-        text = io.StringIO()
-        Console(file=text, width=240, color_system=None, force_jupyter=False).print(self)
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines() if line.strip())
+        return terminal.as_text(self, terminal.SCREEN_WIDTH)
+
+    def table(self) -> str:
+        """Every step, in the order in which they ran."""
+        return terminal.as_text(terminal.table(self.steps), terminal.TABLE_WIDTH)
+
+    def to_html(self, title: str = "torchweld's report") -> str:
+        """A whole page with charts, which needs no other file and runs no script."""
+        return page.whole(title, self._repr_html_())
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self._verdict(), self.steps, list(self._notes()))

@@ -14,6 +14,7 @@ from .._codegen.isa import Isa
 from .._kernels.feedback import ROWS, launch_feedback
 from .._runtime.program import Program
 from .._runtime.views import View
+from .._system import thread_count
 from . import scales
 
 MOST_DIRECTIONS = 128
@@ -87,5 +88,5 @@ def compensated_weight(
     along = View.of_constant(directions.float().contiguous()), View.of_constant(gains.float().contiguous())
     room = float(scales.MOST_IN_16_BITS) if chain > 1 else torch.inf
     launch = launch_feedback(View.of_constant(exact), *along, View.of_constant(result), largest, chain, room)
-    Program([launch], [], [], [], isa, torch.get_num_threads()).run([])
+    Program([launch], [], [], [], isa, thread_count()).run([])
     return result.mT.flatten(0, 1)[: len(weight)].contiguous()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -14,11 +15,21 @@ import safetensors.torch
 import torch
 import xxhash
 
+from .._system import replace_file
+
 MAX_FILE_BYTES = 256 << 20
 
 
 class RecipeError(ValueError):
     """A recipe or a calibration file is broken, or belongs to another model."""
+
+
+def in_units(nbytes: int) -> str:
+    """Rounded up, so that a size just over a limit does not look equal to it."""
+    for power, unit in enumerate(("bytes", "KiB", "MiB", "GiB", "TiB", "PiB")):
+        if nbytes < 1 << 10 * (power + 1):
+            return f"{math.ceil(10 * nbytes / (1 << 10 * power)) / 10:g} {unit}"
+    return "over 1,000 PiB"
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -31,8 +42,11 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
-    if Path(path).stat().st_size > MAX_FILE_BYTES:
-        raise RecipeError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    if (size := Path(path).stat().st_size) > MAX_FILE_BYTES:
+        raise RecipeError(
+            f"it is {in_units(size)}, over the limit of {in_units(MAX_FILE_BYTES)}: "
+            "check that this is the right file, or calibrate the model's parts one by one"
+        )
     try:
         return json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
     except RecipeError:
@@ -55,10 +69,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         draft.touch()
         mode = (target if target.exists() else draft).stat().st_mode
         yield draft
-        with draft.open("rb") as written:
+        with draft.open("r+b") as written:
             os.fsync(written.fileno())
         draft.chmod(mode)
-        draft.replace(target)
+        replace_file(draft, target)
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

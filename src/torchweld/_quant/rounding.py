@@ -12,6 +12,7 @@ from .._kernels.machine import Machine
 from .._kernels.rounding import launch_round_weights
 from .._runtime.program import Program
 from .._runtime.views import View
+from .._system import thread_count
 
 
 def checksum_of(weight: Tensor) -> str:
@@ -27,7 +28,7 @@ def recalled(weight: Tensor, format: WeightFormat, importance: Tensor, isa: Isa,
 
 def searched(weight: Tensor, format: WeightFormat, importance: Tensor | None, isa: Isa) -> Tensor:
     """As rows of int32 lanes. `importance` says how much an error counts in each column."""
-    (rows, depth), machine = weight.shape, Machine(isa, torch.get_num_threads())
+    (rows, depth), machine = weight.shape, Machine(isa, thread_count())
     result = torch.empty(rows, format.row_lanes(depth), dtype=torch.int32, device="cpu")
     importance = torch.ones(depth, device="cpu") if importance is None else importance
     tensors = weight.resolve_neg().contiguous(), importance.float().contiguous(), result

@@ -49,7 +49,7 @@ def _release_locks() -> None:
 
 @functools.cache
 def prepare() -> None:
-    if _system.runs_kernels():  # elsewhere torch's threads are left to torch
+    if _system.runs_kernels() and not _system.IS_WINDOWS:  # elsewhere torch's threads are left to torch
         _end_threads_at_fork()
     _system.at_fork(before=_hold_locks, after_in_parent=_release_locks, after_in_child=_release_locks)
 

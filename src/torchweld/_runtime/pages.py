@@ -142,6 +142,8 @@ def is_written(watched: Watched) -> bool:
 @functools.cache
 def shows_writes() -> bool:
     """Tried on a page of our own, since some sandboxes have no pagemap or count no faults."""
+    if sys.platform != "linux":
+        return False
     try:
         with open(sys.executable, "rb") as file:
             page = np.frombuffer(mmap.mmap(file.fileno(), PAGE, access=mmap.ACCESS_COPY), np.uint8)

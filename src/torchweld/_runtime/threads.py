@@ -6,6 +6,7 @@ import ctypes
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -30,6 +31,10 @@ def counter_bytes(steps: int, threads: int) -> int:
 
 def _now() -> Value:
     moment = stack_array(torch.int64, 2)
+    if _system.IS_WINDOWS:
+        call_c(_system.READ_CLOCK, moment)
+        rate = _system.ticks_a_second()
+        return moment[0] // rate * 1_000_000_000 + moment[0] % rate * 1_000_000_000 // rate
     call_c(_system.READ_CLOCK, _system.CLOCK, moment)
     return moment[0] * 1_000_000_000 + moment[1]
 
@@ -50,12 +55,14 @@ class _Worker:
     A step ends when its tasks are done, not when every thread has come, so a descheduled thread holds nobody up.
     """
 
-    signature = (torch.int64,)
+    # torch's parallel loop passes a range, which begins at the thread's number.
+    signature = (int, int, torch.int64) if _system.IS_WINDOWS else (torch.int64,)
 
-    def emit(self, shared: Pointer) -> None:
+    def emit(self, *given: Any) -> None:
+        shared: Pointer = given[-1]
         table, counters = Pointer.at(shared[0], torch.int64), Pointer.at(shared[3], torch.int64)
         steps, slots, threads = shared[1], shared[2], shared[6]
-        me = call_c(_system.THREAD_NUMBER) % threads
+        me = given[0] if _system.IS_WINDOWS else call_c(_system.THREAD_NUMBER) % threads
         scratch = shared[4] + shared[5] * me
         clock = Variable(_now())
         with loop(0, steps) as index:
@@ -91,9 +98,10 @@ class _Start:
         with loop(0, steps * (threads + 1)) as line:
             Pointer.at(counters, torch.int64)[line * _LINE_WORDS] = 0
         with when(threads > 1):
-            call_c(_system.PARALLEL, worker, shared, threads, 0)
+            arguments_of_loop = (0, threads, 1, worker, shared) if _system.IS_WINDOWS else (worker, shared, threads, 0)
+            call_c(_system.PARALLEL, *arguments_of_loop)
         with when(threads.eq(1)):
-            call_address(worker, shared)
+            call_address(worker, *(0, 1) * _system.IS_WINDOWS, shared)
 
 
 @functools.cache

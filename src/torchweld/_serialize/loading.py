@@ -19,6 +19,7 @@ from .._frontend.io.arguments import check_tensor
 from .._frontend.python_runs import NO_ISA, TRANSFORMED, is_transformed, isa_or_warn, timed
 from .._plan.running import plain_torch
 from .._plan.store import MAX_PLANS
+from .._progress import working
 from .._quant.accuracy import Accuracy
 from .._settings import Settings
 from .format.calls import pattern_of
@@ -44,7 +45,7 @@ def load(path: str | os.PathLike[str]) -> nn.Module:
 
 def open_model(path: str, digest: bytes | None, kind: type[LoadedForward]) -> LoadedModel:
     isa = isa_or_warn()
-    with blaming(path), plain_torch():
+    with working(f"Loading {path}"), blaming(path), plain_torch():
         file = ModelFile(path)
         require(digest in (None, file.digest), "it was replaced after the model that is being copied was loaded")
         model = LoadedModel()

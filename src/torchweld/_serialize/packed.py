@@ -24,6 +24,7 @@ import torch
 from .. import _system
 from .._codegen import cache
 from .._codegen.isa import Isa
+from .._quant.files import in_units
 from .._runtime.memory import CACHE_LINE, round_up
 from .._runtime.views import View
 from .format import checksums
@@ -170,11 +171,12 @@ def _padded(size: int) -> int:
 def _read_bundle(path: Path) -> dict[str, Any]:
     """A damaged one is removed, and gives nothing."""
     with path.open("rb") as file:
-        if os.fstat(file.fileno()).st_uid != _system.user_id() or not checksums.is_intact(file.fileno(), 0):
-            with contextlib.suppress(OSError):
-                path.unlink()
-            return {}
-        pages = _system.map_file(file.fileno())
+        is_good = _system.is_own(os.fstat(file.fileno())) and checksums.is_intact(file.fileno(), 0)
+        pages = _system.map_file(file.fileno()) if is_good else None
+    if pages is None:
+        with contextlib.suppress(OSError):
+            path.unlink()
+        return {}
     end = _INDEX_AT + int.from_bytes(pages[checksums.DIGEST_BYTES : _INDEX_AT], "little")
     index = json.loads(pages[_INDEX_AT:end])
     content, values = torch.frombuffer(pages, dtype=torch.uint8)[_padded(end) :], {}
@@ -201,7 +203,9 @@ def _make_room(place: Path, size: int) -> None:
     models = {each: entries for each in place.parent.iterdir() if (entries := _entries_in(each))}
     sizes = {each: sum(entries.values()) for each, entries in models.items()}
     if sizes.get(place, 0) + size > MAX_BYTES:
-        raise OSError(f"they are over the cache's limit of {MAX_BYTES >> 30} GiB")
+        raise OSError(
+            f"they take {in_units(sizes.get(place, 0) + size)}, over the cache's limit of {in_units(MAX_BYTES)}"
+        )
     for other in sorted(sizes.keys() - {place}, key=_last_use):
         if sum(sizes.values()) + size > MAX_BYTES:
             with contextlib.suppress(OSError):

@@ -20,6 +20,7 @@ from .._passes import pipeline
 from .._plan.executable import Executable
 from .._plan.plan import Plan
 from .._plan.running import check_writes, plain_torch, run_plan
+from .._progress import PLANNING, working
 from .._runtime.views import View
 from .._settings import Settings
 from .._system import trim_heap
@@ -88,9 +89,10 @@ class Runner:
 
     def plan(self, key: Hashable, values: Sequence[object], sizes: SizeValues) -> Plan:
         """The caller holds the model's lock. Raises RunInEager if these sizes have no program."""
-        if self.executable is None:
-            self.dry_run(values, sizes)
-        return self.find(key) or self.reshape(key, values, sizes)
+        with working(f"Preparing {self._context.origin}", PLANNING, self._context.settings.spent):
+            if self.executable is None:
+                self.dry_run(values, sizes)
+            return self.find(key) or self.reshape(key, values, sizes)
 
     def reshape(self, key: Hashable, values: Sequence[object], sizes: SizeValues) -> Plan:
         """A new plan, in place of any under this key."""

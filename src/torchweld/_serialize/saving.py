@@ -15,6 +15,7 @@ from .._frontend.figures import figure_of
 from .._frontend.forward import Forward, forwards_of
 from .._frontend.jobs import compiled_job
 from .._integrations.generation import Generator, generates, why_own_loop
+from .._progress import working
 from .._quant.recipe import loadings_of, rows_of
 from .._settings import Settings
 from .captures import Capture, captures_of, check_savable
@@ -49,7 +50,8 @@ def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
         container.write(path, *forward.contents())
         return
     try:
-        container.write(path, *_contents(fast, forward))
+        with working(f"Saving {path}"):
+            container.write(path, *_contents(fast, forward))
     except ModelFileError as error:
         raise ModelFileError(f"cannot save {type(fast).__name__}: {error}") from None
 

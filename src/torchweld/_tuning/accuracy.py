@@ -12,11 +12,12 @@ from typing import Any
 
 from torch import nn
 
+from .._progress import counting, working
 from .._quant.error import AccuracyWarning, relative_error
 from .._quant.recipe import Recipe
 from .._settings import Settings
 from .calibration import retarget
-from .samples import Sample, with_progress
+from .samples import Sample
 
 Metric = Callable[[Any, Any], float]
 RANKING_BATCHES = 2
@@ -58,7 +59,7 @@ class Trials:
         lowered = {path: precision for path, precision in recipe.precisions.items() if precision != "fp32"}
         alone = {
             path: 0 if self.is_late else self.relative_error(exact.with_precisions({path: precision}), RANKING_BATCHES)
-            for path, precision in with_progress(lowered.items(), "Finding the sensitive layers")
+            for path, precision in counting(lowered.items(), "Finding the sensitive layers")
         }
         ranked = sorted(alone, key=lambda path: -alone[path])
 
@@ -66,7 +67,8 @@ class Trials:
             return recipe.with_precisions(dict.fromkeys(ranked[:count], "fp32"))
 
         def holds(count: int) -> bool:
-            return not self.is_late and self.score(sparing(count)) <= bound
+            with working(f"Trying {count} of {len(ranked)} layers in fp32"):
+                return not self.is_late and self.score(sparing(count)) <= bound
 
         # Bisection ends on a count that it has tried and found good, or on all the layers.
         return sparing(bisect.bisect_left(range(len(ranked)), True, lo=min(1, len(ranked)), key=holds))

@@ -12,6 +12,7 @@ from .. import _torch
 from .._frontend.forward import forwards_of
 from .._passes.choices import GROUPED
 from .._plan.running import plain_torch
+from .._progress import counting
 from .._quant.compensation import compensated, error_shares
 from .._quant.correlations import MOST_DIRECTIONS
 from .._quant.files import RecipeError
@@ -20,7 +21,7 @@ from .._quant.recipe import DTYPES, INT4, Layer, Recipe, Rounded
 from .._quant.rounding import checksum_of
 from .._settings import Settings
 from .._torch import pytree
-from .samples import Sample, copied, samples_of, with_progress
+from .samples import Sample, copied, samples_of
 
 _MOST_LOADINGS = 64 << 20  # in all, so that a recipe stays well within its limit
 
@@ -95,7 +96,7 @@ def recipe_from(fast: nn.Module, settings: Settings, observations: Observations)
 def _add_correlations(layers: dict[str, Layer], observations: Observations) -> None:
     channels = sum(len(layer.low) for layer in layers.values())
     most = min(MOST_DIRECTIONS, _MOST_LOADINGS // max(channels, 1))
-    for paths in with_progress(list(observations.rows), "Finding correlations"):
+    for paths in counting(list(observations.rows), "Finding correlations"):
         with plain_torch():
             deviation, loadings = observations.rows.pop(paths).correlations(most)
         for path in paths:
@@ -105,7 +106,7 @@ def _add_correlations(layers: dict[str, Layer], observations: Observations) -> N
 
 def _compensated(observations: Observations, settings: Settings) -> Iterator[tuple[str, torch.Size, Rounded]]:
     """The moments are large, so each goes as soon as it has served."""
-    for paths in with_progress(list(observations.moments), "Rounding weights"):
+    for paths in counting(list(observations.moments), "Rounding weights"):
         total, weights = observations.moments.pop(paths)
         with plain_torch():
             shares = error_shares(total)

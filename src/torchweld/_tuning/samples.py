@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import nn
 
 from .._frontend.forward import forwards_of
 from .._frontend.io.caches import is_cache
 from .._frontend.jobs import compiled_job
 from .._integrations import sentences
+from .._progress import counting
 from .._torch import pytree
 
-_T = TypeVar("_T")
 _MOST_RUNS = 8
 
 
@@ -66,13 +64,6 @@ def copied(tree: object) -> Any:
     return pytree.tree_map(copy_of, tree)
 
 
-def with_progress(items: Iterable[_T], description: str) -> Iterable[_T]:
-    console = Console(stderr=True)
-    return track(
-        items, description, console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter)
-    )
-
-
 def samples_of(fast: nn.Module, batches: Iterable[object], purpose: str, description: str) -> Iterator[Sample]:
     if isinstance(batches, (torch.Tensor, Mapping, str)) or not (
         isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
@@ -81,10 +72,10 @@ def samples_of(fast: nn.Module, batches: Iterable[object], purpose: str, descrip
     if job := compiled_job(fast):
         batches = list(batches)  # type: ignore[arg-type]
         if all(map(sentences.is_text, batches)):
-            features = with_progress(list(sentences.features_of(fast, batches)), description)
+            features = counting(list(sentences.features_of(fast, batches)), description)
             yield from (Sample((each,), {sentences.ONLY: job.result}) for each in features)
             return
-    for index, batch in enumerate(with_progress(batches, description)):
+    for index, batch in enumerate(counting(batches, description)):
         if isinstance(batch, Mapping):
             yield Sample((), dict(batch))
         elif isinstance(batch, (torch.Tensor, tuple, list)):

@@ -14,6 +14,9 @@ from rich.text import Text
 
 import torchweld
 from torchweld._codegen.isa import select_isa
+from torchweld._profile import terminal
+from torchweld._progress import working
+from torchweld._quant.files import write_text
 from torchweld.cli import _measure, _terminal, _trial
 from torchweld.cli._errors import InputError, WrongAnswerError, blame_file
 
@@ -73,26 +76,38 @@ def _require_right(errors: list[float | None], eager_drifts: list[float | None],
         )
 
 
+def _check_output(output: Path) -> None:
+    """Before the long part."""
+    if output.is_dir() or not output.parent.is_dir():
+        raise InputError(f"cannot write {output}: " + ("it is a folder" if output.is_dir() else "no such folder"))
+
+
 def explain(options: argparse.Namespace) -> Findings:
+    if options.html:
+        _check_output(Path(options.html))
     trial = _trial.start(options)
-    with _terminal.working("Profiling"):
-        report = torchweld.explain(trial.fast)
+    _measure.time_turn(lambda: trial.workload.run(trial.fast))  # the first call alone would show cold memory
+    report = torchweld.explain(trial.fast)
+    if options.html:
+        with blame_file():
+            write_text(options.html, report.to_html(f"{options.model} in {trial.settings['dtype']}"))
     data = trial.settings | {"error": _error_for_json(trial.error), "report": report.to_dict()}
     error = Text(f"relative L2 error against eager: {_error_for_print(trial.error)}")
-    return data, Group(Text(trial.heading()), report, error)
+    return data, Group(Text(trial.heading()), *[terminal.table(report.steps)] * options.full, report, error)
 
 
 def compile_model(options: argparse.Namespace) -> Findings:
     output = Path(options.output)
-    if output.is_dir() or not output.parent.is_dir():  # before the long part
-        raise InputError(f"cannot write {output}: " + ("it is a folder" if output.is_dir() else "no such folder"))
+    _check_output(output)
     if select_isa() is None:
-        raise InputError("compile needs Linux with AVX2 or NEON: here models run in eager, so nothing is traced")
+        raise InputError(
+            "compile needs Linux or Windows, with AVX2 or NEON: here models run in eager, so nothing is traced"
+        )
     trial = _trial.start(options)
-    with _terminal.working("Tracing the other usual calls"), torch.no_grad():
+    with working("Tracing the other usual calls"), torch.no_grad():
         for kwargs in trial.workload.other_calls:
             trial.fast(**kwargs)
-    with _terminal.working(f"Saving {output}"), blame_file():
+    with working(f"Saving {output}"), blame_file():
         torchweld.save(trial.fast, output)
         loaded: Any = torchweld.load(output)
     calls, size = loaded.forward.summary().splitlines()[1:], output.stat().st_size

@@ -59,6 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--rounds", type=_positive, default=10, metavar="N", help="turns for each side (default: 10)")
     bench.set_defaults(command=_commands.bench)
     explain = commands.add_parser("explain", parents=[shared], help="show what ran where, and why")
+    explain.add_argument("--full", action="store_true", help="print every step too")
+    explain.add_argument("--html", metavar="FILE", help="write the report as one page, with charts")
     explain.set_defaults(command=_commands.explain)
     save = commands.add_parser("compile", parents=[shared], help="write a saved model, for torchweld.load")
     save.add_argument("-o", "--output", required=True, metavar="FILE", help="such as model.weld")

@@ -10,8 +10,9 @@ import torch
 
 import torchweld
 from torchweld._integrations.generation import generates
+from torchweld._progress import working
 from torchweld._serialize.format.document import PRECISIONS
-from torchweld.cli import _measure, _sources, _terminal
+from torchweld.cli import _measure, _sources
 from torchweld.cli._errors import InputError, blame_file, blame_input
 from torchweld.cli._workload import Workload
 
@@ -42,20 +43,20 @@ class Trial:
 def start(options: argparse.Namespace) -> Trial:
     if options.threads:
         torch.set_num_threads(options.threads)
-    with _terminal.working(f"Loading {options.model}"), blame_file():
+    with working(f"Loading {options.model}"), blame_file():
         is_saved = _sources.is_saved(options.model)
         workload = _sources.load(options.model, options.batch, options.length)
     model: Any = workload.model
     precision = model.forward.document.precision if is_saved else options.dtype or "fp32"
     if options.dtype not in (None, precision):
         raise InputError(f"{options.model} was saved in {precision}: compile the original with --dtype {options.dtype}")
-    with _terminal.working("Running in eager"), blame_input("the model fails on its inputs in eager"):
+    with working("Running in eager"), blame_input("the model fails on its inputs in eager"):
         eager = model.forward.in_aten(workload.args, workload.kwargs) if is_saved else lambda: workload.run(model)
         expected = _measure.snapshot(eager())
 
     # A language model's groups need no calibration, and one on random tokens would do harm.
     calibration = [workload.as_batch()] if precision == "int8" and not is_saved and not generates(model) else None
-    with _terminal.working("Compiling"):
+    with working("Compiling"):
         began = time.perf_counter()
         fast = model if is_saved else torchweld.optimize(model, dtype=PRECISIONS[precision], calibration=calibration)
         output = workload.run(fast)

@@ -15,6 +15,8 @@ from typing import Any, BinaryIO
 import torch
 from torch import nn
 
+from .._progress import Spent
+from .._quant.accuracy import Accuracy
 from .._serialize import loading, saving
 from .._torch import pytree
 from .._tuning.samples import Sample
@@ -46,8 +48,9 @@ def script(forward: IpexForward, autocast: torch.dtype | None = None) -> nn.Modu
     if settings.observations is not None:
         raise TypeError("this model is being calibrated: pass it to ipex.quantization.convert, and trace the result")
     if autocast not in (None, settings.autocast) or (hasattr(type(model), "save") and "save" not in vars(model)):
-        accuracy = settings.accuracy and type(settings.accuracy)(settings.accuracy.usual)
-        model = compiled(model, replace(settings, autocast=autocast or settings.autocast, accuracy=accuracy), False)
+        accuracy = settings.accuracy and Accuracy(settings.accuracy.usual)
+        settings = replace(settings, autocast=autocast or settings.autocast, accuracy=accuracy, spent=Spent())
+        model = compiled(model, settings, inplace=False)
     return _with_methods(model)
 
 

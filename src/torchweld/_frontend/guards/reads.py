@@ -7,6 +7,7 @@ object whose name the block mentions. So each value is recorded before the code 
 from __future__ import annotations
 
 import array
+import builtins
 import functools
 import gc
 import operator
@@ -23,6 +24,7 @@ from torch import nn
 from ... import _torch
 from ..._capture.errors import NeedsPython
 from ..._capture.patches import ABSENT
+from ..._quant.files import in_units
 from ..._training.versions import version_of
 from .. import hooks
 from . import known
@@ -38,6 +40,7 @@ _BUILT_IN = (OrderedDict, dict, list, set, deque, tuple, frozenset)
 _BUFFERS = (np.ndarray, bytearray, array.array)
 _READ_BY_NAME = (operator.attrgetter, operator.methodcaller)
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+_FROZEN_DICT = getattr(builtins, "frozendict", None)  # from Python 3.15
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
@@ -164,6 +167,8 @@ class Reads:
         elif kind is weakref.ref:
             self._watches[id(value)] = Value(route.label, lambda: id(value()) if value() is not None else 0, id)
             self._pending.append((value(), route))
+        elif kind is _FROZEN_DICT:
+            self._pending += [(each, route) for pair in value.items() for each in pair]
         elif kind is types.MappingProxyType:
             self._pending.append((gc.get_referents(value)[0], route))
         elif kind is _CACHED_FUNCTION:  # whose results come and go unseen
@@ -208,7 +213,10 @@ class Reads:
         if values.dtype.hasobject:
             return False
         if values.nbytes > _MOST_ARRAY_BYTES:
-            raise NeedsPython(f"forward uses {route.label}, an array that is too large to compare at every call")
+            sizes = f"of {in_units(values.nbytes)}, and only up to {in_units(_MOST_ARRAY_BYTES)}"
+            raise NeedsPython(
+                f"forward uses {route.label}, an array {sizes} is compared at every call: make it a buffer"
+            )
 
         def write(content: bytes) -> None:
             target = np.asarray(memoryview(buffer))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._ir.graph import Spec
-from ..._quant.files import replacing
+from ..._quant.files import in_units, replacing
 from ..._runtime.views import dense_strides, extent
 from ..._system import open_to_read, read_at, read_into
 from . import checksums, limits
@@ -85,7 +85,7 @@ def _index(descriptor: int) -> dict[str, _Stored]:
     index, end = {}, 0
     for name, fields in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         shape = tuple(typed(each, int, "a size") for each in fields["shape"])
-        within(len(shape), limits.AXES + 1, "a tensor's number of axes")
+        within(len(shape), limits.AXES._replace(most=limits.AXES.most + 1), "a tensor's number of axes")
         dtype, first = _STORED[fields["dtype"]], end
         end += math.prod(shape) * dtype.itemsize
         require(
@@ -94,7 +94,7 @@ def _index(descriptor: int) -> dict[str, _Stored]:
         )
         index[name] = _Stored(dtype, shape, 8 + length + first, 8 + length + end)
     whole = 8 + length + end
-    require(whole <= size, f"it is cut short, at {size} of {shown(whole)} bytes")
+    require(whole <= size, f"it is cut short, at {in_units(size)} of {in_units(whole)}: get the file again")
     require(whole == size, f"it was altered: {size - whole} bytes follow its end")
     require(_DOCUMENT in index and _CHECKSUM in index, f"its header is damaged, or {_NOT_OURS}")
     require(index[_CHECKSUM][:2] == (torch.uint8, (checksums.DIGEST_BYTES,)), "its header is damaged at the checksum")

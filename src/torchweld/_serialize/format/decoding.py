@@ -199,4 +199,4 @@ def _check_bytes(spec: Spec, known: SizeValues) -> None:
     shape, strides = known.shape(spec.shape), known.shape(spec.strides or ())
     require(all(type(size) is int and size >= 0 for size in (*shape, *strides)), "a size is not a whole number")
     elements = max(math.prod(max(size, 1) for size in shape), extent(shape, strides))
-    within(elements * spec.dtype.itemsize, limits.TENSOR_BYTES, "a tensor's size in bytes")
+    within(elements * spec.dtype.itemsize, limits.TENSOR_BYTES, "a tensor's size")

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from ..._quant.files import in_units
+from .limits import Limit
+
 _T = TypeVar("_T")
 
 
@@ -44,9 +47,14 @@ def entry(table: list[_T], index: object, what: str) -> _T:
     return table[index]
 
 
-def within(amount: int, limit: int, what: str) -> None:
-    if amount > limit:
-        raise ModelFileError(f"{what} is {shown(amount)}, over the limit of {limit}")
+def within(amount: int, limit: Limit, what: str) -> None:
+    if amount > limit.most:
+        show = in_units if limit.is_bytes else _count
+        raise ModelFileError(f"{what} is {show(amount)}, over the limit of {show(limit.most)}: {limit.remedy}")
+
+
+def _count(number: int) -> str:
+    return f"{number:,}" if number < 10**15 else "beyond all measure"
 
 
 @contextmanager

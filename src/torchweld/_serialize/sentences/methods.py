@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._integrations import sentences
-from ..._tuning.samples import with_progress
+from ..._progress import counting
 from ..format.texts import FIELDS, Texts
 
 
@@ -55,7 +55,7 @@ class TextMethods:
                 raise TypeError(f"input {index} is not a text or a pair of texts, but a {type(item).__name__}")
         order = sorted(range(len(items)), key=lambda at: -len("".join(items[at])))
         starts, name, results = range(0, len(items), batch_size), sentences.RESULTS[self._texts.method], []
-        for start in with_progress(starts, "Batches") if shows_progress else starts:
+        for start in counting(starts, "Batches") if shows_progress else starts:
             features = self.features([items[at] for at in order[start : start + batch_size]], prompt)
             with torch.no_grad():
                 results.append(self._model(features, **{sentences.ONLY: name})[name])

@@ -12,6 +12,7 @@ from ..._kernels.machine import Machine
 from ..._kernels.weight_norm import Backward, Forward, launch_weight_norm
 from ..._runtime.program import Program
 from ..._runtime.views import Buffer, View, dense_strides, extent
+from ..._system import thread_count
 from . import definition
 from .arguments import KERNEL_DTYPES, Axes, check_backward, check_forward
 
@@ -49,7 +50,7 @@ def _program(direction: _Direction, dim: int, threads: int, *given: Any) -> Prog
 
 
 def forward(v: torch.Tensor, g: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
-    program = _program(Forward, dim, torch.get_num_threads(), v.shape, v.dtype, g.shape, g.dtype)
+    program = _program(Forward, dim, thread_count(), v.shape, v.dtype, g.shape, g.dtype)
     if program is None:
         return definition.forward(v, g, dim)
     weight, norms = program.run([v.contiguous(), g.contiguous()])
@@ -60,7 +61,7 @@ def backward(
     grad: torch.Tensor, v: torch.Tensor, g: torch.Tensor, norms: torch.Tensor, dim: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     given = v.shape, v.dtype, g.shape, g.dtype, norms.shape, norms.dtype, grad.shape, grad.dtype
-    program = _program(Backward, dim, torch.get_num_threads(), *given)
+    program = _program(Backward, dim, thread_count(), *given)
     if program is None:
         return definition.backward(grad, v, g, norms, dim)
     grad_v, grad_g = program.run([v.contiguous(), g.contiguous(), norms.contiguous(), grad.contiguous()])
