@@ -13,14 +13,13 @@ from torchweld import _progress
 from torchweld._progress import Spent, working
 
 PROGRAM = """
-import os, sys, time, torch, torchweld
+import os, torch, torchweld
 
 class Slow(torch.nn.Linear):
     pass
 
 def batches():
     for _ in range(2):
-        time.sleep(0.7)
         yield torch.randn(8, 4)
 
 def run():

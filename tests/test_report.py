@@ -42,7 +42,7 @@ def test_the_summary_fits_a_screen_and_groups_repeated_layers(report):
     assert (
         len(lines) <= 24 and max(map(len, lines)) <= 100 and len(report.table().splitlines()) > len(report.steps) > 60
     )
-    assert f"{len(report.fallbacks)} fell back" in lines[0] and "Fallbacks, and what to do:" in lines
+    assert f"{len(report.fallbacks)} fell back" in lines[1] and "Fallbacks, and what to do:" in lines
     (layers,) = [kind for kind in summary.by_kind(report.steps) if "relu" in kind.operators]
     assert (len(layers.steps), layers.modules) == (30, "*.0")
     shares = [each.share for each in summary.by_reason(report.steps)]

@@ -24,6 +24,7 @@ COSTS = {
     "fixed-cost": Cost("Fixed cost of a call, guards included", pretrained.fixed_cost),
     "first-call": Cost("BERT-base with a cold cache", pretrained.first_call),
     "model-memory": Cost("Resident memory of BERT-base after three calls", pretrained.model_memory),
+    "threads": Cost("Speed with eight threads a core, over that with one", pretrained.too_many_threads),
     "weight-updates": Cost("720 weight updates in place, with a call after each", small.weight_updates),
     "buffer-row": Cost("A call that writes one row of a buffer", small.buffer_row),
     "write-loop": Cost("A loop of `out[t] = h`", small.write_loop),

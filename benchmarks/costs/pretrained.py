@@ -97,6 +97,29 @@ def _first_call() -> list[Figure]:
     return [Figure("`optimize` and the first call", first, "s"), Figure("the second call", second, "s")]
 
 
+def too_many_threads(fresh: Fresh) -> list[Figure]:
+    return fresh(_too_many_threads)
+
+
+def _too_many_threads() -> list[Figure]:
+    model, _, example = models.load("minilm")
+    chat = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+    reply = {"inputs": _tokens(24)["input_ids"], "max_new_tokens": 24, "min_new_tokens": 24, "do_sample": False}
+    calls = {
+        "MiniLM": (partial(torchweld.optimize(model), **example), model(**example), 30),
+        "`generate`, SmolLM2-135M": (partial(torchweld.optimize(chat).generate, **reply), chat.generate(**reply), 1),
+    }
+    cores, figures = torch.get_num_threads(), []
+    for label, (call, expected, count) in calls.items():
+        seconds: dict[int, list[float]] = {cores: [], 8 * cores: []}
+        for threads in [*seconds] * 4:
+            torch.set_num_threads(threads)
+            require_right(label, call(), expected)
+            seconds[threads].append(statistics.median(timed(call) for _ in range(count)))
+        figures.append(Figure(label, statistics.median(few / many for few, many in zip(*seconds.values())), "times"))
+    return figures
+
+
 def model_memory(fresh: Fresh) -> list[Figure]:
     eager, ours = fresh(_growth, False), fresh(_growth, True)
     return [

@@ -80,6 +80,20 @@ def thread_count() -> int:
     return min(torch.get_num_threads(), usable_cores())
 
 
+@contextlib.contextmanager
+def within_cores() -> Iterator[None]:
+    """Holds torch's own operators to `thread_count` too, on this thread. OpenMP remakes its threads at each change."""
+    asked = torch.get_num_threads()
+    if not runs_kernels() or asked == (count := thread_count()):
+        yield
+        return
+    openmp_library().omp_set_num_threads(count)
+    try:
+        yield
+    finally:
+        openmp_library().omp_set_num_threads(asked)
+
+
 def usable_cores() -> int:
     """OpenMP knows the affinity mask, also where it has bound the calling thread to one core."""
     return min(openmp_library().omp_get_num_procs(), _quota())

@@ -45,5 +45,5 @@ def test_the_table_shows_measured_peaks():
     fast = torchweld.optimize(nn.Sequential(nn.Linear(512, 512), nn.Softmax(1)).eval())
     fast(torch.randn(2000, 512))
     report = torchweld.explain(fast)
-    assert all(step.rate > 0 and f"/ {step.peak:.0f} {step.unit}" in str(report) for step in report.steps)
+    assert all(step.rate > 0 and f"/ {step.peak:.0f} {step.unit}" in report.table() for step in report.steps)
     assert report.steps[-1].unit == "GB/s"

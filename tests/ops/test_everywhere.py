@@ -60,7 +60,7 @@ def test_weight_norm(way, device, kernels_only, monkeypatch):
                 each.parametrizations.weight.original0[:, 1].mul_(2)
             assert_same([compiled(x.to(device))], [stock(x)], device)
     if way == "optimize":
-        assert re.search(r"convolution +native", str(torchweld.explain(compiled)))
+        assert re.search(r"convolution +native", torchweld.explain(compiled).table())
     assert directions == {cpu.Forward}
     assert_same(with_gradients(compiled, x.to(device)), with_gradients(stock, x), device)
     assert directions == {cpu.Forward, cpu.Backward}

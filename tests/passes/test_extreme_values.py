@@ -69,7 +69,7 @@ def test_a_norm_whose_squares_may_overflow_runs_in_eager(norm):
     assert _is_all_native(torchweld.explain(fast))
     for scale in (1e19, 1e30):
         torch.testing.assert_close(fast(X * scale), norm(X * scale), rtol=0, atol=0, equal_nan=True)
-    assert "a norm met huge values" in str(torchweld.explain(fast))
+    assert "a norm met huge values" in " ".join(str(torchweld.explain(fast)).split())
 
 
 def test_the_tails_of_activations():

@@ -166,4 +166,7 @@ def test_no_more_threads_run_than_there_are_cores(limit, monkeypatch, request):
     with thread_count(16):
         for x in (torch.randn(rows, 16) for rows in (200, 300, 400)):
             assert error(fast(x), model(x)) < 1e-5
+        with _system.within_cores():
+            assert torch.get_num_threads() == 1
+        assert torch.get_num_threads() == 16
     assert set(used) == {1}

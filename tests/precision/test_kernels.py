@@ -21,7 +21,7 @@ from torchweld._passes.lowering.elementwise import gelu
 from torchweld._quant import scales
 
 F32 = torch.float32
-INT8_ROWS, BF16_ROWS = ["avx512_vnni", "avx512", "avx2"], ["avx512_bf16", "avx512", "avx2"]
+INT8_ROWS, BF16_ROWS = ["avx512_vnni", "avx512", "avx2_vnni", "avx2"], ["avx512_bf16", "avx512", "avx2"]
 EDGES = st.sampled_from([1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 70])
 FEW = settings(max_examples=12)
 

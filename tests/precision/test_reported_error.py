@@ -158,7 +158,7 @@ def test_a_late_drift_is_caught_at_once_and_warned_of_once(way, tmp_path):
     assert (report.clipped_calls, report.watched_calls) == (1, 301)
     assert report.clipping["0"] > 2 * usual.clipping["0"] and set(report.clipping) == {"0", "2"}
     assert "left the calibrated ranges" in json.loads(json.dumps(report.to_dict()))["measured_on"]
-    assert "1 of 301 calls clipped" in str(report) and report.measured_on in str(report)
+    assert "1 of 301 calls clipped" in str(report) and report.measured_on in " ".join(str(report).split())
 
 
 @pytest.mark.parametrize("observer", ["min_max", "moving_average", "histogram"])

@@ -64,7 +64,7 @@ def test_generate_is_two_captures_for_any_prompt_and_any_search():
     report = torchweld.explain(fast)
     assert report.captures == 2
     assert [step.operators for step in report.steps if step.engine == "python"] == [("generate",)]
-    assert report.native_share == pytest.approx(1) and "outside the compiler" in str(report)
+    assert report.native_share == pytest.approx(1) and "outside the compiler" in report.table()
 
 
 def test_whisper_generates_with_its_encoder_and_its_decoder_on_kernels():

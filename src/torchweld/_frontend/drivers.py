@@ -12,6 +12,7 @@ from torch import nn
 from .._capture.patches import is_tracing
 from .._integrations import suppression
 from .._integrations.generation import generates
+from .._system import within_cores
 from .clone import StandsForMethod
 from .python_runs import PythonRuns
 from .strict import StrictMode
@@ -40,7 +41,8 @@ class Driver(StandsForMethod):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or is_tracing():
             return getattr(type(self.module), self.name)(self.module, *args, **kwargs)
-        return self.python.run(_REASON, self.__wrapped__, args, kwargs)
+        with within_cores():
+            return self.python.run(_REASON, self.__wrapped__, args, kwargs)
 
 
 class _Processors(StandsForMethod):

@@ -89,6 +89,7 @@ def _charts(steps: Sequence[Step]) -> Iterator[str]:
         if step.peak
     ]
     caption = "A kernel is as wide as its time, and as high as its share of this CPU's peak in arithmetic or memory."
+    caption += " Bars end at 100%, which a Winograd convolution can pass."
     yield from _chart("Each step against its peak", caption, rated, 1)
 
 
@@ -121,7 +122,10 @@ def _kinds(steps: Sequence[Step]) -> Iterator[tuple[str, ...]]:
 
 
 def fragment(verdict: str, steps: Sequence[Step], notes: Sequence[str]) -> str:
-    parts = [f"<p><b>{_text(verdict)}</b></p>", *(f"<p>{_text(note)}</p>" for note in notes)]
+    parts = [
+        f"<p><b>{' '.join(map(_text, verdict.splitlines()))}</b></p>",
+        *(f"<p>{_text(note)}</p>" for note in notes),
+    ]
     return "\n".join(['<div class="torchweld">', _STYLE, *parts, *(_sections(steps) if steps else ()), "</div>"])
 
 

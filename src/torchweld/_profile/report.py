@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rich.console import RenderableType
+from rich.console import Console, ConsoleOptions, RenderResult
 
 from . import page, terminal
 from .step import Step
+
+_SCREEN = 100  # columns
 
 
 def _duration(seconds: float) -> str:
@@ -69,7 +72,7 @@ class Report:
             return "Nothing has run yet: call the model, then explain it."
         left = f"{len(self.fallbacks)} fell back to ATen or Python" if self.fallbacks else "none fell back"
         share = f"{self.native_share:.1%} of the model's time"
-        return f"Generated kernels ({self.isa}) took {share}. Of {len(self.steps)} steps, {left}."
+        return f"Generated kernels ({self.isa}) took {share}.\nOf {len(self.steps)} steps, {left}."
 
     def _notes(self) -> Iterator[str]:
         if self.steps:
@@ -83,11 +86,11 @@ class Report:
             most = f" Most clipped: {100 * share:.3g}% of the input of {path or '(model)'}." if share else ""
             yield f"{self.clipped_calls} of {self.watched_calls} calls clipped over 1% of a layer's input.{most}"
 
-    def __rich__(self) -> RenderableType:
-        return terminal.summary(self._verdict(), self.steps, list(self._notes()))
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield terminal.summary(self._verdict(), self.steps, list(self._notes()), options.max_width)
 
     def __repr__(self) -> str:
-        return terminal.as_text(self, terminal.SCREEN_WIDTH)
+        return terminal.as_text(self, min(shutil.get_terminal_size((_SCREEN, 0)).columns, _SCREEN))
 
     def table(self) -> str:
         """Every step, in the order in which they ran."""

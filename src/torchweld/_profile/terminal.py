@@ -13,9 +13,9 @@ from .._progress import printable
 from . import summary as groups
 from .step import Step
 
-SCREEN_WIDTH, TABLE_WIDTH = 100, 240
-_KINDS, _KINDS_BESIDE_FALLBACKS, _FALLBACKS = 10, 5, 3
-_LONGEST_PATH, _LONGEST_REASON = 38, 170
+TABLE_WIDTH = 240
+_KINDS, _KINDS_BESIDE_FALLBACKS, _FALLBACKS = 10, 4, 3
+_LONGEST_PATH, _LONGEST_REASON, _OTHER_COLUMNS = 38, 170, 39
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -37,21 +37,21 @@ def _grid(*headings: str, right: Sequence[str]) -> Table:
     return Table(*columns, box=None, pad_edge=False)
 
 
-def summary(verdict: str, steps: Sequence[Step], notes: Sequence[str]) -> RenderableType:
+def summary(verdict: str, steps: Sequence[Step], notes: Sequence[str], width: int) -> RenderableType:
     fallbacks = groups.by_reason(steps)
-    parts: list[RenderableType] = [_text(verdict, "bold")]
+    parts: list[RenderableType] = [_text(line, "bold") for line in verdict.splitlines()]
     if steps:
-        parts += [_kinds(steps, _KINDS_BESIDE_FALLBACKS if fallbacks else _KINDS), *_fallbacks(fallbacks)]
+        parts += [_kinds(steps, _KINDS_BESIDE_FALLBACKS if fallbacks else _KINDS, width), *_fallbacks(fallbacks)]
     parts += map(_text, notes)
     return Group(*parts, *[_text("For every step, see .table() or .to_html().", "dim")] * bool(steps))
 
 
-def _kinds(steps: Sequence[Step], most: int) -> Table:
+def _kinds(steps: Sequence[Step], most: int, width: int) -> Table:
     table = _grid("time", "steps", "module", "operators", "runs as", "of peak", right=("time", "steps", "of peak"))
-    kinds = groups.by_kind(steps)
+    kinds, room = groups.by_kind(steps), max(width - _OTHER_COLUMNS, 20)
     shown = kinds if len(kinds) <= most + 1 else kinds[:most]
     for kind in shown:
-        names = _tail(printable(kind.modules), _LONGEST_PATH), _head(kind.operators, 24)
+        names = _tail(printable(kind.modules), room // 2), _head(kind.operators, room // 2)
         engine = " ".join(filter(None, (kind.first.engine, kind.first.precision.partition(" ")[0])))
         peak = "" if kind.of_peak is None else f"{kind.of_peak:.0%}"
         table.add_row(*map(_text, (f"{kind.share:.1%}", str(len(kind.steps)), *names, engine, peak)))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._plan.running import plain_torch
+from ..._system import within_cores
 from ..format.document import Generation
 from ..format.records import Record
 from .cache import Cache
@@ -46,7 +47,7 @@ class Generate:
         if streamer is not None and options.num_beams > 1:
             raise ValueError("beam search cannot stream: pass num_beams=1")
         cache = self._checked(past_key_values if cache is None else cache)
-        with plain_torch():
+        with plain_torch(), within_cores():
             tokens = _tokens(input_ids if inputs is None else inputs, "input_ids")
             is_telling = not self._saved.has_encoder and options.pad_token_id not in options.ends
             padding = options.pad_token_id if is_telling else None
