@@ -21,6 +21,7 @@ class Slow(torch.nn.Linear):
 def batches():
     for _ in range(2):
         yield torch.randn(8, 4)
+        print("+", end="", flush=True)
 
 def run():
     print("half a line", end="", flush=True)
@@ -55,8 +56,9 @@ def _on_a_terminal(program):
 def test_it_is_drawn_beside_the_cursor_unless_it_is_switched_off_or_output_is_piped():
     shown, switched_off, piped = _on_a_terminal(PROGRAM).split("\r\n")
     assert re.search(r"\d s .*Calibrating 1: Capturing \[red\]Slow\\x1b\[2J", shown) and "\x1b[2J" not in shown
-    assert re.sub("\x1b7.*?\x1b8", "", shown).replace("\x1b[K", "") == "half a line and its end"
-    assert (switched_off, piped) == ("half a line and its end", "")
+    assert re.sub("\x1b7.*?\x1b8", "", shown).replace("\x1b[K", "") == "half a line++ and its end"
+    assert not re.search("\x1b8[^\x1b]", shown), "the program's text met a line that was not erased"
+    assert (switched_off, piped) == ("half a line++ and its end", "")
 
 
 def test_quick_work_draws_nothing(monkeypatch):

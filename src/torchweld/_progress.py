@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import functools
 import os
 import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sized
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from rich.console import Console
 from rich.progress import track
@@ -57,7 +58,12 @@ class _Line:
     def __init__(self) -> None:
         self._works: list[working] = []
         self._lock = threading.RLock()
-        self._has_painter = self._is_drawn = False
+        self._has_painter = False
+        self._streams: list[TextIO] = []  # while the line is drawn
+
+    def restart(self) -> None:
+        """A forked child has none of the other threads."""
+        self._works, self._lock, self._has_painter = [], threading.RLock(), False
 
     def add(self, work: working) -> None:
         with self._lock:
@@ -70,9 +76,21 @@ class _Line:
     def remove(self, work: working) -> None:
         with self._lock:
             self._works = [each for each in self._works if each is not work]
-            if self._is_drawn and not self._works:
-                self._is_drawn = False
-                _write(_ERASE_REST)
+            if not self._works:
+                self._erase()
+
+    def _erase(self) -> None:
+        if self._streams:
+            for stream in self._streams:
+                vars(stream).pop("write", None)
+            self._streams = []
+            _write(_ERASE_REST)
+
+    def _give_way(self, stream: TextIO, text: str) -> int:
+        """A stream's `write` while the line is drawn, so that none of it stays behind the program's text."""
+        with self._lock:
+            self._erase()
+            return stream.write(text)
 
     def _paint(self) -> None:
         console, spinner = Console(stderr=True), None
@@ -95,18 +113,21 @@ class _Line:
         line.truncate(min(console.width - 1, _WIDEST), overflow="crop")
         with console.capture() as drawn:
             console.print(line, end="", soft_wrap=True)
-        self._is_drawn = True
+        if not self._streams:
+            self._streams = [each for each in (sys.__stdout__, sys.__stderr__) if each and "write" not in vars(each)]
+            for stream in self._streams:
+                vars(stream)["write"] = functools.partial(self._give_way, stream)
         _write(f"{_SAVE}{drawn.get()}{_ERASE_REST}{_RESTORE}")
 
 
 def _write(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):  # the terminal may have gone
-        sys.stderr.write(text)
+        type(sys.stderr).write(sys.stderr, text)
         sys.stderr.flush()
 
 
 _local, _line = _Thread(), _Line()
-_system.at_fork(after_in_child=lambda: _Line.__init__(_line))
+_system.at_fork(after_in_child=_line.restart)
 
 
 class working:

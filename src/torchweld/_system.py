@@ -96,7 +96,7 @@ def within_cores() -> Iterator[None]:
 
 def usable_cores() -> int:
     """OpenMP knows the affinity mask, also where it has bound the calling thread to one core."""
-    return min(openmp_library().omp_get_num_procs(), _quota())
+    return min(openmp_library().omp_get_num_procs(), _quota()) if runs_kernels() else os.cpu_count() or 1
 
 
 @functools.cache

@@ -22,8 +22,7 @@ def test_bench_json_is_alone_on_stdout(cli, model_file):
     assert data["error"] <= 1e-4
     assert data["speedup"] == pytest.approx(data["eager_seconds"] / data["torchweld_seconds"])
     assert (data["threads"], data["fallbacks"], data["inputs"]) == (1, 0, {"args[0]": "float32[8, 32]"})
-    assert "building" in result.err
-    assert "Compiling" in result.err
+    assert result.err == "building\n"
 
 
 def test_bench_prints_speed_beside_error(cli, model_file):
@@ -66,8 +65,14 @@ def test_explain_shows_names_as_typed(cli, model_file):
     result = cli("explain", source)
     assert result.status == 0
     assert source in result.out
-    assert source in result.err
     assert "relative L2 error against eager" in result.out
+
+
+def test_explain_gives_every_step_and_a_page(cli, model_file, tmp_path):
+    source, page = model_file(MLP, name="<b>.py"), tmp_path / "report.html"
+    short, full = cli("explain", source).out, cli("explain", source, "--full", "--html", page).out
+    assert "--full" in short and len(full.splitlines()) >= len(short.splitlines()) + 3  # a heading and two layers
+    assert "&lt;b&gt;.py" in page.read_text() and "<b>.py" not in page.read_text()
 
 
 def test_explain_a_folder_as_json(cli, tmp_path):

@@ -157,5 +157,5 @@ def test_a_torch_without_torchscript_takes_device_modules_only(model, x, monkeyp
     monkeypatch.setattr(nn.Module, "to", nn.Module.to)
     route_torch_jit()
     assert_agrees(torch.jit.script(model)(x), torch.jit.trace(model, x)(x))
-    with pytest.raises(RuntimeError, match="only modules on dpcpp"):
+    with pytest.raises(RuntimeError, match=r"no torch\.jit\.script.*a module on dpcpp"):
         torch.jit.script(nn.Linear(2, 2))

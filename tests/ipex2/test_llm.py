@@ -60,8 +60,9 @@ def test_smooth_quant_is_calibrated_once_and_deployed_from_its_summary():
 def test_a_model_without_weights_generates_by_means_of_a_saved_one():
     original, qconfig = llama(), ipex.quantization.get_weight_only_quant_qconfig_mapping()
     quantized = ipex.llm.optimize(original, quantization_config=qconfig)
-    traced = torch.jit.trace(quantized, example_kwarg_inputs={"input_ids": PROMPT, "use_cache": False}, strict=False)
-    torch.jit.freeze(traced).save("best_model.pt")
+    traced = torch.jit.trace(quantized, PROMPT, strict=False)
+    with pytest.warns(UserWarning, match="key-value cache"):
+        torch.jit.freeze(traced).save("best_model.pt")
 
     with ipex.OnDevice(dtype=torch.bfloat16, device="meta"):
         model = hf.LlamaForCausalLM(original.config)
@@ -73,6 +74,7 @@ def test_a_model_without_weights_generates_by_means_of_a_saved_one():
     with torch.autocast("cpu"):
         reply = model.generate(PROMPT, max_new_tokens=5)
     assert torch.equal(reply, quantized.generate(PROMPT, max_new_tokens=5)) and precisions(loaded) == {"int8"}
+    check(loaded, loaded(PROMPT)[0], original(PROMPT).logits, "int8")
 
 
 def test_what_is_lacking_is_refused():

@@ -182,3 +182,24 @@ def test_autotune_takes_a_function_that_calibrates_and_types_to_leave():
     exact = {"linear": {"weight": {"dtype": ["fp32"]}, "activation": {"dtype": ["fp32"]}}}
     (model := convert(autotune(original, None, calib_func=lambda each: each(data), op_type_dict=exact)))(data)
     assert precisions_of(model) == [*["int8"] * 4, "fp32"]
+
+
+def test_autotune_holds_a_dynamic_configuration_to_the_criterion_too():
+    original, loader = _with_a_sensitive_layer()
+    prepared = prepare(original, DYNAMIC["default"])
+    with warnings.catch_warnings(action="ignore", category=torchweld.AccuracyWarning):
+        assert _accuracy(loader)(convert(prepared)) < 0.99
+    model = convert(autotune(prepared, loader, eval_func=_accuracy(loader)))
+    assert _accuracy(loader)(model) >= 0.99 and precisions(model) == {"int8", "fp32"}
+
+
+@torch.no_grad()
+def test_quantization_is_never_dropped_in_silence():
+    original, data = mlp(), torch.randn(20, 16)
+    converted = convert(prepare(original.train(), DYNAMIC["default"]))
+    again = ipex.optimize(converted)
+    check(again, again(data), original(data), "int8")
+    with pytest.warns(RuntimeWarning, match="'0' was quantized by itself"):
+        ipex.optimize(nn.Sequential(converted))
+    with pytest.warns(RuntimeWarning, match="is not quantized .it is in train mode"):
+        converted.train()(data)

@@ -4,6 +4,7 @@ import copy
 import io
 import logging
 import pickle
+import warnings
 from contextlib import nullcontext
 
 import intel_extension_for_pytorch as ipex
@@ -18,7 +19,7 @@ from tests.support.precision import error
 
 pytestmark = pytest.mark.filterwarnings("error:some of .* runs uncompiled")
 BF16 = torch.bfloat16
-HAS_TORCHSCRIPT = hasattr(torch.jit.script, "__wrapped__") and torch.jit.script.__module__.startswith("torch.")
+HAS_TORCHSCRIPT = not torch.jit.script.__wrapped__.__module__.startswith("torchweld")
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [(None, "fp32"), (BF16, "bf16"), (torch.float16, "fp16")])
@@ -146,8 +147,41 @@ def test_other_modules_and_files_are_left_to_torch():
     torch.jit.save(torch.jit.freeze(torch.jit.trace(model, data)), "real.pt")
     loaded = torch.jit.load("real.pt")
     assert isinstance(loaded, torch.jit.ScriptModule) and torch.allclose(loaded(data), model(data))
-    with pytest.warns(RuntimeWarning, match="runs uncompiled .a transform or a tracer"):
-        torch.jit.trace(nn.Sequential(ipex.optimize(model)), data)
+    for convert in (torch.jit.script, lambda outer: torch.jit.trace(outer, data)):
+        with pytest.warns(RuntimeWarning, match="'0' runs uncompiled .* inside TorchScript"):
+            assert torch.allclose(convert(nn.Sequential(ipex.optimize(model)))(data), model(data))
+    torch.jit.trace(ipex.optimize(model), data).save("ours.pt")
+    with pytest.raises(TypeError, match="loaded from torchweld's file"):
+        torch.jit.trace(nn.Sequential(torch.jit.load("ours.pt")), data)
+
+
+class _Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(8, 16), nn.Linear(16, 4)
+
+    def forward(self, x):
+        return self.head(self.lstm(x)[0])
+
+
+@pytest.mark.parametrize("way", ["torch.compile", "autocast", "fp16"])
+@torch.no_grad()
+def test_a_recurrent_layer_keeps_its_kernels(way):
+    original, data = _Tagger().eval(), torch.rand(5, 2, 8)
+    model = ipex.optimize(original, dtype={"autocast": BF16, "fp16": torch.float16}.get(way))
+    model = torch.compile(model, backend="ipex", mode="max-autotune") if way == "torch.compile" else model
+    with torch.autocast("cpu", enabled=way == "autocast"), warnings.catch_warnings(action="ignore"):
+        result = [model(data) for _ in range(3)][-1]  # under autocast, the module around the layer runs in Python
+    assert error(result, original(data)) < 0.02
+    assert any(step.operators == ("recur",) and step.engine == "native" for step in torchweld.explain(model).steps)
+
+
+@pytest.mark.parametrize(("weights", "inputs"), [(torch.float16, BF16), (BF16, torch.float32), (BF16, BF16)])
+@torch.no_grad()
+def test_a_checkpoint_in_half_precision_takes_either_input(weights, inputs):
+    original, data = nn.Sequential(nn.Linear(8, 8), nn.ReLU()).eval(), torch.rand(5, 8)
+    model = ipex.optimize(copy.deepcopy(original).to(weights), dtype=BF16)
+    check(model, model(data.to(inputs)), original(data), "bf16")
 
 
 class _Logging(nn.Linear):
@@ -162,6 +196,11 @@ def test_a_model_that_stays_in_python_says_so_once():
         for _ in range(4):
             model(data)
     assert len(caught) == 1
+
+
+def test_so_does_one_whose_layers_stay_in_aten():
+    with pytest.warns(RuntimeWarning, match="runs uncompiled .*float64"):
+        ipex.optimize(nn.Linear(3, 2).double().eval())(torch.rand(1, 3).double())
 
 
 def test_what_is_lacking_is_named_with_what_to_use():

@@ -98,7 +98,7 @@ def nested(depth):
         (lambda trace: trace["sizes"].append(["pow", 10, 10**10]), "exponent"),
         (lambda trace: trace["sizes"].append(["pow", ["pow", ["pow", 9, 16], 16], 16]), "terms.*over the limit"),
         (lambda trace: trace["sizes"].append(nested(100)), "nesting.*over the limit"),
-        (lambda trace: trace["types"].append(["float32", [1 << 40], [0]]), "bytes.*over the limit"),
+        (lambda trace: trace["types"].append(["float32", [1 << 40], [0]]), "4 TiB, over the limit of 64 GiB"),
         (lambda trace: trace["types"].append(["float32", [1] * 33, [1] * 33]), "axes.*over the limit"),
         (lambda trace: trace["types"].append(["float32", [-1], [1]]), "not a whole number"),
         (lambda trace: trace.update(example=[[1 << 20, 1 << 20]]), "over the limit|breaks its own conditions"),
@@ -129,7 +129,7 @@ def test_a_type_that_its_operator_does_not_give_reaches_no_kernel(format_1, path
 
 @pytest.mark.parametrize("limit", ["HEADER_BYTES", "DOCUMENT_BYTES", "TRACES", "NODES"])
 def test_limits(format_1, limit, monkeypatch):
-    monkeypatch.setattr(limits, limit, 0)
+    monkeypatch.setattr(limits, limit, getattr(limits, limit)._replace(most=0))
     assert_refused(format_1, "over the limit of 0")
 
 

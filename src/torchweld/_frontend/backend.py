@@ -224,7 +224,8 @@ def _unwrap_floats(graph: GraphModule) -> set[int]:
     return positions
 
 
-def compile_graph(graph: GraphModule, example_inputs: Sequence[object]) -> DynamoGraph:
+def compile_graph(graph: GraphModule, example_inputs: Sequence[object], **_: object) -> DynamoGraph:
+    """`mode` and `options` tune other backends."""
     transformers.keep_collector_by_thread()
     runner = DynamoGraph(graph, example_inputs, Settings(isa_or_warn()))
     _user_graphs[runner] = set(TracingContext.get_traced_code() or ())

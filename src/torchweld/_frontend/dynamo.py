@@ -14,6 +14,8 @@ import torch
 from .. import _torch
 from .._backends.generators import may_rewind_generator
 from .._integrations import transformers
+from .._progress import CAPTURING, Spent, working
+from .python_runs import timed
 
 _SETTINGS = {
     "suppress_errors": True,  # Dynamo meets bad input on fake tensors, and must then run that frame in Python
@@ -56,7 +58,8 @@ def _noting_compiles(callback_class: Any) -> type:
         def __call__(self, *args: Any) -> Any:
             was_compiling, _thread.is_compiling = _thread.is_compiling, True
             try:
-                result = super().__call__(*args)
+                with working("Capturing through Dynamo", CAPTURING, self.spent):
+                    result = timed(super().__call__, *args)
             finally:
                 _thread.is_compiling = was_compiling
             _thread.skips_setstate = not may_rewind_generator()  # which Dynamo's C++ calls next
@@ -65,13 +68,14 @@ def _noting_compiles(callback_class: Any) -> type:
     return Callback
 
 
-def under_dynamo(forward: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+def under_dynamo(forward: Callable[..., Any], backend: Callable[..., Any], spent: Spent) -> Callable[..., Any]:
     transformers.keep_collector_by_thread()
     _spare_other_threads()
     # Without isolation, all models of one library would share Dynamo's small limit on recompiles.
     context: Any = _torch.dynamo().optimize(backend, isolate_recompiles=True)
     if hasattr(context, "callback"):  # unless the user has switched Dynamo off
         context.callback.__class__ = _noting_compiles(context.callback.__class__)
+        context.callback.spent = spent
     compiled = context(forward)
 
     def call(*args: object, **kwargs: object) -> Any:

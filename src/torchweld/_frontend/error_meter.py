@@ -26,6 +26,8 @@ _CALLS_PER_RUN = 128  # after those
 
 def stamps_of(tensors: Iterable[torch.Tensor]) -> Stamps:
     held = list(tensors)
+    if not held:  # as on a system without kernels, where no guard can be built
+        return {}
     with plain_torch():
         stamps = WeightGuard(held, [True] * len(held)).stamps
     return {id(each): (stamp, each.shape, each.stride(), each.storage_offset()) for each, stamp in zip(held, stamps)}

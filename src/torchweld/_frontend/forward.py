@@ -230,7 +230,7 @@ class Forward(StandsForForward):
     def _dynamo(self) -> Method:
         with self._lock:
             if self._under_dynamo is None:
-                self._under_dynamo = under_dynamo(self.__wrapped__, _backend_for(self))
+                self._under_dynamo = under_dynamo(self.__wrapped__, _backend_for(self), self.settings.spent)
             return self._under_dynamo
 
     def compiled(self) -> list[Compiled]:

@@ -43,7 +43,10 @@ def summary(verdict: str, steps: Sequence[Step], notes: Sequence[str], width: in
     if steps:
         parts += [_kinds(steps, _KINDS_BESIDE_FALLBACKS if fallbacks else _KINDS, width), *_fallbacks(fallbacks)]
     parts += map(_text, notes)
-    return Group(*parts, *[_text("For every step, see .table() or .to_html().", "dim")] * bool(steps))
+    return Group(
+        *parts,
+        *[_text("For every step: .table() or .to_html(), or the options --full or --html.", "dim")] * bool(steps),
+    )
 
 
 def _kinds(steps: Sequence[Step], most: int, width: int) -> Table:

@@ -15,12 +15,13 @@ from .._codegen.control import call_address, call_c, loop, pause, repeat_while, 
 from .._codegen.isa import Isa
 from .._codegen.jit import address_of
 from .._codegen.memory import Pointer, Variable, stack_array
-from .._codegen.values import Value
+from .._codegen.values import Value, larger
 from .memory import CACHE_LINE
 
 # A step's row in the table: its entry's address, its number of tasks, its words' address, its nanoseconds so far.
 ENTRY, TASKS, WORDS, NANOSECONDS, STEP_WORDS = range(5)
 _LINE_WORDS = CACHE_LINE // 8
+_ENDED = 1  # the word of a step's first line that has the time of its end
 _SPINS_BEFORE_YIELD = 500
 
 
@@ -64,7 +65,6 @@ class _Worker:
         steps, slots, threads = shared[1], shared[2], shared[6]
         me = given[0] if _system.IS_WINDOWS else call_c(_system.THREAD_NUMBER) % threads
         scratch = shared[4] + shared[5] * me
-        clock = Variable(_now())
         with loop(0, steps) as index:
             step, finished = table + index * STEP_WORDS, counters + index * (threads + 1) * _LINE_WORDS
             tasks, done = step[TASKS], Variable(0)
@@ -77,13 +77,9 @@ class _Worker:
                     with when(task < stop):
                         call_address(step[ENTRY], step[WORDS], slots, task, scratch)
                         done.value += 1
-            with when(done.value > 0):
-                finished.fetch_add(done.value)
+            with when(done.value > 0), when((finished.fetch_add(done.value) + done.value).eq(tasks)):
+                finished[_ENDED] = _now()  # any other thread may come by much later
             _wait_for(finished, tasks)
-            with when(me.eq(0)):
-                now = _now()
-                step[NANOSECONDS] += now - clock.value
-                clock.value = now
 
 
 @dataclass(frozen=True)
@@ -94,14 +90,20 @@ class _Start:
         shared = stack_array(torch.int64, len(arguments))
         for position, argument in enumerate(arguments):
             shared[position] = argument
-        _, steps, _, counters, _, _, threads = arguments
+        table, steps, _, counters, _, _, threads = arguments
+        lines = Pointer.at(counters, torch.int64)
         with loop(0, steps * (threads + 1)) as line:
-            Pointer.at(counters, torch.int64)[line * _LINE_WORDS] = 0
+            lines[line * _LINE_WORDS] = lines[line * _LINE_WORDS + _ENDED] = 0
+        clock = Variable(_now())
         with when(threads > 1):
             arguments_of_loop = (0, threads, 1, worker, shared) if _system.IS_WINDOWS else (worker, shared, threads, 0)
             call_c(_system.PARALLEL, *arguments_of_loop)
         with when(threads.eq(1)):
             call_address(worker, *(0, 1) * _system.IS_WINDOWS, shared)
+        with loop(0, steps) as index:
+            ended = larger(lines[index * (threads + 1) * _LINE_WORDS + _ENDED], clock.value)
+            Pointer.at(table, torch.int64)[index * STEP_WORDS + NANOSECONDS] += ended - clock.value
+            clock.value = ended
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._models import compiled, settings_for
+from ._models import optimized
 
 
 def optimize(
@@ -35,8 +35,7 @@ def optimize(
     """
     if level not in ("O0", "O1"):
         raise ValueError(f"level={level!r} is not 'O0' or 'O1'")
-    settings = settings_for(dtype, example=sample_input)
-    return with_optimizer(model if level == "O0" else compiled(model, settings, inplace), optimizer)
+    return with_optimizer(model if level == "O0" else optimized(model, dtype, inplace, sample_input), optimizer)
 
 
 def with_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> Any:

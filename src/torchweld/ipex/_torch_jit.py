@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from .._frontend.clone import independent_copy
 from .._torch import pytree
 from . import _traced
 from ._device.memory import NAME
@@ -31,6 +33,23 @@ def _is_ours(target: object) -> bool:
     return isinstance(target, nn.Module) and (forward_of(target) is not None or _traced.is_loaded(target))
 
 
+def _for_torch(target: Any) -> Any:
+    """TorchScript cannot call our kernels, so a module around an optimized one goes to it without them."""
+    if not isinstance(target, nn.Module) or not (
+        parts := [path for path, each in target.named_modules() if _is_ours(each)]
+    ):
+        return target
+    if any(map(_traced.is_loaded, target.modules())):
+        raise TypeError("TorchScript cannot hold a model that was loaded from torchweld's file: call it from Python")
+    warnings.warn(
+        f"{parts[0]!r} runs uncompiled and in its original precision inside TorchScript: "
+        f"pass the whole {type(target).__name__} to ipex.optimize or prepare",
+        RuntimeWarning,
+        stacklevel=4,
+    )
+    return independent_copy(target)
+
+
 def _stock(name: str) -> Callable[..., Any]:
     def missing(*_: object, **__: object) -> None:
         raise RuntimeError(
@@ -47,6 +66,7 @@ def _script(stock: Callable[..., Any], obj: Any, *args: object, **kwargs: Any) -
         return scripted.script(obj)
     if _is_ours(obj):
         return _traced.script(forward) if (forward := forward_of(obj)) else obj
+    obj = _for_torch(obj)
     if isinstance(obj, type) and len(args) < 2:  # a class's names are looked up in the caller's frame
         kwargs["_frames_up"] = kwargs.get("_frames_up", 0) + 2
     return stock(obj, *args, **kwargs)
@@ -58,7 +78,7 @@ def _trace(stock: Callable[..., Any], func: Any, example_inputs: object = None, 
         return scripted.trace(func, example_inputs, keywords)
     if forward := forward_of(func):
         return _traced.trace(forward, example_inputs, keywords)
-    return func if _traced.is_loaded(func) else stock(func, example_inputs, *args, **kwargs)
+    return func if _traced.is_loaded(func) else stock(_for_torch(func), example_inputs, *args, **kwargs)
 
 
 def _trace_module(
@@ -67,7 +87,7 @@ def _trace_module(
     """The model keeps all its methods, so only `forward` needs an example."""
     forward, example = forward_of(mod), inputs.get("forward") if _is_ours(mod) else None
     if forward is None:
-        return stock(mod, inputs, *args, **kwargs)
+        return mod if _traced.is_loaded(mod) else stock(_for_torch(mod), inputs, *args, **kwargs)
     if example is None:
         return _traced.script(forward)
     return _traced.trace(forward, *((None, example) if kwargs.get("example_inputs_is_kwarg") else (example, None)))
@@ -94,7 +114,9 @@ _ROUTES: dict[str, Callable[..., Any]] = {
 
 
 def _routed(route: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(stock)(lambda *args, **kwargs: route(stock, *args, **kwargs))
+    routed = functools.wraps(stock)(lambda *args, **kwargs: route(stock, *args, **kwargs))
+    routed.__module__, routed.__qualname__ = torch.jit.__name__, routed.__name__  # by which pickle finds it
+    return routed
 
 
 def route_torch_jit() -> None:

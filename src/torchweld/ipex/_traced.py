@@ -15,16 +15,18 @@ from typing import Any, BinaryIO
 import torch
 from torch import nn
 
+from .._frontend.clone import STAND_IN
+from .._integrations.generation import generates
 from .._progress import Spent
 from .._quant.accuracy import Accuracy
 from .._serialize import loading, saving
-from .._torch import pytree
 from .._tuning.samples import Sample
 from ._jit.step_graph import graph_for
 from ._missing import check_device
-from ._models import IpexForward, Method, compiled, floats_among, forward_of
+from ._models import CASTABLE, IpexForward, Method, cast_floats, compiled, floats_among, forward_of
 
 File = str | os.PathLike[str] | BinaryIO
+_NO_CACHE: dict[str, object] = {"use_cache": False}
 
 
 def sample_of(inputs: object, keywords: Mapping[str, object] | None = None) -> Sample:
@@ -59,8 +61,9 @@ def trace(forward: IpexForward, inputs: object, keywords: Mapping[str, object] |
     if inputs is None and keywords is None:
         raise TypeError("trace needs example inputs")
     model = script(forward, _autocast_now())
+    vars(model)[STAND_IN].example = example = sample_of(inputs, keywords)
     if not model.training:  # where a call would draw random numbers
-        sample_of(inputs, keywords).run(model)
+        example.run(model)
     return model
 
 
@@ -78,9 +81,10 @@ def is_loaded(target: object) -> bool:
 def save(model: nn.Module, f: File, _extra_files: Mapping[str, object] | None = None) -> None:
     _check_no_extras(_extra_files)
     forward = forward_of(model)
-    if forward and forward.settings.example is not None and not forward.compiled():
-        example = forward.settings.example
-        (example if isinstance(example, Sample) else sample_of(example)).run(model)
+    if forward and forward.example is not None and not model.training:
+        example = forward.example if isinstance(forward.example, Sample) else sample_of(forward.example)
+        # A file holds no call that returns a key-value cache.
+        example._replace(kwargs=(_NO_CACHE if generates(model) else {}) | example.kwargs).run(model)
     if isinstance(f, (str, os.PathLike)):
         return saving.save(model, f)
     with tempfile.TemporaryDirectory() as folder:
@@ -139,20 +143,19 @@ class _TracedForward(loading.LoadedForward):
         for saved in self.document.traces:
             dtypes = frozenset(spec.dtype for spec in saved.inputs if spec.dtype.is_floating_point)
             self._modes.setdefault(dtypes, []).append(saved.autocast)
+        is_uncached = all(saved.kwargs.get("use_cache") is False for saved in self.document.traces)
+        self._implied = _NO_CACHE if is_uncached else {}
         self._is_lowered = self.settings.lowers_precision or any(map(any, self._modes.values()))
 
     def _route(self, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+        kwargs = self._implied | kwargs
         dtypes = frozenset(each.dtype for each in floats_among((*args, *kwargs.values())))
-        if dtypes not in self._modes and self._is_lowered and dtypes <= {torch.float32, torch.bfloat16, torch.float16}:
+        if dtypes not in self._modes and self._is_lowered and dtypes <= CASTABLE:
             dtypes = next((each for each in self._modes if len(each) == 1), dtypes)
             for dtype in dtypes if dtypes in self._modes else ():
-                args, kwargs = pytree.tree_map(functools.partial(_as_float, dtype), (args, kwargs))
+                args, kwargs = cast_floats((args, kwargs), dtype)
         modes = self._modes.get(dtypes)
         if not modes or _autocast_now() in modes:
             return super()._route(args, kwargs)
         with torch.autocast("cpu", modes[0], enabled=modes[0] is not None):
             return super()._route(args, kwargs)
-
-
-def _as_float(dtype: torch.dtype, value: object) -> object:
-    return value.to(dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value

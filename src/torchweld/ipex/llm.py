@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ._missing import check_device, lacking
-from ._models import compiled, settings_for
+from ._models import optimized
 from ._optimize import with_optimizer
 from .quantization._configs import Config, scheme_of
 from .quantization._prepared import quantized, read_summary
@@ -53,7 +53,7 @@ def optimize(
             "ipex.quantization.prepare, or pass qconfig_summary_file",
             stacklevel=2,
         )
-    return with_optimizer(compiled(model, settings_for(dtype), inplace), optimizer)
+    return with_optimizer(optimized(model, dtype, inplace), optimizer)
 
 
 @contextmanager

@@ -94,7 +94,7 @@ def _index(descriptor: int) -> dict[str, _Stored]:
         )
         index[name] = _Stored(dtype, shape, 8 + length + first, 8 + length + end)
     whole = 8 + length + end
-    require(whole <= size, f"it is cut short, at {in_units(size)} of {in_units(whole)}: get the file again")
+    require(whole <= size, f"it is cut short, by {in_units(whole - size)} of {in_units(whole)}: get the file again")
     require(whole == size, f"it was altered: {size - whole} bytes follow its end")
     require(_DOCUMENT in index and _CHECKSUM in index, f"its header is damaged, or {_NOT_OURS}")
     require(index[_CHECKSUM][:2] == (torch.uint8, (checksums.DIGEST_BYTES,)), "its header is damaged at the checksum")

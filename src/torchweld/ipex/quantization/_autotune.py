@@ -18,8 +18,8 @@ from ..._tuning.accuracy import RANKING_BATCHES, Trials
 from ..._tuning.samples import Sample, copied
 from .._models import Model, compiled, settings_for
 from .._traced import sample_of
-from ._configs import default_static_qconfig
-from ._prepared import adopt, prepare, prepared_settings, recipe_of
+from ._configs import default_static_qconfig, scheme_of
+from ._prepared import adopt, prepare_for, prepared_settings, recipe_of
 
 Evaluate = Callable[[nn.Module], float]
 _USUAL_SAMPLES = 100
@@ -67,7 +67,8 @@ def _calibrate(prepared: nn.Module, batches: Iterable[object], count: int) -> No
 def _calibrated(model: Model, calibrate: Callable[[nn.Module], object]) -> tuple[Model, list[Sample]]:
     """With its first calls, by which layers are ranked."""
     earlier, samples = prepared_settings(model), list[Sample]()
-    prepared = prepare(model, earlier[1].scheme.mapping if earlier else default_static_qconfig)
+    scheme = earlier[1].scheme if earlier else scheme_of(default_static_qconfig)
+    prepared = prepare_for(model, scheme._replace(is_tuned=True), None, inplace=False)
 
     def keep(_: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         if len(samples) < RANKING_BATCHES:

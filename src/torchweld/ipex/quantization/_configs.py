@@ -100,11 +100,12 @@ class Scheme(NamedTuple):
     weights: torch.dtype
     observer: str  # or "", if inputs are scaled as they come
     mapping: ao.QConfigMapping
+    is_tuned: bool = False
 
     @property
     def needs_calls(self) -> bool:
-        """To learn the ranges, or else the layers among which the mapping chooses."""
-        return bool(self.observer) or None in _qconfigs(self.mapping)
+        """To learn the ranges, or else the layers among which the mapping or `autotune` chooses."""
+        return bool(self.observer) or self.is_tuned or None in _qconfigs(self.mapping)
 
     def takes(self, model: nn.Module, layer: str) -> bool:
         """As in torch: a name counts before a pattern, that before a type, and a parent's name for its children."""

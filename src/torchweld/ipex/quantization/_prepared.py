@@ -58,15 +58,20 @@ def prepare(
     example_kwarg_inputs: Mapping[str, object] | None = None,
 ) -> Model:
     """A model in eval mode that gives fp32's answers, and learns its layers' ranges from each call."""
-    scheme, earlier = scheme_of(configure), forward_of(model)
     if isinstance(example_inputs, Mapping) and example_kwarg_inputs is None:
         example_inputs, example_kwarg_inputs = None, example_inputs
     has_example = example_inputs is not None or example_kwarg_inputs is not None
+    example = sample_of(example_inputs, example_kwarg_inputs) if has_example else None
+    return prepare_for(model, scheme_of(configure), example, inplace)
+
+
+def prepare_for(model: Model, scheme: Scheme, example: Sample | None, inplace: bool) -> Model:
+    earlier = forward_of(model)
     observations = observations_for(scheme.weights, scheme.observer) if scheme.observer else Observations("min_max")
     settings = _PreparedSettings(
         settings_for(None).isa,
         observations=observations if scheme.needs_calls else None,
-        example=sample_of(example_inputs, example_kwarg_inputs) if has_example else None,
+        example=example,
         calibration=Calibration(scheme, torch.bfloat16 if earlier and earlier.settings.takes_bf16 else None),
     )
     prepared = compiled(model, settings, inplace).eval()
@@ -127,7 +132,7 @@ def read_summary(path: Path, model: nn.Module, scheme: Scheme) -> Recipe | None:
         error.add_note("A summary that IPEX itself wrote cannot be read: calibrate again, and save_qconf_summary.")
         raise
     check_recipe(recipe, model)
-    if scheme.needs_calls and not recipe.precisions:
+    if scheme._replace(is_tuned=False).needs_calls and not recipe.precisions:
         raise RecipeError(f"{os.fspath(path)} holds no calibration, which this configuration needs")
     return recipe if recipe.precisions else None
 
@@ -140,7 +145,7 @@ def quantized(
     inplace: bool,
     example: object = None,
 ) -> Model:
-    return compiled(model, settings_for(dtype, scheme.weights, recipe, example), inplace)
+    return compiled(model, settings_for(dtype, scheme.weights, recipe, example), inplace).eval()
 
 
 def convert(model: Model, inplace: bool = False) -> Model:
