@@ -158,6 +158,11 @@ CASES = {
         lambda m, x: x * (2 if getattr(m.part, "requires_grad", 0) else 3),
         lambda part: part.requires_grad_(False),
     ),
+    "getattr of a weight, by a computed name": (
+        tagged,
+        lambda m, x: x * (2 if getattr(m.part, "REQUIRES_GRAD".lower()) else 3),
+        lambda part: part.requires_grad_(False),
+    ),
     "length of a tensor in an object": (
         lambda: Knob(torch.ones(2)),
         lambda m, x: x / len(m.part.level),

@@ -231,8 +231,10 @@ def test_switches_between_training_and_evaluation(entry, caplog):
 @torch.no_grad()
 def test_switches_leave_the_guard_as_quick_as_it_was():
     fast = torchweld.optimize(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.0)))
-    for training in (False, True) * 4 + (False,) * 40:
+    for training in (False, True) * 4 + (False,):
         fast.train(training)(X)
+    for _ in range(40):
+        fast(X)
     (entry,) = fast.forward.captures.current()
     assert not entry.guard._quick.has_restless
 

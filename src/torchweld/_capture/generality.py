@@ -34,7 +34,7 @@ def deciding_flags(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def matching_sizes(attention: Callable[..., Any]) -> Callable[..., Any]:
-    """Newer torch takes its fused attention only for sizes already known to match. Asking makes them guards."""
+    """Newer torch takes its fused attention only for sizes known to match and not to be zero. Asking makes guards."""
 
     def matched(tensor: Any, sizes: Sequence[Size]) -> Any:
         for axis in range(-min(tensor.dim(), len(sizes)), 0):
@@ -47,6 +47,11 @@ def matching_sizes(attention: Callable[..., Any]) -> Callable[..., Any]:
         if query.dim() == key.dim() == value.dim() == 4:
             for other in (key, value):
                 bool(other.shape[0] == query.shape[0])
+                bool(other.shape[1] > 0 and query.shape[1] % other.shape[1] == 0)
+                bool(other.shape[1] == key.shape[1])
+                bool(other.shape[3] == query.shape[3])
+            for length in (query.shape[2], key.shape[2]):
+                bool(length != 0)
             attn_mask = attn_mask if attn_mask is None else matched(attn_mask, (*query.shape[:3], key.shape[2]))
         return attention(query, key, value, attn_mask, *args, **kwargs)
 

@@ -24,6 +24,7 @@ NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOut
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _TIED = "tied"
+_BELOW_TWO = (1, "<="), (2, "<")
 
 Place = tuple[int, int | None]  # an input's position, and the axis if it is a tensor
 
@@ -159,7 +160,11 @@ class Symbols:
         """It puts all that the trace has learnt into a tree's sizes, so that equal sizes look equal."""
         # Newer torch guards that a size is one, but does not put that in.
         guards = {guard.expr for guard in self._environment.guards}
-        ones = {symbol: sympy.S.One for symbol in self._symbols if sympy.Eq(symbol, 1) in guards}
+        ones = {
+            symbol: sympy.S.One
+            for symbol in self._symbols
+            if not guards.isdisjoint((sympy.Eq(symbol, 1), *(sympy.Rel(symbol, *bound) for bound in _BELOW_TWO)))
+        }
 
         @functools.cache
         def simplest(size: sympy.Basic) -> Size:

@@ -77,8 +77,11 @@ class _Started(NamedTuple):
 
     processes: list[subprocess.Popen[bytes]]
 
-    def start(self, entrypoint: str, args: Mapping[int, Sequence[str]], **_: object) -> _Started:
-        self.processes.extend(subprocess.Popen([entrypoint, *each]) for each in args.values())
+    def start(
+        self, entrypoint: str, args: Mapping[int, Sequence[str]], envs: Mapping[int, dict[str, str]], **_: object
+    ) -> _Started:
+        for rank, arguments in args.items():
+            self.processes.append(subprocess.Popen([entrypoint, *arguments], env=os.environ | envs[rank]))
         return self
 
     def wait(self) -> int:
@@ -102,6 +105,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     theirs = argparse.ArgumentParser()
     run_cpu.create_args(theirs)
     flags = ["--core-list", ",".join(map(str, cores)), "--ncores-per-instance", str(size), "--no-python"]
+    flags += ["--ninstances", str(len(cores) // size)]
     flags += _ALLOCATORS[options.memory_allocator] + ["--disable-iomp"] * (options.omp_runtime != "intel")
     command = [*python, options.program, *options.arguments]
     settings = theirs.parse_args([*flags, command[0]])

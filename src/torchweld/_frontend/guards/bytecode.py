@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM"}
 _GLOBALS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
+_CONSTANTS = {"LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"}  # the last two from Python 3.14
 _PADDING = {"EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP"}
 _TAKE_A_NAME = {"getattr", "hasattr", "setattr", "delattr"}
 # These reach attributes whose names the code does not spell out.
@@ -54,7 +55,7 @@ def _is_variable(instruction: dis.Instruction) -> bool:
 
 def _after_operand(instructions: Sequence[dis.Instruction], at: int) -> int:
     """Skips one variable or constant, with the attributes that are read from it."""
-    if not _is_variable(instructions[at]) and instructions[at].opname != "LOAD_CONST":
+    if not _is_variable(instructions[at]) and instructions[at].opname not in _CONSTANTS:
         return at
     at += 1
     while instructions[at].opname == "LOAD_ATTR":
@@ -101,7 +102,7 @@ def _note(block: Block, instructions: Sequence[dis.Instruction], at: int) -> Non
         block.imports.add((name, instructions[at - 2].argval))
     elif kind == "MATCH_CLASS":  # its patterns read attributes
         block.is_reflective = True
-    elif kind == "LOAD_CONST":
+    elif kind in _CONSTANTS:
         block.attributes.update(_strings_in(name))
         block.is_reflective |= isinstance(name, str) and bool(_FIELD_WITH_ATTRIBUTE.search(name))
         block.is_true_or_false |= type(name) is bool and instructions[at + 1].opname == "IS_OP"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import enum
 import functools
 import os
@@ -108,6 +109,7 @@ _CONSTANTS = (
     *(np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo, type(np.sum)),
     *(types.UnionType, types.GenericAlias, types.GetSetDescriptorType, types.MemberDescriptorType, types.CodeType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    getattr(builtins, "sentinel", type(None)),  # from Python 3.15
 )
 _CONSTANTS_FROM = frozenset({"typing", "re", "operator", "torch._ops", "torch._library"})
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9

@@ -183,7 +183,10 @@ class Observer:
         self.catches_errors |= blocks_of(frame.f_code).catches_errors
         if not SIZE_BUILTINS.keys().isdisjoint(block.globals):
             self.user_globals[id(frame.f_globals)] = frame.f_globals
-        for *owner, name in block.reads:
+        # A name that is not spelt out may be any string in the block, or come from elsewhere.
+        unspelt = {(name,) for name in (*block.attributes, "requires_grad")} if block.is_reflective else set()
+        spelt = {chain[-1:] for chain in block.reads}
+        for *owner, name in block.reads | (unspelt - spelt):
             if name in known.TENSOR_INTERNALS and _may_be_tensor(frame, owner):
                 raise NeedsPython(f"forward reads a tensor's {name}")
             self.user_reads.add(name)
