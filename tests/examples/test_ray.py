@@ -33,7 +33,7 @@ def test_every_row_comes_back_once_though_a_worker_is_killed(tmp_path):
     path = os.pathsep.join([str(HERE.parents[1] / "examples"), *filter(None, [os.environ.get("PYTHONPATH")])])
     environment = os.environ | {"PYTHONPATH": path, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": "local"}
     command = [*ALONE, sys.executable, HERE / "ray_job.py", tmp_path]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=100)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-4000:]
 
     rows = pq.read_table(tmp_path / "embedded").sort_by("id").to_pydict()

@@ -57,7 +57,8 @@ def test_the_figure_belongs_to_the_present_weights(change, calibrated):
     fast = int8(model, rows() if calibrated else None)
     fast(x)
     before = torchweld.explain(fast)
-    assert ("the calibration data (4 batches)" if calibrated else "the first call of Sequential (20x16)") in str(before)
+    data = "the calibration data (4 batches)" if calibrated else "the first call of Sequential (20x16)"
+    assert data in " ".join(str(before).split())
     CHANGES[change](model, fast)
     after = assert_true(fast, model, x)
     assert after.error != before.error and after.to_dict()["measured_on"].endswith("with the present weights")
