@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from decimal import Decimal
 
-from benchmarks.figures.results import LEAD_MODELS, MEAN, Row
-from benchmarks.names import shown
+from benchmarks.figures.headlines import HEADLINES
+from benchmarks.figures.results import Row
 
 _MARKED = re.compile(r"<!-- figures: (?P<table>[\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
-_RANGES = "lead-ranges"
 # A cell of these columns is left blank where it repeats the one above, as do all to its left.
 _GROUPS = ("CPU", "Revision", "Threads", "Over", "Cost", "Peers", "Rounds", "Precision", "Model")
 
@@ -20,7 +18,8 @@ def tables_in(page: str) -> set[str]:
 def filled(page: str, rows: list[Row]) -> str:
     def fill(match: re.Match[str]) -> str:
         name = match["table"]
-        text = _ranges(rows) if name == _RANGES else _table([row for row in rows if row.table == name])
+        own = [row for row in rows if row.table == name]
+        text = _markdown(HEADLINES[name](rows)) if name in HEADLINES else _table(own)
         return f"<!-- figures: {name} -->\n{text}\n<!-- end -->"
 
     return _MARKED.sub(fill, page)
@@ -70,19 +69,3 @@ def _markdown(lines: list[dict[str, str]]) -> str:
             cells[index] = ""
         text.append("|" + "".join(f" {cell} |" if cell else " |" for cell in cells))
     return "\n".join(text)
-
-
-def _span(cells: list[str]) -> str:
-    speeds = [Decimal(cell) for cell in cells if cell != "failed"]
-    parts = [f"{min(speeds)} to {max(speeds)}"] if speeds else []
-    return ", ".join(parts + ["some failed"] * ("failed" in cells))
-
-
-def _ranges(rows: list[Row]) -> str:
-    lines = []
-    for precision in ("fp32", "bf16", "int8"):
-        races = [row.cells for row in rows if row.table == "lead" and row.cells["Precision"].startswith(precision)]
-        means = [race[MEAN] for race in races]
-        singles = [race[shown(model)] for race in races for model in LEAD_MODELS]
-        lines.append({"Precision": precision, "Mean of the six, by CPU": _span(means), "Single models": _span(singles)})
-    return _markdown(lines)

@@ -76,6 +76,30 @@ def _against_peers(result: dict) -> Iterator[Row]:
     speeds = {shown(model): result["leads"][model]["speed"] for model in LEAD_MODELS} | {MEAN: result["mean_lead"]}
     cells |= {column: "failed" if speed is None else f"{speed:.2f}" for column, speed in speeds.items()}
     yield Row("lead", _cpu(result), result["revision"], cells)
+    for runner in dict.fromkeys(each["runner"] for each in result["results"]):
+        yield from _of_runner(result, runner, cells["Precision"])
+
+
+def _of_runner(race: dict, runner: str, precision: str) -> Iterator[Row]:
+    is_ours, is_fp32 = runner == "torchweld", precision == "fp32"
+    both, name = {"Precision": precision, "Runner": shown(runner)}, {"Runner": shown(runner)}
+    # Each table: whether the runner has a row in it, that row's labels, and its cell for one model.
+    tables = {
+        "peers": (race["reference"] == "openvino" != runner, both, lambda each: f"{each['speed']:.2f}"),
+        "latency": (is_ours, {"Precision": precision}, lambda each: output.rounded(each["seconds"] * 1000)),
+        "error": (
+            is_ours or (runner == "openvino" and "widened" not in precision),
+            both,
+            lambda each: f"{float(each['error']):.1e}",
+        ),
+        "first-call": (is_fp32, name, lambda each: f"{each['first_call_seconds']:.1f}"),
+        "peak-memory": (is_fp32, name, lambda each: f"{each['peak_memory_bytes'] / 2**20:,.0f}"),
+    }
+    own = [each for each in race["results"] if each["runner"] == runner]
+    for table, (has_row, labels, cell) in tables.items():
+        if has_row:
+            cells = {shown(each["model"]): "failed" if each["failure"] else cell(each) for each in own}
+            yield Row(table, _cpu(race), race["revision"], labels | cells)
 
 
 _READERS = {

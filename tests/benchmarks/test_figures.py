@@ -10,6 +10,8 @@ from benchmarks import output, revision
 from benchmarks.costs import __main__ as costs
 from benchmarks.costs.measure import Figure
 from benchmarks.figures.__main__ import stale_pages
+from benchmarks.figures.headlines import HEADLINES
+from benchmarks.figures.results import Row
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -20,9 +22,10 @@ def test_the_pages_match_the_results():
 
 @pytest.fixture
 def folder(tmp_path):
-    """The results of a checkout whose page has a place for three tables."""
+    """The results of a checkout whose page has a place for some tables."""
     (tmp_path / "docs").mkdir()
-    marks = [f"<!-- figures: {table} -->\nold\n<!-- end -->\n" for table in ("costs", "revision", "lead")]
+    tables = "costs", "revision", "lead", "peers", "latency", "error"
+    marks = [f"<!-- figures: {table} -->\nold\n<!-- end -->\n" for table in tables]
     (tmp_path / "docs/performance.md").write_text("Prose.\n".join(marks))
     (tmp_path / "README.md").write_text("<!-- figures: lead-ranges -->\n<!-- end -->\n")
     (tmp_path / "benchmarks/results").mkdir(parents=True)
@@ -61,11 +64,33 @@ def test_a_models_precisions_against_a_revision_share_a_line(folder):
 def test_a_race_against_peers_gives_a_row_and_the_readmes_range(folder):
     speeds = {"resnet50": 0.9, "vit": 1.1, "bert": 1.2, "minilm": 1.3, "mobilenetv2": 1.4, "hifigan": 2.0}
     race = {"benchmark": "race", "dtype": "int8", "batch": 1, "threads": 2, "rounds": 5, "mean_lead": 1.276}
-    race |= {"results": [{"runner": "openvino"}], "leads": {name: {"speed": speed} for name, speed in speeds.items()}}
+    race |= {"reference": "openvino", "leads": {name: {"speed": speed} for name, speed in speeds.items()}}
+    race["results"] = [
+        {"runner": "openvino", "model": "vit", "failure": "crashed"},
+        {"runner": "torchweld", "model": "vit", "failure": None, "speed": 1.1, "seconds": 0.04321, "error": 0.0123},
+    ]
     output.write_json(folder / "race.json", race)
     text = _text(folder)
     assert "| OpenVINO | 5 | int8 | 0.90 | 1.10 | 1.20 | 1.30 | 1.40 | 2.00 | 1.28 |" in text
     assert "| int8 | 1.28 to 1.28 | 0.90 to 2.00 |" in text
+    assert "| int8 | torchweld | 1.10 |" in text and "| int8 | 43.2 |" in text
+    assert "| int8 | OpenVINO | failed |\n| | torchweld | 1.2e-02 |" in text
+
+
+def test_the_readmes_jobs_are_all_from_one_cpu():
+    def chat(cpu, figure, ratio):
+        return Row("generation", cpu, "a", {"Model": "360M", "Precision": "int4", "Figure": figure, "Ratio": ratio})
+
+    rows = [
+        Row("lead", "Other", "a", {"Precision": "fp32", "ResNet-50": "9.99"}),
+        Row("lead", "Zen", "a", {"Precision": "fp32", "ResNet-50": "0.91"}),
+        Row("search", "Zen", "a", {"Speed over OpenVINO": "2.22"}),
+        chat("Other", "Decoding, tokens/s", "9.99"),
+        chat("Zen", "The prompt, tokens/s", "9.99"),
+        chat("Zen", "Decoding, tokens/s", "1.33"),
+    ]
+    speeds = [line["Speed over the peer, on two cores of a Zen"] for line in HEADLINES["jobs"](rows)]
+    assert speeds == ["**0.91** in fp32", "**2.22** in fp32", "**1.33** in int4"]
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_the_readmes_example_runs_after_an_install(source, tmp_path, monkeypatch
     programs = _environment(tmp_path / "venv", requirements)
     _run(sys.executable, "-m", "pip", "--python", programs / "python", "install", *offline, package)
 
-    example = re.search(r"```python\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"## Use\n+```python\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.DOTALL)[1]
     bare = {"cwd": tmp_path, "env": {"PATH": str(programs), "HOME": str(tmp_path)}}
     _run("python", "-c", _BEFORE + example + _AFTER, **bare)
     _run("torchweld", "--help", **bare)

@@ -35,7 +35,7 @@ README = Path(__file__).parents[2] / "README.md"
 def test_the_readmes_example(capsys):
     model, (x, *batches) = conv_net(), images(5)
     names = {"model": model, "batches": batches, "args": (x,), "kwargs": {}}
-    exec(re.search(r"```python\n(.*?)```", README.read_text(encoding="utf-8"), re.DOTALL)[1], names)
+    exec(re.search(r"## Use\n+```python\n(.*?)```", README.read_text(encoding="utf-8"), re.DOTALL)[1], names)
     assert error(names["output"], model(x)) < 0.04 and native_runs(names["fast"])
     assert set(precisions_of(names["fast"])) == {"int8"} and "none fell back" in capsys.readouterr().out
 
