@@ -18,7 +18,7 @@ _NAMES = {
     "swin": "Swin",
     "whisper-encoder": "Whisper's encoder",
     "inductor": "Inductor",
-    "autotuned": "Inductor, autotuned",
+    "autotuned": "Inductor (autotuned)",
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
     "znver3": "Zen 3",
