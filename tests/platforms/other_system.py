@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import importlib
 import io
 import mmap
 import os
+import shutil
 import signal
 import sys
 import time
@@ -40,6 +42,9 @@ def pretend(system):
                 vars(module).pop(name, None)
     if system == "win32":
         sys.modules.update(dict.fromkeys(("resource", "fcntl", "pwd", "grp", "termios")))
+        # shutil chose at import how to delete a folder, and Windows has no descriptors for folders.
+        os.supports_dir_fd.clear()
+        importlib.reload(shutil)
     sys.platform = system
 
     def refuse(event, args):
