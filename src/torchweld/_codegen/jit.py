@@ -72,8 +72,12 @@ def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     # Kernels are vectorised and unrolled as written.
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    builder = llvm.create_pass_builder(machine, options)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    # llvmlite's own `close` misses this method, and leaks 200 kB a kernel.
+    llvm.NewPassManager._dispose(passes)
+    passes.detach()
     return module
 
 

@@ -43,6 +43,7 @@ class Mapping(NamedTuple):
     is_shared: bool  # so another process may write to it
     path: str  # of the file behind it, or ""
     inode: int
+    is_code: bool
 
 
 class Mappings:
@@ -55,8 +56,12 @@ class Mappings:
             for line in lines:
                 addresses, permissions, _, _, inode, *path = line.rstrip("\n").split(maxsplit=5)
                 start, stop = (int(address, 16) for address in addresses.split("-"))
-                found.append(Mapping(start, stop, permissions[3] == "s", path[0] if inode != "0" else "", int(inode)))
+                file = path[0] if inode != "0" else ""
+                found.append(Mapping(start, stop, permissions[3] == "s", file, int(inode), permissions[:3] == "r-x"))
         return found
+
+    def code_of(self, library: str) -> list[Mapping]:
+        return [each for each in self._all if each.is_code and os.path.basename(each.path) == library]
 
     def at(self, address: int) -> Mapping:
         return self._all[bisect.bisect_right(self._all, address, key=lambda mapping: mapping.start) - 1]
@@ -100,6 +105,15 @@ def protect(pages: range) -> bool:
 def page_out(pages: range) -> None:
     """Asks the kernel to reclaim the pages. No contents change, so it is safe on any memory."""
     c_library().madvise(ctypes.c_void_p(pages.start * PAGE), ctypes.c_size_t(len(pages) * PAGE), _MADV_PAGEOUT)
+
+
+def unmap_code(library: str) -> None:
+    """Its pages stay in the system's file cache, and come back when they are next run."""
+    for code in Mappings().code_of(library) if shows_writes() else ():
+        if not is_written(Watched(covering(code.start, code.stop), is_protected=False)):  # as by a debugger
+            c_library().madvise(
+                ctypes.c_void_p(code.start), ctypes.c_size_t(code.stop - code.start), mmap.MADV_DONTNEED
+            )
 
 
 class Watched(NamedTuple):

@@ -1,4 +1,4 @@
-"""Keeps a mapped checkpoint from filling memory while a capture reads all of it, a layer at a time."""
+"""Gives back the memory that preparing a large model takes: its mapped checkpoint, the heap and the compiler."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from pathlib import Path
 import torch
 
 from .._system import trim_heap
-from .pages import PAGE, Mappings, Watched, covering, merged, page_out, shows_writes
+from .pages import PAGE, Mappings, Watched, covering, merged, page_out, shows_writes, unmap_code
 
+LARGE_MODEL = 32 << 20
 _LARGE_CHECKPOINT = 256 << 20
 _MOST_RESIDENT = 48 << 20
 _PROBE = 8 << 20
@@ -61,8 +62,15 @@ def _keep_out(ranges: Sequence[range], is_over: threading.Event) -> None:
             least = _resident_file_bytes()
 
 
+def release_leftovers() -> None:
+    """Of folding, packing and compiling."""
+    trim_heap()
+    unmap_code("libllvmlite.so")
+
+
 @contextmanager
 def paging_out(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Keeps a mapped checkpoint from filling memory while a capture reads all of it, a layer at a time."""
     ranges, is_over = _mapped_pages(tensors), threading.Event()
     if sum(map(len, ranges)) * PAGE >= _LARGE_CHECKPOINT and _reads_quickly(max(ranges, key=len)):
         # Unknown to `threading`, since it must not count as a thread of the user's that may draw random numbers.

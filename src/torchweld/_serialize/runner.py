@@ -21,9 +21,9 @@ from .._plan.executable import Executable
 from .._plan.plan import Plan
 from .._plan.running import check_writes, plain_torch, run_plan
 from .._progress import PLANNING, working
+from .._runtime.paging import LARGE_MODEL, release_leftovers
 from .._runtime.views import View
 from .._settings import Settings
-from .._system import trim_heap
 from .constants import FileConstants
 from .format.container import ModelFile
 from .format.decoding import SavedTrace
@@ -98,10 +98,12 @@ class Runner:
         """A new plan, in place of any under this key."""
         executable, packed = self.fused(), self._context.packed
         with plain_torch(), blaming(self._context.origin):
+            is_first = not executable.plans
             plan = executable.keep(key, executable.reshape(values, sizes))
-            if packed and packed.share():
+            if has_moved := packed and packed.share():
                 executable.update({})  # the constants have moved to the cache's pages
-                trim_heap()
+            if (is_first or has_moved) and self._context.file.nbytes >= LARGE_MODEL:
+                release_leftovers()
         return plan if self.find(key) is plan else self.reshape(key, values, sizes)
 
     def find(self, key: Hashable) -> Plan | None:

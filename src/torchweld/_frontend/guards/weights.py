@@ -13,12 +13,11 @@ from ..._capture import adapters
 from ..._runtime.forks import new_lock
 from ..._runtime.memory import address_of_storage
 from ..._runtime.pages import Mappings, fault_count, is_written, merged, page_out
+from ..._runtime.paging import LARGE_MODEL, release_leftovers
 from ..._runtime.tripwire import Copies
-from ..._system import trim_heap
 from . import tripwires
 from .storages import Contents, Method, contents_of
 
-_LARGE_MODEL = 32 << 20
 _lock = functools.cache(new_lock)
 # It moves before any storage is watched anew, which wipes out the signs of a write for all who share the storage.
 _epoch = 0
@@ -110,11 +109,11 @@ class WeightGuard:
 
     def page_out(self) -> None:
         """Kernels read the packed copies, so the pages that a checkpoint can give again need not stay in memory."""
-        if sum(len(each.memory) for each in self._holders) < _LARGE_MODEL:
+        if sum(len(each.memory) for each in self._holders) < LARGE_MODEL:
             return
         for each in merged(each.watched for each in self._holders if each.file and each.watched):
             page_out(each.pages)
-        trim_heap()  # of what folding and packing left
+        release_leftovers()
 
     def is_untouched(self) -> bool:
         """A quick test that every tensor has its address and its geometry still. False may be a false alarm."""

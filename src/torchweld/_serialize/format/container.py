@@ -110,6 +110,7 @@ class ModelFile:
         weakref.finalize(self, os.close, self._descriptor)
         require(stat.S_ISREG(os.fstat(self._descriptor).st_mode), "it is not a regular file")
         self._identity = checksums.identity_of(self._descriptor)
+        self.nbytes = os.fstat(self._descriptor).st_size
         self._index = _index(self._descriptor)
         document, self._checksum_at = self._index[_DOCUMENT], self._index[_CHECKSUM].start
         within(document.end - document.start, limits.DOCUMENT_BYTES, "the document's size")
