@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from .._codegen.memory import Pointer, Span
 from .._codegen.values import Number, Value, iota, unify
+from .._runtime.memory import CACHE_LINE
 
 
 class Access(enum.Enum):
@@ -34,6 +35,11 @@ class Access(enum.Enum):
             (row + stride * span.start).scatter(iota(span.lanes) * stride, value, span.mask)
         else:
             row[span if span.lanes > 1 else stride * span.start] = value
+
+
+def prefetch_run(start: Pointer, count: int) -> None:
+    for at in range(0, count, CACHE_LINE // start.dtype.itemsize):
+        (start + at).prefetch()
 
 
 def unravel(index: Value, sizes: Sequence[Value]) -> list[Value]:

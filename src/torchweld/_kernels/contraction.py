@@ -127,6 +127,7 @@ class Contraction:
         panel_size = taps * args.depth * width
         blocked = (cut.tap_block < taps) | (cut.depth_block < args.depth)
         widened = scratch + args.widened_at
+        streams_rows = cut.rows_outermost.ne(0) & taps.eq(1) & cut.depth_block.eq(args.depth)
 
         with blocks(0, taps, cut.tap_block) as (tap, tap_run), blocks(0, args.depth, cut.depth_block) as (k, depth):
             begun = (tap * args.depth + k) * width
@@ -148,12 +149,18 @@ class Contraction:
                     summed = tap_run
                     if args.nonzero:
                         summed = where(_any(args.nonzero + (table.first + row), height), tap_run, 0)
+                    # Where the rows outweigh the weights, the first panel's tiles each fetch the next one's rows.
+                    wants_rows = streams_rows & panel.eq(first_panel)
+                    next_rows = Pointer.at(table.inputs[smaller(row + height, rows - 1)], torch.uint8)
+                    fetched = _either(wants_rows, next_rows, ahead.view(torch.uint8) + index * tap_run * depth * pace)
+                    with when(last), loop(0, height) as line:
+                        table.prefetch(row + line, panel * width, width)
                     call_tile(
                         tile_code,
                         height,
                         *(table.inputs + (tap * args.pixels.pitch + row), args.pixels.pitch, summed, k, depth),
                         *(tile_weights, sums, width, _either(begun.eq(0), opening, sums), where(begun.eq(0), 0, width)),
-                        *(ahead.view(torch.uint8) + index * tap_run * depth * pace, pace, widened),
+                        *(fetched, where(wants_rows, 4 * self.shape.rows, pace), widened),
                     )
                     with when(last):
                         self._finish(args, table, sums, row, height, panel * width)

@@ -13,18 +13,19 @@ from .._codegen.control import blocks, lanes, loop, spans
 from .._codegen.dots import Dot
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Span, Variable
-from .._codegen.values import Value, constants, smaller, where
+from .._codegen.values import Number, Value, constants, larger, smaller, where
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.memory import round_up
 from .._runtime.symbolic import sym_min
 from .._runtime.views import View
-from .access import four_axes, offset_of, share, unravel
+from .access import four_axes, offset_of, prefetch_run, share, unravel
 from .contraction import Filters
 from .machine import Machine, ceil_div
 from .windows import Epilogue, Sum, Tensor, Window, bind_epilogue
 
 _RUN = 7  # pixels of a line. With as many weights and one input, their sums fit in sixteen registers.
 _TABLE_LANES = 8
+_MOST_NEW_LINES = 2
 
 
 class _Axis(NamedTuple):
@@ -81,6 +82,7 @@ class Depthwise:
                 pixels = [smaller(pixel, count - 1) for pixel in range(_RUN)]
                 rows = [[row + t.pixels[3] * pixel for row, t in zip(origins, args.tensors)] for pixel in pixels]
                 for span in spans(*channels):
+                    self._prefetch(args, table, origins[0], span.start)
                     totals, loaded = self._sums(args, table, span), self.epilogue.shared(args.tensors, origins, span)
                     sums = [Sum(row, span, total, loaded) for row, total in zip(rows, totals)]
                     for each, value in reversed(list(zip(sums, self.epilogue.values(args.tensors, sums)))):
@@ -104,6 +106,16 @@ class Depthwise:
                 addresses = offsets * nbytes + (line.address + origin * nbytes)
                 entries = Span((i * high.window.taps + j) * self.pitch + at, _TABLE_LANES)
                 table[entries] = where(inside, addresses, args.padding.address)
+
+    def _prefetch(self, args: _Args, table: Pointer, result: Pointer, channel: Number) -> None:
+        """The next run's results, and its inputs on the lines that are new. Each vector of channels takes a share."""
+        lines, pixels = args.axes[0].window.taps * args.axes[1].window.taps, _RUN * min(self.step, self.taps)
+        for new in range(min(self.step, _MOST_NEW_LINES)):
+            middle = Pointer.at(
+                table[larger(lines - 1 - new, 0) * self.pitch + len(self.reach) // 2], args.source.dtype
+            )
+            prefetch_run(middle + (args.axes[2].stride * (pixels + pixels // 2) + channel * pixels), pixels * lanes())
+        prefetch_run(result + (args.tensors[0].pixels[3] + channel) * _RUN, _RUN * lanes())
 
     def _sums(self, args: _Args, table: Pointer, span: Span) -> list[Value]:
         totals = [Variable(args.starts[span]) for _ in range(_RUN)]

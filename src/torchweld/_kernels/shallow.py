@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import lanes, loop, when
+from .._codegen.control import blocks, lanes, loop, when
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.primitives import cost_of
@@ -14,7 +14,8 @@ from .._codegen.values import Value
 from .tile import Tile, TileShape
 from .windows import Epilogue, Pixels, PixelTable, Sum, tap_count
 
-_MOST_LANES = 32  # in a sum
+_MOST_LANES = 64  # in a sum
+_TILES_AT_A_TIME = 16  # so that their rows stay in the cache from panel to panel
 _MOST_INSTRUCTIONS = 48  # in an epilogue, which is written out for each of the tile's vectors
 _PACKED_TOGETHER = 4  # vectors of bytes
 
@@ -40,8 +41,14 @@ def multiply_shallow(
     """The tile stands inline, and its sums go through the epilogue in their registers."""
     tile, taps = Tile(shape.rows, shape.vectors, shape.dot), tap_count(pixels)
     table.repeat_last(rows, shape.rows - 1)
-    with loop(panels.first, panels.stop) as panel, loop(0, rows, shape.rows) as row:
+    with (
+        blocks(0, rows, _TILES_AT_A_TIME * shape.rows) as (top, count),
+        loop(panels.first, panels.stop) as panel,
+        loop(top, top + count, shape.rows) as row,
+    ):
         left = panel * shape.width
+        for line in range(shape.rows) if any(epilogue.varies[1:]) else ():  # stores alone do not hold the core up
+            table.prefetch(row + line, left + shape.width, shape.width)
         weights, starts = panels.weights + left * taps * panels.depth, panels.starts + left
         totals = [[Variable(starts[column]) for column in tile.columns] for _ in range(shape.rows)]
         tile.accumulate(totals, table.inputs + row, pixels.pitch, taps, 0, panels.depth, weights, lambda: None, weights)

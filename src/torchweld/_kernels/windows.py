@@ -17,7 +17,7 @@ from .._codegen.primitives import emit_term
 from .._codegen.values import Number, Value, iota, smaller, where
 from .._runtime.launch import Int, Memory
 from .._runtime.views import View, merge_axes
-from .access import Access, offset_of, padded, unravel
+from .access import Access, offset_of, padded, prefetch_run, unravel
 from .runs import Runs
 
 PIXEL_AXES = 4  # the batch, and up to three that a window slides along
@@ -236,6 +236,12 @@ class PixelTable:
             self._tensors[kept.value], self.inputs[kept.value] = self._tensors[row], self.inputs[row]
             kept.value += wanted[row].to(torch.int64)
         return kept.value
+
+    def prefetch(self, row: Value, left: Value, width: int) -> None:
+        """Some of a pixel's channels, in the result and in each operand. The hardware follows no such stride."""
+        for start, varies, access in zip(self.rows(row), self._epilogue.varies, self._epilogue.accesses):
+            if varies and access is Access.CONTIGUOUS:
+                prefetch_run(start + left, width)
 
     def rows(self, row: Value) -> list[Pointer]:
         """Where one pixel's channels start, in the result and in each operand."""

@@ -24,12 +24,11 @@ from ..planner import Planner, axis_last
 from . import filters
 from .filters import Layer
 from .images import in_groups, rows_of_taps, spare_channels, takes_rows_of_taps, unfolded, windows_of
-from .products import bound_epilogue, multiply, readable
+from .products import MANY_ROWS, bound_epilogue, multiply, readable
 from .usual import usual_size
 from .winograd import choose_method, plan_winograd
 
 _NO_INPUT = Window(start=-(1 << 40))
-_MANY_PIXELS = 128  # in an image
 
 
 class _Phase(NamedTuple):
@@ -122,7 +121,7 @@ def plan_conv(
             planner.precision = planner.precision if dot is method.dot else "bf16 widened"
             plan_winograd(planner, layer, method, dot, chosen, windows, padding, formula, tensors)
             continue
-        launch = launch_depthwise if depthwise else partial(launch_contraction, has_many_rows=pixels >= _MANY_PIXELS)
+        launch = launch_depthwise if depthwise else partial(launch_contraction, has_many_rows=pixels >= MANY_ROWS)
         weights = (
             filters.by_tap(planner, layer, chosen) if depthwise else filters.packed(planner, layer, dot, chosen, run)
         )

@@ -24,6 +24,8 @@ from ..constants import PAGES
 from ..planner import Planner, precision_name
 from .images import spare_channels
 
+_WIDENED_ONCE = 1 << 16  # so few 16-bit weights stay in the cache, where widening them at each call gains nothing
+
 
 class Layer(NamedTuple):
     """The weight's axes are (out channel, in channel, *taps)."""
@@ -148,6 +150,8 @@ def packed(planner: Planner, layer: Layer, dot: Dot, taps: Sequence[range] = (),
 
     def pack(weight: torch.Tensor) -> View:
         filters = _padded(chosen_taps(weight, taps).movedim(1, -1), spare_channels(dot, channels, run))
+        if dot is FP32 and filters.numel() <= _WIDENED_ONCE:
+            filters = filters.float()
         lanes = in_lanes(filters.reshape(groups, columns, count, -1), dot)
         return View.of_constant(pack_weights(isa, lanes, width, PAGES))
 

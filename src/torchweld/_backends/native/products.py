@@ -13,7 +13,7 @@ from ..._codegen.dots import Dot
 from ..._codegen.formats import WeightFormat
 from ..._codegen.formula import Formula, operand
 from ..._ir.compute import SUM
-from ..._ir.graph import is_constant
+from ..._ir.graph import is_constant, shape_of
 from ..._kernels.contraction import Filters, launch_contraction
 from ..._kernels.grouped_tile import launch_round_inputs
 from ..._kernels.weight_grad import launch_weight_grad
@@ -22,6 +22,7 @@ from ..._runtime.views import ShapeMismatch, View, dense_strides
 from ..planner import Planner, axis_last
 from . import filters
 from .filters import Layer
+from .usual import usual_size
 
 
 class Rows(NamedTuple):
@@ -32,6 +33,7 @@ class Rows(NamedTuple):
     nonzero: View | None = None  # whether each adds to the product
 
 
+MANY_ROWS = 128  # or pixels in an image, from which a shallow product pays for a kernel of its own
 _ALL = Rows()
 _WORTH_A_SEARCH = 48  # rows
 
@@ -67,6 +69,7 @@ def multiply(
     operands: Sequence[View],
     result: View,
     rows: Rows = _ALL,
+    has_many_rows: bool = False,
 ) -> None:
     groups, lanes = 1 if rows.ends else weights.panels.shape[0], weights.panels.shape[3]
     if source.shape[:-1] != result.shape[:-1] or (source.shape[0], -(-source.shape[-1] // weights.dot.group)) != (
@@ -76,7 +79,9 @@ def multiply(
         raise ShapeMismatch(f"{source.shape} times the weights does not give {result.shape}")
     source = readable(planner, source, -1, weights.dot)
     planner.steps.append(
-        launch_contraction(planner.machine, source, (), source, weights, formula, operands, result, *rows)
+        launch_contraction(
+            planner.machine, source, (), source, weights, formula, operands, result, *rows, has_many_rows
+        )
     )
 
 
@@ -178,6 +183,7 @@ def plan_matmul(
     planner: Planner, node: Node, a: Node, b: Node, bias: None, epilogue: Formula, operands: Sequence[Node]
 ) -> View:
     source, result, planner.precision = planner.view(a), planner.new(node), "fp32"
+    has_many_rows = usual_size(shape_of(node)[1], 1) >= MANY_ROWS
     if is_constant(b):
         weights, (formula, views) = (
             filters.packed_matrices(planner, b),
@@ -185,12 +191,16 @@ def plan_matmul(
         )
         count = weights.panels.shape[0]
         views = [_by_matrix(view.expand(result.shape), count) for view in views]
-        multiply(planner, _by_matrix(source, count), weights, formula, views, _by_matrix(result, count))
+        multiply(
+            planner, _by_matrix(source, count), weights, formula, views, _by_matrix(result, count), _ALL, has_many_rows
+        )
         return result
     factor = planner.view(b)
     if _sums_down_columns(source, factor, epilogue):
         _weight_grad(planner, source, factor, result)
     else:
         weights = filters.packed_now(planner, factor)
-        multiply(planner, source, weights, *bound_epilogue(planner, epilogue, operands, None), result)
+        multiply(
+            planner, source, weights, *bound_epilogue(planner, epilogue, operands, None), result, _ALL, has_many_rows
+        )
     return result
