@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +13,7 @@ import torch
 from . import vector_math
 from .control import fault_if
 from .formula import Formula
-from .values import Value, constant, fma, intrinsic, larger, nearest_byte, smaller, where
+from .values import Value, constant, fma, intrinsic, larger, nearest_byte, side_by_side, smaller, where
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ def _checked_finite(x: torch.Tensor) -> torch.Tensor:
 
 _FROM_LIBM = ("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "erfc", "pow", "hypot")
 _VECTORISED = ("exp", "expm1", "log", "log2", "log10", "log1p", "tanh", "sigmoid", "erf", "sin", "cos")
+LONG_CHAINS = ("exp", "expm1", "tanh", "sigmoid", "erf", "normal_cdf")
+CHAINS_AT_ONCE = 4  # more would spill from sixteen registers
 
 PRIMITIVES = {
     "add": Primitive(operator.add, _either(operator.or_, operator.add)),
@@ -96,6 +98,15 @@ def emit_term(term: Formula, args: list[Value], mask: Value | None) -> Value:
     if term.op == "nonzero":
         fault_if(args[0].eq(0), mask)
     return PRIMITIVES[term.op].emit(*args)
+
+
+def emit_terms(term: Formula, args: Sequence[list[Value]], masks: Sequence[Value | None]) -> list[Value]:
+    """For several vectors. Alone, a long chain of dependent instructions leaves most of the core idle."""
+    if term.op not in LONG_CHAINS or args[0][0].lanes == 1:
+        return [emit_term(term, each, mask) for each, mask in zip(args, masks)]
+    vectors = [each[0] for each in args]
+    groups = (vectors[at : at + CHAINS_AT_ONCE] for at in range(0, len(vectors), CHAINS_AT_ONCE))
+    return [value for group in groups for value in side_by_side(PRIMITIVES[term.op].emit, group)]
 
 
 def cost_of(formula: Formula) -> int:

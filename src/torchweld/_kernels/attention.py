@@ -14,7 +14,8 @@ from .._codegen.control import blocks, lanes, loop, span_groups, spans
 from .._codegen.dots import BF16, FP32, Dot
 from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.narrowing import nearest_bfloat16
-from .._codegen.values import Value, constant, fold_lanes, larger, smaller, where
+from .._codegen.primitives import CHAINS_AT_ONCE
+from .._codegen.values import Value, constant, fold_lanes, larger, side_by_side, smaller, where
 from .._codegen.vector_math import share_of_peak
 from .._runtime.launch import Float, Int, Launch, Memory
 from .._runtime.memory import round_up
@@ -170,10 +171,11 @@ class Attention:
         peak = fold_lanes(larger, peaks.value)
         peak = where(peak.eq(-math.inf), 0.0, peak)
         totals, weights = Variable(constant(0, torch.float32, lanes())), scores.view(self.dot.source)
-        with loop(0, seen, lanes()) as key:
-            weight = share_of_peak(scores[Span(key, lanes())] - peak)
-            weights[Span(key, lanes())] = self._rounded(weight)
-            totals.value += weight
+        for group in span_groups((seen + (lanes() - 1)) & -lanes(), CHAINS_AT_ONCE):
+            found = side_by_side(share_of_peak, [scores[span] - peak for span in group])
+            for span, weight in zip(group, found):
+                weights[span] = self._rounded(weight)
+            totals.value += functools.reduce(operator.add, found)
         with loop((seen + (lanes() - 1)) & -lanes(), keys, lanes()) as key:
             weights[Span(key, lanes())] = 0.0
         total = fold_lanes(operator.add, totals.value)

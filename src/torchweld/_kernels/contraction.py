@@ -169,8 +169,11 @@ class Contraction:
         width, tensors = self.shape.width, args.pixels.tensors
         with when(left + width <= args.columns):
             finish = self.epilogue.panel_finisher(tensors, table.rows(row), left, width)
-            with loop(0, height) as line:
-                finish(table.rows(row + line), sums + line * width)
+            count = self.epilogue.pixels_at_once(self.shape.vectors)
+            with loop(0, height, count) as first:
+                # Past the last line, that line is finished again.
+                lines = [first, *(smaller(first + more, height - 1) for more in range(1, count))]
+                finish(*((table.rows(row + line), sums + line * width) for line in lines))
         with when(left + width > args.columns), loop(0, height) as line:
             self.epilogue.finish_part(tensors, table.rows(row + line), sums + line * width, left, args.columns)
 

@@ -21,8 +21,8 @@ from .._runtime.views import View
 from .machine import Machine
 
 _SUMS = 12  # independent ones: enough to keep two multipliers busy
-_ROUNDS = 100_000
-_TRIES = 5
+_ROUNDS = 1_000_000  # long beside the time that a thread takes to wake
+_TRIES = 7
 _STREAMS = 4
 _LEAST_BYTES, _MOST_BYTES = 1 << 16, 1 << 27
 

@@ -47,8 +47,8 @@ def multiply_shallow(
         loop(top, top + count, shape.rows) as row,
     ):
         left = panel * shape.width
-        for line in range(shape.rows) if any(epilogue.varies[1:]) else ():  # stores alone do not hold the core up
-            table.prefetch(row + line, left + shape.width, shape.width)
+        for pixel in range(shape.rows) if any(epilogue.varies[1:]) else ():  # stores alone do not hold the core up
+            table.prefetch(row + pixel, left + shape.width, shape.width)
         weights, starts = panels.weights + left * taps * panels.depth, panels.starts + left
         totals = [[Variable(starts[column]) for column in tile.columns] for _ in range(shape.rows)]
         tile.accumulate(totals, table.inputs + row, pixels.pitch, taps, 0, panels.depth, weights, lambda: None, weights)

@@ -13,7 +13,7 @@ from .._codegen.control import blocks, lanes, loop, partial_span, repeat_while
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.narrowing import nearest_bfloat16, nearest_bytes
-from .._codegen.primitives import emit_term
+from .._codegen.primitives import CHAINS_AT_ONCE, LONG_CHAINS, emit_terms
 from .._codegen.values import Number, Value, iota, smaller, where
 from .._runtime.launch import Int, Memory
 from .._runtime.views import View, merge_axes
@@ -74,22 +74,28 @@ class Epilogue:
 
     def values(self, tensors: Sequence[Tensor], sums: Sequence[Sum]) -> list[Value]:
         """Puts vectors of sums through the formula."""
-        is_byte = self.formula.op == "byte"
+        is_byte, masks = self.formula.op == "byte", [each.span.mask for each in sums]
 
-        def value(rows: Sequence[Pointer], span: Span, total: Value, loaded: Mapping[int, Value]) -> Value:
-            def visit(term: Formula, inputs: list[Value]) -> Value:
-                if term.op == "cast" and (inputs[0].dtype, term.dtype) == (torch.float32, torch.bfloat16):
-                    return nearest_bfloat16(inputs[0])
-                if term.op != "operand":
-                    return emit_term(term, inputs, span.mask)
-                if (at := term.detail) in loaded:
-                    return loaded[at]
-                return self.accesses[at].load(rows[at], tensors[at].channel, span) if at else total.to(torch.float32)
+        def operand(at: int, place: Sum) -> Value:
+            if at in place.loaded:
+                return place.loaded[at]
+            if at == 0:
+                return place.total.to(torch.float32)
+            return self.accesses[at].load(place.rows[at], tensors[at].channel, place.span)
 
-            return (self.formula.args[0] if is_byte else self.formula).fold(visit)
+        def visit(term: Formula, inputs: list[list[Value]]) -> list[Value]:
+            if term.op == "operand":
+                return [operand(term.detail, place) for place in sums]
+            if term.op == "cast" and (term.args[0].dtype, term.dtype) == (torch.float32, torch.bfloat16):
+                return list(map(nearest_bfloat16, inputs[0]))
+            return emit_terms(term, [[each[at] for each in inputs] for at in range(len(sums))], masks)
 
-        values = [value(*each) for each in sums]
+        values = (self.formula.args[0] if is_byte else self.formula).fold(visit)
         return nearest_bytes(values) if is_byte else values
+
+    def pixels_at_once(self, vectors: int) -> int:
+        """Of so many vectors each."""
+        return max(CHAINS_AT_ONCE // vectors, 1) if self.formula.uses(*LONG_CHAINS) else 1
 
     def store(self, tensors: Sequence[Tensor], place: Sum, value: Value) -> None:
         self.accesses[0].store(place.rows[0], tensors[0].channel, place.span, value)
@@ -101,13 +107,17 @@ class Epilogue:
 
     def panel_finisher(
         self, tensors: Sequence[Tensor], any_rows: Sequence[Pointer], left: Value, width: int
-    ) -> Callable[[Sequence[Pointer], Pointer], None]:
-        """A function that finishes a whole panel of one pixel's sums."""
+    ) -> Callable[..., None]:
+        """A function that finishes a whole panel of some pixels, given each one's rows and its sums."""
         spans = {at: Span(left + at, lanes()) for at in range(0, width, lanes())}
         loaded = {at: self.shared(tensors, any_rows, span) for at, span in spans.items()}
 
-        def finish(rows: Sequence[Pointer], sums: Pointer) -> None:
-            vectors = [Sum(rows, span, sums[Span(at, lanes())], loaded[at]) for at, span in spans.items()]
+        def finish(*pixels: tuple[Sequence[Pointer], Pointer]) -> None:
+            vectors = [
+                Sum(rows, span, sums[Span(at, lanes())], loaded[at])
+                for rows, sums in pixels
+                for at, span in spans.items()
+            ]
             for place, value in zip(vectors, self.values(tensors, vectors)):
                 self.store(tensors, place, value)
 

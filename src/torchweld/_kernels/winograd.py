@@ -148,7 +148,8 @@ class Winograd:
                 finish(rows, outputs + (i * self.across.outputs + j) * width)
 
         with when(left + width <= args.columns):
-            each_pixel(self.epilogue.panel_finisher(args.tensors, origins, left, width))
+            finish = self.epilogue.panel_finisher(args.tensors, origins, left, width)
+            each_pixel(lambda rows, totals: finish((rows, totals)))
         with when(left + width > args.columns):
             each_pixel(lambda rows, totals: self.epilogue.finish_part(args.tensors, rows, totals, left, args.columns))
 
