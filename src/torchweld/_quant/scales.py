@@ -77,7 +77,8 @@ def _chain_steps(filters: Tensor, chain: int) -> Tensor:
     whole = F.pad(filters, (0, 0, 0, -filters.shape[1] % (4 * chain))).unflatten(1, (-1, chain, 2, 2))
     # Inputs are never negative, so the worst case is the sum of the weights of one sign.
     one_sign = (_chain_sums(whole.abs()) + _chain_sums(whole).abs()) / 2
-    return one_sign.amax((1, 2, 3)) / (MOST_IN_16_BITS - chain)  # rounding adds up to a half to each weight
+    # Rounding adds up to a half to each weight, or up to one where it keeps the sum of the taps.
+    return one_sign.amax((1, 2, 3)) / (MOST_IN_16_BITS - chain * (1 if filters.shape[2] == 1 else 2))
 
 
 def _chain_sums(whole: Tensor) -> Tensor:
@@ -88,7 +89,21 @@ def _chain_sums(whole: Tensor) -> Tensor:
 
 def rounded_weight(weight: Tensor, steps: Tensor | None, groups: int, largest: int, units: Tensor) -> Tensor:
     exact = _absorbed(weight, steps, groups) / units.view(groups, -1, 1, 1)
-    return exact.nan_to_num_(0, 0, 0).round_().clamp_(-largest, largest).to(torch.int8).reshape(weight.shape)
+    whole = _keeping_sums(exact.nan_to_num_(0, 0, 0)) if exact.shape[3] > 1 else exact.nan_to_num_(0, 0, 0).round_()
+    return whole.clamp_(-largest, largest).to(torch.int8).reshape(weight.shape)
+
+
+def _keeping_sums(exact: Tensor) -> Tensor:
+    """Rounds so that the errors of each channel's taps cancel, since neighbouring pixels are alike.
+
+    The taps that were nearest to a half go the other way, as in SQuant (Guo and others, 2022).
+    """
+    whole = exact.round()
+    errors = whole - exact
+    excess = errors.sum(3, keepdim=True).round_()
+    most = int(excess.abs().max()) if excess.numel() else 0
+    places = errors.mul_(excess.sign()).topk(most).indices
+    return whole.scatter_add_(3, places, -excess.sign() * (torch.arange(most, device="cpu") < excess.abs()))
 
 
 def response(weight: Tensor, level: Tensor, groups: int) -> Tensor:
