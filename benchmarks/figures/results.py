@@ -1,7 +1,7 @@
 """Reads each kind of result file into rows of named tables."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
@@ -59,6 +59,10 @@ def _generation(result: dict) -> Iterator[Row]:
         yield Row("generation", _cpu(result), result["revision"], labels | figures)
 
 
+def _whisper(result: dict) -> Iterator[Row]:
+    return (Row("whisper", _cpu(result), result["revision"], cells) for cells in result["results"])
+
+
 def _one_row(result: dict) -> Iterator[Row]:
     yield Row(result["benchmark"], _cpu(result), result["revision"], result["result"])
 
@@ -81,25 +85,23 @@ def _against_peers(result: dict) -> Iterator[Row]:
 
 
 def _of_runner(race: dict, runner: str, precision: str) -> Iterator[Row]:
-    is_ours, is_fp32 = runner == "torchweld", precision == "fp32"
-    both, name = {"Precision": precision, "Runner": shown(runner)}, {"Runner": shown(runner)}
-    # Each table: whether the runner has a row in it, that row's labels, and its cell for one model.
-    tables = {
-        "peers": (race["reference"] == "openvino" != runner, both, lambda each: f"{each['speed']:.2f}"),
-        "latency": (is_ours, {"Precision": precision}, lambda each: output.rounded(each["seconds"] * 1000)),
-        "error": (
-            is_ours or (runner == "openvino" and "widened" not in precision),
-            both,
-            lambda each: f"{float(each['error']):.1e}",
-        ),
-        "first-call": (is_fp32, name, lambda each: f"{each['first_call_seconds']:.1f}"),
-        "peak-memory": (is_fp32, name, lambda each: f"{each['peak_memory_bytes'] / 2**20:,.0f}"),
-    }
     own = [each for each in race["results"] if each["runner"] == runner]
-    for table, (has_row, labels, cell) in tables.items():
-        if has_row:
-            cells = {shown(each["model"]): "failed" if each["failure"] else cell(each) for each in own}
-            yield Row(table, _cpu(race), race["revision"], labels | cells)
+
+    def row(table: str, labels: dict[str, str], cell: Callable[[dict], str]) -> Row:
+        cells = {shown(each["model"]): "failed" if each["failure"] else cell(each) for each in own}
+        return Row(table, _cpu(race), race["revision"], labels | cells)
+
+    name = {"Runner": shown(runner)}
+    both = {"Precision": precision} | name
+    if race["reference"] == "openvino" and runner != "openvino":
+        yield row("peers", both, lambda each: f"{each['speed']:.2f}")
+    if runner == "torchweld":
+        yield row("latency", {"Precision": precision}, lambda each: output.rounded(each["seconds"] * 1000))
+    if runner == "torchweld" or (runner == "openvino" and "widened" not in precision):
+        yield row("error", both, lambda each: f"{float(each['error']):.1e}")
+    if precision == "fp32":
+        yield row("first-call", name, lambda each: f"{each['first_call_seconds']:.1f}")
+        yield row("peak-memory", name, lambda each: f"{each['peak_memory_bytes'] / 2**20:,.0f}")
 
 
 _READERS = {
@@ -108,7 +110,7 @@ _READERS = {
     "revision": _against_revision,
     "race": _against_peers,
     "generation": _generation,
-    "whisper": _one_row,
+    "whisper": _whisper,
     "fine-tuning": _one_row,
 }
 

@@ -1,12 +1,14 @@
-"""Races Whisper in int8 against CTranslate2, on speech that espeak-ng makes. Both decode greedily."""
+"""Races Whisper in int8 against CTranslate2, on a reader's voice and on espeak-ng's. Both decode greedily."""
 
 import argparse
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import Executor
 from pathlib import Path
 
 import numpy as np
@@ -27,14 +29,20 @@ _TEXTS = [
     "The weather will be cold and wet in the north, with strong winds in the evening. In the south it will stay dry, "
     "and there may be some sun in the afternoon. Tomorrow the rain will reach the whole country.",
 ]
+_RECORDINGS = Path("/usr/share/pocketsphinx/test/data/librivox")  # from LibriVox, in the public domain
 _held: list[Callable[[np.ndarray], list[int]]] = []
 
 
-def _features(text: str, folder: str) -> np.ndarray:
-    subprocess.run(["espeak-ng", "-s", "150", "-w", path := Path(folder, "speech.wav"), text], check=True)
+def _spoken(text: str, path: Path) -> Path:
+    subprocess.run(["espeak-ng", "-s", "150", "-w", path, text], check=True)
+    return path
+
+
+def _features(path: Path) -> np.ndarray:
     rate, samples = scipy.io.wavfile.read(path)
     extract = transformers.AutoFeatureExtractor.from_pretrained(_NAME)
-    return extract(scipy.signal.resample_poly(samples / 32768, _RATE, rate), sampling_rate=_RATE).input_features
+    found = extract(scipy.signal.resample_poly(samples / 32768, _RATE, rate), sampling_rate=_RATE)
+    return np.ascontiguousarray(found.input_features, np.float32)
 
 
 def start_torchweld(threads: int, _: str) -> None:
@@ -67,28 +75,20 @@ def _agreement(texts: list[str], others: list[str]) -> str:
     return f"{sum(a == b for a, b in zip(texts, others))} of {len(texts)}"
 
 
-def main(argv: list[str] | None = None) -> int:
+def _race(sides: tuple[Executor, Executor], clips: list[np.ndarray], rounds: int) -> dict[str, str]:
     from benchmarks.generation import whisper  # under a name that the other processes can import
 
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.generation.whisper", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="turns that each side takes (5)")
-    options.add_threads_and_json(parser)
-    args = parser.parse_args(argv)
-    with tempfile.TemporaryDirectory() as folder, process.spawn() as ours, process.spawn() as theirs:
-        clips = [np.ascontiguousarray(_features(text, folder), np.float32) for text in _TEXTS]
-        ours.submit(whisper.start_torchweld, args.threads, folder).result()
-        theirs.submit(whisper.start_ctranslate2, args.threads, folder).result()
-        _, *turns = (
-            [side.submit(whisper.transcribe, clips).result() for side in (ours, theirs)] for _ in range(args.rounds + 1)
-        )
+    _, *turns = ([side.submit(whisper.transcribe, clips).result() for side in sides] for _ in range(rounds + 1))
     tokenizer = transformers.AutoTokenizer.from_pretrained(_NAME)
     texts = [tokenizer.batch_decode(tokens, skip_special_tokens=True) for _, tokens in turns[-1]]
     exact = transformers.WhisperForConditionalGeneration.from_pretrained(_NAME, dtype=torch.float32)
     tokens = [exact.generate(torch.from_numpy(clip), language="en")[0] for clip in clips]
     unrounded = tokenizer.batch_decode(tokens, skip_special_tokens=True)
+    for name, side in zip(("torchweld", "CTranslate2", "fp32"), (*texts, unrounded)):
+        print(name, *side, sep="\n")
     pairs = [[len(clips) / seconds for seconds, _ in turn] for turn in turns]
     mine, peers = map(statistics.median, zip(*pairs))
-    row = {
+    return {
         "torchweld, clips/s": output.rounded(mine),
         "CTranslate2, clips/s": output.rounded(peers),
         "Ratio": output.rounded(statistics.median(a / b for a, b in pairs)),
@@ -96,9 +96,31 @@ def main(argv: list[str] | None = None) -> int:
         "torchweld's as in fp32": _agreement(texts[0], unrounded),
         "CTranslate2's as in fp32": _agreement(texts[1], unrounded),
     }
-    print(f"{host.cpu_name()}, {args.threads} threads", row, *(text for side in texts for text in side), sep="\n")
+
+
+def main(argv: list[str] | None = None) -> int:
+    from benchmarks.generation import whisper
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.generation.whisper", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each side takes (5)")
+    options.add_threads_and_json(parser)
+    args = parser.parse_args(argv)
+    if not _RECORDINGS.is_dir() or not shutil.which("espeak-ng"):
+        parser.error("the clips come from Debian's packages pocketsphinx-testdata and espeak-ng: install both")
+    with tempfile.TemporaryDirectory() as folder, process.spawn() as ours, process.spawn() as theirs:
+        voices = {
+            "A reader": sorted(_RECORDINGS.glob("*.wav")),
+            "espeak-ng": [_spoken(text, Path(folder, f"{at}.wav")) for at, text in enumerate(_TEXTS)],
+        }
+        ours.submit(whisper.start_torchweld, args.threads, folder).result()
+        theirs.submit(whisper.start_ctranslate2, args.threads, folder).result()
+        rows = [
+            {"Voice": voice} | _race((ours, theirs), list(map(_features, paths)), args.rounds)
+            for voice, paths in voices.items()
+        ]
+    print(f"{host.cpu_name()}, {args.threads} threads", *rows, sep="\n")
     if args.json:
-        output.write_json(args.json, {"benchmark": "whisper", "threads": args.threads, "result": row})
+        output.write_json(args.json, {"benchmark": "whisper", "threads": args.threads, "results": rows})
     return 0
 
 
