@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -23,11 +24,20 @@ settings.load_profile("torchweld")
 
 @pytest.fixture(scope="session", autouse=True)
 def temporary_cache(tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own  # so that workers compile a kernel once
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCHWELD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TORCHWELD_CACHE", str(shared / "cache"))
         # Inductor would reuse code that it wrote for another vector width, if the folder outlives the CPU.
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_garbage_collection():
+    """Or each full collection would go through all that earlier files have imported and kept."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

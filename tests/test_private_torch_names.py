@@ -29,7 +29,7 @@ LISTED = """
 """
 # Private by their spelling only: named tuples' methods, and the names of operators, which are in torch's schemas.
 PYTHONS_OWN = {"_replace", "_fields", "_asdict", "_make", "_getframe"}
-NOT_TORCHS = ("aten.", "torch.ops.", "mkldnn.", "collector.")
+NOT_TORCHS = ("llvm.", "aten.", "torch.ops.", "mkldnn.", "collector.")
 
 
 def is_private(name):

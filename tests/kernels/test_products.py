@@ -8,6 +8,8 @@ from tests.support.tensors import around, broadcasting_to, tensors, values, with
 from torchweld._codegen.formula import apply, operand, select
 from torchweld._ir import compute
 from torchweld._ir.compute import SUM
+from torchweld._kernels import contraction
+from torchweld._kernels.shallow import is_shallow
 
 ROWS, COLUMNS, DEPTHS = around(1, 6, 10, 20, 61), around(1, 8, 16, 32, 48, 64, 128), around(1, 4, 16, 65)
 RESIDUAL = apply("at_least", SUM + operand(1, torch.float32), 0)
@@ -48,6 +50,22 @@ def test_matmul_repeats_constant_matrices(isa, data, matrices, repeats, rows, co
     a, b = data.draw(tensors(matrices * repeats, rows, depth)), data.draw(tensors(matrices, depth, columns))
     other = data.draw(broadcasting_to(matrices * repeats, rows, columns))
     check(compute.matmul, a, constant(b), None, RESIDUAL, [other], isa=isa)
+
+
+@pytest.mark.parametrize(("rows", "depth", "mark"), [(131, 64, constant), (200, 9, torch.clone)])
+def test_short_sums_over_many_rows_stay_in_registers(isa, rows, depth, mark, monkeypatch):
+    chosen = []
+    monkeypatch.setattr(contraction, "is_shallow", lambda *args: chosen.append(is_shallow(*args)) or chosen[-1])
+    a, b, other = with_specials(values(3, rows, depth)), mark(values(3, depth, 70)), values(3, rows, 70)
+    check(compute.matmul, a, b, None, SUM + operand(1, torch.float32), [other], isa=isa)
+    assert chosen == [True] * 2
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5, 13])
+def test_an_activation_takes_several_rows_at_once(isa, rows):
+    x, weight = with_specials(values(rows, 20)), constant(values(70, 20))
+    gated = apply("sigmoid", SUM) * apply("tanh", operand(1, torch.float32)) * apply("exp", operand(2, torch.float32))
+    check(compute.linear, x, weight, None, gated, [values(rows, 70), values(rows, 1)], isa=isa)
 
 
 def test_a_vector_is_one_row(isa):

@@ -1,6 +1,5 @@
 """The package as a user gets it: outside the checkout, beside its declared dependencies only, with no compiler."""
 
-import re
 import subprocess
 import sys
 import sysconfig
@@ -11,6 +10,8 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+
+from tests.support.readme import example_under
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -80,7 +81,7 @@ def test_the_readmes_example_runs_after_an_install(source, tmp_path, monkeypatch
     programs = _environment(tmp_path / "venv", requirements)
     _run(sys.executable, "-m", "pip", "--python", programs / "python", "install", *offline, package)
 
-    example = re.search(r"## Use\n+```python\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.DOTALL)[1]
+    example = example_under("## Use")
     bare = {"cwd": tmp_path, "env": {"PATH": str(programs), "HOME": str(tmp_path)}}
     _run("python", "-c", _BEFORE + example + _AFTER, **bare)
     _run("torchweld", "--help", **bare)

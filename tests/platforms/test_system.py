@@ -3,10 +3,8 @@
 import ctypes
 import gc
 import os
-import re
 import threading
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +15,7 @@ from tests.support.harness import thread_count
 from tests.support.last_call import native_runs
 from tests.support.modules import Function, compare
 from tests.support.precision import conv_net, error, images, mlp, precisions_of
+from tests.support.readme import example_under
 from torchweld import _system
 from torchweld._codegen import cache, jit
 from torchweld._codegen.control import loop
@@ -28,14 +27,12 @@ from torchweld._runtime.views import View
 from torchweld._serialize import packed
 from torchweld._system import usable_cores  # before the suite replaces it
 
-README = Path(__file__).parents[2] / "README.md"
-
 
 @torch.no_grad()
 def test_the_readmes_example(capsys):
     model, (x, *batches) = conv_net(), images(5)
     names = {"model": model, "batches": batches, "args": (x,), "kwargs": {}}
-    exec(re.search(r"## Use\n+```python\n(.*?)```", README.read_text(encoding="utf-8"), re.DOTALL)[1], names)
+    exec(example_under("## Use"), names)
     assert error(names["output"], model(x)) < 0.04 and native_runs(names["fast"])
     assert set(precisions_of(names["fast"])) == {"int8"} and "none fell back" in capsys.readouterr().out
 

@@ -1,6 +1,7 @@
 """The bf16 and int8 forms of each contraction, on each engine, against the fused operators' definitions."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.harness import check, constant
+from torchweld._backends.native import filters
 from torchweld._codegen.dots import BF16, has_bf16_dot, int8_dot
 from torchweld._codegen.formula import Formula, apply, operand
 from torchweld._codegen.isa import ISAS
@@ -128,9 +130,18 @@ def test_requantisation_rounds_to_even_and_saturates(row):
 @given(rows=EDGES, depth=st.one_of(EDGES, st.just(2600)), columns=EDGES)
 def test_bf16_linear(row, rows, depth, columns):
     x, weight = torch.randn(rows, depth).bfloat16(), constant(torch.randn(columns, depth).bfloat16())
-    outcome = check(compute.linear, x, weight, constant(torch.randn(columns)), SUM, [], isa=ISAS[row])
+    with mock.patch.object(filters, "_WIDENED_ONCE", 0):
+        outcome = check(compute.linear, x, weight, constant(torch.randn(columns)), SUM, [], isa=ISAS[row])
     uses_dot = has_bf16_dot(ISAS[row]) and depth % 2 == 0
     assert outcome.plan.placements[0].precision == ("bf16" if uses_dot else "bf16 widened")
+
+
+@pytest.mark.parametrize(("depth", "stored"), [(256, F32), (257, torch.bfloat16)])
+def test_only_few_bf16_weights_are_widened_as_they_are_packed(depth, stored):
+    x, weight = torch.randn(7, depth), constant(torch.randn(256, depth).bfloat16())
+    with mock.patch.object(filters, "pack_weights", wraps=filters.pack_weights) as pack:
+        check(compute.linear, x, weight, None, SUM, [], isa=ISAS["avx2"])
+    assert {call.args[1].dtype for call in pack.call_args_list} == {stored}
 
 
 @pytest.mark.parametrize(("taps", "stride"), [(7, 2), (3, 1), (4, 4)])

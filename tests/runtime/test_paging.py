@@ -4,9 +4,13 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 
+from torchweld._codegen.isa import ISAS
+from torchweld._codegen.jit import assembly_of
+from torchweld._kernels.tile import Tile
 from torchweld._runtime import pages, paging
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux pages out on request")
@@ -44,3 +48,19 @@ def test_a_slow_disk_is_left_alone(weight, monkeypatch):
     monkeypatch.setattr(paging._thread, "start_new_thread", lambda *args: started.append(args))
     with paging.paging_out([weight]):
         assert started == []
+
+
+@pytest.mark.skipif(not pages.shows_writes(), reason="the system does not show which pages are in memory")
+def test_the_compiler_works_after_its_code_has_left_memory():
+    (code,) = pages.Mappings().code_of("libllvmlite.so")
+
+    def present():
+        with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+            pagemap.seek(code.start // pages.PAGE * 8)
+            return (np.frombuffer(pagemap.read((code.stop - code.start) // pages.PAGE * 8), np.int64) < 0).sum()
+
+    before = assembly_of(Tile(2, 1), ISAS["avx2"])
+    used = present()
+    paging.release_leftovers()
+    assert present() < used / 10
+    assert assembly_of(Tile(2, 1), ISAS["avx2"]) == before
