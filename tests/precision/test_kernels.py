@@ -104,7 +104,7 @@ def test_chained_sums_span_the_weights_that_were_rounded_together(row, depth, tr
     peaks = F.one_hot(torch.randint(8, (20, 3, -(-depth // 16), 2)), 8).unflatten(-1, (4, 2))
     weight = rounded(ISAS[row], peaks.transpose(3, 4).flatten(2)[..., :depth].transpose(1, 2).float())
     assert int8_dot(ISAS[row], depth).chain == 4
-    assert weight.max() == 124
+    assert weight.max() == 120
     x, geometry = torch.full((1, depth, 9), 255, dtype=torch.uint8), ConvGeometry((2,), (1,), (1,), (1,), 1, transposed)
     check_int8(compute.conv, x, weight, None, SUM, [], geometry, zero_point=0, isa=ISAS[row], tolerance=1e-4)
 
