@@ -31,6 +31,7 @@ _TEXTS = [
 ]
 _RECORDINGS = Path("/usr/share/pocketsphinx/test/data/librivox")  # from LibriVox, in the public domain
 _held: list[Callable[[np.ndarray], list[int]]] = []
+_optimized: list[torch.nn.Module] = []
 
 
 def _spoken(text: str, path: Path) -> Path:
@@ -51,6 +52,11 @@ def start_torchweld(threads: int, _: str) -> None:
     model = transformers.WhisperForConditionalGeneration.from_pretrained(_NAME, dtype=torch.float32)
     fast = torchweld.optimize(model, dtype=torch.int8)
     _held.append(lambda features: fast.generate(torch.from_numpy(features), language="en")[0].tolist())
+    _optimized.append(fast)
+
+
+def fallbacks() -> list[str]:
+    return sorted({step.reason for step in torchweld.explain(_optimized[0]).fallbacks})
 
 
 def start_ctranslate2(threads: int, folder: str) -> None:
@@ -118,6 +124,9 @@ def main(argv: list[str] | None = None) -> int:
             {"Voice": voice} | _race((ours, theirs), list(map(_features, paths)), args.rounds)
             for voice, paths in voices.items()
         ]
+        if reasons := ours.submit(whisper.fallbacks).result():
+            print("Steps fell back, so no figure is given:", *reasons, sep="\n", file=sys.stderr)
+            return 1
     print(f"{host.cpu_name()}, {args.threads} threads", *rows, sep="\n")
     if args.json:
         output.write_json(args.json, {"benchmark": "whisper", "threads": args.threads, "results": rows})

@@ -60,6 +60,14 @@ def test_the_largest_products_do_not_saturate(isa, format, signs):
     linear(x, weight, format, isa=isa, expected=x @ weight.T)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_no_pair_of_inputs_saturates(isa, sign):
+    shares = torch.linspace(0, 1, 253)[:, None]  # each row splits one sum otherwise, with every tie in rounding
+    x, weight = sign * torch.cat([shares, 1 - shares], 1).repeat(1, 32), torch.ones(17, 64)
+    result = linear(x, weight, INT8, isa=isa).result
+    torch.testing.assert_close(result, x @ weight.T, rtol=1 / 125, atol=0)
+
+
 @formats
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_nan_and_infinity_reach_their_own_outputs_alone(isa, format, bad):

@@ -11,6 +11,9 @@ from dataclasses import dataclass
 BLOCK = 64  # weights
 ZERO_BITS = 4
 LEAST_MAGNITUDE = 1e-35  # a group of smaller numbers is taken for zeros, since its scale would have no inverse
+# Without VNNI, x86 adds each pair of products in 16 bits. So beside int8 weights, a pair of inputs sums to at most 126
+# steps, where one input may have 127. Rounding adds at most one, and equal inputs stay exact.
+PAIR_MARGIN = 127 / 126
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,12 @@ import torch
 
 from .._codegen.control import lanes, loop, when
 from .._codegen.dots import Dot, in_order, int8_dot, pair_products, sums_pairs, widened
-from .._codegen.formats import BLOCK, LEAST_MAGNITUDE, ZERO_BITS, WeightFormat
+from .._codegen.formats import BLOCK, LEAST_MAGNITUDE, PAIR_MARGIN, ZERO_BITS, WeightFormat
 from .._codegen.function import current
 from .._codegen.isa import Isa
 from .._codegen.memory import Pointer, Span, Variable
-from .._codegen.values import Value, constant, fma, fold_lanes, iota, larger, nearest_integer, where
+from .._codegen.values import Value, constant, fma, fold_lanes, iota, larger, nearest_integer, shuffle, where
+from .._codegen.vector_math import maximum
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.memory import CACHE_LINE
 from .._runtime.symbolic import sym_min
@@ -31,24 +32,16 @@ _NIBBLES = 0x0F0F0F0F
 
 
 class InputRecord(NamedTuple):
-    """Where the parts of a group's rounded inputs lie, in 32-bit lanes. Its signed bytes come first.
+    """Where the parts of a group's rounded inputs lie, in 32-bit lanes. Its signed bytes come first."""
 
-    Where pairs of products are added in 16 bits, two whole bytes would saturate. There the inputs are split into sign
-    masks, which come first, and magnitudes. A mask turns a weight w into -w - 1, so the sum lacks just the negative
-    inputs' magnitudes. Those are then the total.
-    """
-
-    magnitudes: int | None
     scale: int
     total: int  # of the bytes, as a float
     size: int
 
 
-def record_of(isa: Isa, format: WeightFormat) -> InputRecord:
+def record_of(format: WeightFormat) -> InputRecord:
     codes = format.group // 4
-    if sums_pairs(isa) and not format.has_zero_points:
-        return InputRecord(codes, 2 * codes, 2 * codes + 1, 2 * codes + 2)
-    return InputRecord(None, codes, codes + 1, codes + 2)
+    return InputRecord(codes, codes + 1, codes + 2)
 
 
 def grouped_dot(isa: Isa, format: WeightFormat) -> Dot:
@@ -103,42 +96,39 @@ class GroupedTile:
         unused: Pointer,
     ) -> None:
         format, width = self.format, self.vectors * lanes()
-        record, columns = record_of(current().isa, format), [Span(at, lanes()) for at in range(0, width, lanes())]
+        record, columns = record_of(format), [Span(at, lanes()) for at in range(0, width, lanes())]
         totals = [[Variable((starts + starts_pitch * row)[column]) for column in columns] for row in range(self.rows)]
         rows = [Pointer.at(inputs[row], _I32) for row in range(self.rows)]
         # One tile alone must fetch all of the next panel, and several share that work.
-        fetches = ceil_div(4 * width, CACHE_LINE)
-        step, first = pace * where(pace < CACHE_LINE, 1, fetches) // fetches, skip // format.block_lanes
+        share_of_next = format.block_lanes * where(pace < CACHE_LINE, pace, larger(pace, 4 * width))
+        first = skip // format.block_lanes
         with loop(0, depth // format.block_lanes) as block:
-            lines, fetched = weights + block * (format.block_lanes * width), block * (format.block_lanes * fetches)
-            for line in range(format.block_lanes * fetches):
-                (ahead + (fetched + line) * step).prefetch()
+            lines = weights + block * (format.block_lanes * width)
+            with loop(block * share_of_next, (block + 1) * share_of_next, CACHE_LINE) as at:
+                (ahead + at).prefetch()
             scales = [(lines + (format.block_lanes - 1) * width)[column] for column in columns]
-            for group in range(format.groups):
+            with loop(0, format.groups) as group:
                 given = [row + ((first + block) * format.groups + group) * record.size for row in rows]
-                codes = lines + group * format.group_lanes * width
-                products = iter(self._products(given, codes, columns, record))
-                grids = [self._grid(each, group, record) for each in scales]
+                codes = lines + group * (format.group_lanes * width)
+                products = iter(self._products(given, codes, columns))
+                grids = [self._grid(each, group) for each in scales]
                 for row, row_totals in zip(given, totals):
                     row_scale, row_total = row.view(_F32)[record.scale], row.view(_F32)[record.total]
                     for total, (scale, zero) in zip(row_totals, grids):
-                        exact = next(products).to(_F32)
-                        exact = exact if zero is None else fma(-zero, row_total, exact)
+                        exact = fma(-zero, row_total, next(products).to(_F32))
                         total.value = fma(exact, scale * row_scale, total.value)
         for at, row_totals in enumerate(totals):
             for column, total in zip(columns, row_totals):
                 (sums + sums_pitch * at)[column] = total.value
 
-    def _grid(self, lane: Value, group: int, record: InputRecord) -> tuple[Value, Value | None]:
+    def _grid(self, lane: Value, group: Value) -> tuple[Value, Value]:
         """A group's scale, and the code that stands for zero."""
         if not self.format.has_zero_points:
-            return lane.bits_as(_F32), constant(-1 if record.magnitudes else 128, _F32)
-        half = lane >> 16 * group
+            return lane.bits_as(_F32), constant(128, _F32)
+        half = lane >> (16 * group).to(_I32)
         return ((half & (0xFFFF >> ZERO_BITS << ZERO_BITS)) << 15).bits_as(_F32), (half & 15).to(_F32)
 
-    def _products(
-        self, rows: Sequence[Pointer], codes: Pointer, columns: Sequence[Span], record: InputRecord
-    ) -> list[Value]:
+    def _products(self, rows: Sequence[Pointer], codes: Pointer, columns: Sequence[Span]) -> list[Value]:
         """For each row and vector, the sum over one group. Unrolled whole, LLVM would reorder it and spill."""
         isa, width, has_nibbles = current().isa, len(columns) * lanes(), self.format.has_zero_points
         in_halves = has_nibbles and sums_pairs(isa)  # a group of products with nibbles fits in 16 bits
@@ -147,11 +137,10 @@ class GroupedTile:
 
         def added(total: Value, inputs: Pointer, weights: Value) -> Value:
             x = inputs[0].spread(lanes())
-            if record.magnitudes:
-                return in_order(int8_dot(isa)(total, inputs[record.magnitudes].spread(lanes()), weights ^ x))
             if in_halves:
                 return in_order(total + pair_products(weights, x))
-            return int8_dot(isa)(total, weights if has_nibbles else weights ^ 0x80808080, x)
+            total = int8_dot(isa)(total, weights if has_nibbles else weights ^ 0x80808080, x)
+            return in_order(total) if sums_pairs(isa) else total
 
         with loop(0, self.format.group // 4, 2) as first:
             for step in range(2):
@@ -174,21 +163,26 @@ class _Args(NamedTuple):
     tasks: Int
 
 
+def _reach(inputs: Value, format: WeightFormat) -> Value:
+    """The magnitude that becomes 127."""
+    if format.has_zero_points:
+        return largest_magnitude(inputs)
+    pairs = inputs + shuffle(inputs, inputs, [at ^ 1 for at in range(inputs.lanes)])
+    return maximum(largest_magnitude(inputs), largest_magnitude(pairs) * PAIR_MARGIN)
+
+
 @dataclass(frozen=True)
 class RoundInputs:
     format: WeightFormat
 
     def emit(self, args: _Args, task: Value, scratch: Pointer) -> None:
-        count, record = self.format.group, record_of(current().isa, self.format)
+        count, record = self.format.group, record_of(self.format)
         with loop(*share(args.rows * args.groups, args.tasks, task)) as index:
             row, group = unravel(index, [args.rows, args.groups])
             values = group_at(args.source + row * args.pitch, group * count, count, args.depth)
-            codes, scale = as_bytes(values, largest_magnitude(values))
+            codes, scale = as_bytes(values, _reach(values, self.format))
             target = args.records + index * record.size
-            target.view(torch.int8)[Span(0, count)] = codes >> 31 if record.magnitudes else codes
-            if record.magnitudes:
-                (target + record.magnitudes).view(torch.int8)[Span(0, count)] = abs(codes)
-                codes = larger(-codes, 0)
+            target.view(torch.int8)[Span(0, count)] = codes
             target.view(_F32)[record.scale] = scale
             target.view(_F32)[record.total] = fold_lanes(Value.__add__, codes)
 
@@ -197,6 +191,6 @@ def launch_round_inputs(machine: Machine, format: WeightFormat, source: View) ->
     """The source's rows are contiguous, and evenly spaced. Also gives each row's records."""
     (rows, depth), pitch = source.shape, source.strides[0]
     groups = ceil_div(depth, BLOCK) * format.groups
-    records = View.new(_I32, (rows, groups * record_of(machine.isa, format).size))
+    records = View.new(_I32, (rows, groups * record_of(format).size))
     tasks = sym_min(machine.task_count(math.prod(source.shape)), rows * groups)
     return Launch(RoundInputs(format), _Args(source, pitch, records, rows, depth, groups, tasks), tasks), records
