@@ -72,3 +72,15 @@ def test_info(cli, tmp_path, monkeypatch):
     assert data["cpu"] in printed and str(tmp_path / "[red]") in printed
     monkeypatch.setenv("TORCHWELD_ISA", "mmx")
     assert_refused(cli("info"), "is not an instruction set")
+
+
+def test_a_compiled_file_is_not_calibrated_on_random_input(cli, tmp_path):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1], layer_type="basic")
+    model = transformers.ResNetForImageClassification(config).eval()
+    model.save_pretrained(tmp_path)
+    result = cli("compile", tmp_path, "-o", tmp_path / "model.weld", "--length", 16, "--dtype", "int8")
+    assert "calibration: none" in result.out
+    loaded, bright = torchweld.load(tmp_path / "model.weld"), 20 + torch.rand(1, 3, 16, 16)
+    got, want = loaded(pixel_values=bright).logits, model(bright).logits
+    assert (got - want).norm() < 0.05 * want.norm()
+    assert "int8" in {step.precision for step in torchweld.explain(loaded).steps}

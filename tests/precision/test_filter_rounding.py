@@ -1,9 +1,10 @@
-"""A convolution's int8 weights keep the sum of each channel's taps."""
+"""A convolution's int8 weights keep the sum of each channel's taps, and its steps follow what calibration saw."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import torchweld
 from torchweld._quant import scales
 
 
@@ -37,3 +38,20 @@ def test_no_chain_of_products_can_overflow_when_all_its_weights_round_up():
     weight[:, 0, 0, 0] += torch.linspace(0, 1, 200)
     whole, _ = _rounded(weight, chain=4)
     assert whole.unflatten(1, (4, 2, 2)).sum((1, 3)).max() <= scales.MOST_IN_16_BITS
+
+
+def _calibrated(images):
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(16, 16, 1, bias=False).eval()
+    layer.weight.data[:, 0] = 0
+    layer.weight.data[0, 0] = 0.25  # so that the first output alone reads the loud channel
+    return layer, torchweld.optimize(layer, dtype=torch.int8, calibration=[images])
+
+
+def test_many_images_give_quiet_channels_finer_steps_than_one_of_as_many_pixels():
+    loud = torch.tensor([100.0] + [1.0] * 15).view(1, 16, 1, 1)
+    many = _filters(64, 16, 56, 56).abs() * loud
+    one, errors = many.movedim(0, 1).reshape(1, 16, 448, 448), []
+    for layer, fast in map(_calibrated, (many, one)):
+        errors.append((fast(many[:2]) - layer(many[:2]))[:, 1:].norm())
+    assert errors[0] < 0.5 * errors[1]

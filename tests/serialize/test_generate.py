@@ -202,3 +202,10 @@ def test_a_model_that_generates_in_its_own_way_is_refused(path):
     wrapped = peft.get_peft_model(eager("llama"), peft.LoraConfig(task_type="CAUSAL_LM")).eval()
     with pytest.raises(torchweld.ModelFileError, match="merge_and_unload"):
         torchweld.save(torchweld.optimize(wrapped), path)
+
+
+def test_a_file_that_only_generates_keeps_its_measured_error(path):
+    fast = torchweld.optimize(eager("llama"), dtype=torch.int8)
+    fast.generate(**prompt(), max_new_tokens=1)
+    torchweld.save(fast, path)
+    assert torchweld.explain(torchweld.load(path)).error == torchweld.explain(fast).error > 0

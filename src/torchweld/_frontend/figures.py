@@ -45,4 +45,6 @@ def figure_of(fast: nn.Module) -> Figure | None:
     meters = [each.meter for each in compiled if each.meter]
     wanted = {key for meter in meters for key in meter.stamps}
     now = stamps_of(tensor for key, tensor in _tensors_of(fast, compiled).items() if key in wanted) if wanted else {}
-    return max(filter(None, (meter.figure_for(now) for meter in meters)), default=None)
+    measured = max(filter(None, (meter.figure_for(now) for meter in meters)), default=None)
+    # A file that only generates has no meter.
+    return measured or max(filter(None, (each.saved_figure for each in forwards_of(fast).values())), default=None)

@@ -22,6 +22,7 @@ from .._capture.patches import tracing_thread
 from .._integrations import transformers
 from .._ir.graph import Input
 from .._progress import CAPTURING, working
+from .._quant.accuracy import Figure
 from .._runtime.forks import new_lock
 from .._runtime.paging import paging_out
 from .._settings import Settings
@@ -61,6 +62,8 @@ def _bare(error: Reason) -> Reason:
 
 
 class Forward(StandsForForward):
+    saved_figure: Figure | None = None  # of a loaded model's error
+
     def __init__(self, module: nn.Module, replaced: Method | None, settings: Settings) -> None:
         self.module, self.replaced, self.settings = module, replaced, settings
         self.strict_mode = StrictMode()

@@ -171,12 +171,13 @@ class Attention:
         peak = fold_lanes(larger, peaks.value)
         peak = where(peak.eq(-math.inf), 0.0, peak)
         totals, weights = Variable(constant(0, torch.float32, lanes())), scores.view(self.dot.source)
-        for group in span_groups((seen + (lanes() - 1)) & -lanes(), CHAINS_AT_ONCE):
+        in_whole_vectors = (seen + (lanes() - 1)) & -lanes()
+        for group in span_groups(in_whole_vectors, CHAINS_AT_ONCE):
             found = side_by_side(share_of_peak, [scores[span] - peak for span in group])
             for span, weight in zip(group, found):
                 weights[span] = self._rounded(weight)
             totals.value += functools.reduce(operator.add, found)
-        with loop((seen + (lanes() - 1)) & -lanes(), keys, lanes()) as key:
+        with loop(in_whole_vectors, keys, lanes()) as key:
             weights[Span(key, lanes())] = 0.0
         total = fold_lanes(operator.add, totals.value)
         # A fully masked row is zero in torch's attention, and NaN in its softmax.

@@ -104,8 +104,8 @@ class GroupedTile:
         first = skip // format.block_lanes
         with loop(0, depth // format.block_lanes) as block:
             lines = weights + block * (format.block_lanes * width)
-            with loop(block * share_of_next, (block + 1) * share_of_next, CACHE_LINE) as at:
-                (ahead + at).prefetch()
+            with loop(block * share_of_next, (block + 1) * share_of_next, CACHE_LINE) as line:
+                (ahead + line).prefetch()
             scales = [(lines + (format.block_lanes - 1) * width)[column] for column in columns]
             with loop(0, format.groups) as group:
                 given = [row + ((first + block) * format.groups + group) * record.size for row in rows]

@@ -70,7 +70,7 @@ def _to_static_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> N
     seen = choice_of(layers[0]).seen
     has_tail = seen and seen.count and not zero and not seen.has_ceiling and x.op != "placeholder"
     reach = torch.maximum(-low, high) * (scales.headroom(seen.count) if seen and has_tail else 1)
-    steps = input_steps(b, layers, reach, 255 - zero, scales.STATIC_BALANCE)
+    steps = input_steps(b, layers, reach, 255 - zero, scales.static_balance(seen.count if seen else 0))
     by_channel = along_channels(b, layers[0], steps)
 
     def encode(source: Node) -> Node:

@@ -40,7 +40,7 @@ def warn_if_large(error: float, where: str) -> None:
     if error > LARGE_ERROR:
         warnings.warn(
             f"lower precision gives a relative error of {error:.2g} {where}: "
-            "pass calibration= and max_error= to keep the most sensitive layers in fp32",
+            "max_error=, with calibration=, keeps the most sensitive layers in fp32",
             AccuracyWarning,
             stacklevel=4,
         )

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from .correlations import RowSample
 
+_MOST_PIXELS = 4096  # that one image counts for, since its pixels are alike
+
 
 class MinMax:
     """The least and the greatest value seen. Nothing in the calibration data is clipped."""
@@ -19,6 +21,7 @@ class MinMax:
         self.extremes: tuple[Tensor, Tensor] | None = None
         self._sum: Tensor | float = 0.0
         self.count = 0
+        self.evidence = 0  # the count, less what large images add
 
     def observe(self, rows: Tensor) -> None:
         """`rows` has one column for each channel."""
@@ -138,5 +141,6 @@ class Observations:
             return  # another graph has a different layer under this path, which stays in fp32
         observer = self.layers[path].observer
         observer.observe(rows)
+        observer.evidence += min(len(rows), len(x) * _MOST_PIXELS)
         if not observer.mean().isfinite().all():
             raise ValueError(f"the input of layer {path!r} holds NaN or infinity")

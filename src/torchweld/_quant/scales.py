@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # 1 spends all precision on the input's channels, and 0 on the weights'. Scaling each token helps the input already.
-STATIC_BALANCE, PER_TOKEN_BALANCE = 0.3, 0.35
+PER_TOKEN_BALANCE, _CAUTIOUS_BALANCE, _AMPLE_BALANCE = 0.35, 0.2, 0.65
 # A channel that was quiet during calibration may not stay so.
 _LEAST_SHARE = 0.02
-_AMPLE_COUNT, _MOST_HEADROOM = 200_000, 1.5
+_SCANT_COUNT, _AMPLE_COUNT, _MOST_HEADROOM = 5_000, 200_000, 1.5
 MOST_IN_16_BITS = 0x7FFF // 255  # of the weights that meet one byte each
 
 
@@ -31,6 +31,12 @@ def floored(sizes: Tensor) -> Tensor:
 def headroom(count: int) -> float:
     """For a range that was taken from `count` values. The greatest of a long tail grows with their logarithm."""
     return min(max(math.log(_AMPLE_COUNT) / math.log(count + 2), 1), _MOST_HEADROOM)
+
+
+def static_balance(count: int) -> float:
+    """A low balance leaves room above the quiet channels, which they need less the more values gave their ranges."""
+    trust = min(math.log(max(count, _SCANT_COUNT) / _SCANT_COUNT) / math.log(_AMPLE_COUNT / _SCANT_COUNT), 1)
+    return _CAUTIOUS_BALANCE + trust * (_AMPLE_BALANCE - _CAUTIOUS_BALANCE)
 
 
 def sparse_zero_point(low: Tensor, high: Tensor, mean: Tensor) -> int | None:
@@ -88,8 +94,8 @@ def _chain_sums(whole: Tensor) -> Tensor:
 
 
 def rounded_weight(weight: Tensor, steps: Tensor | None, groups: int, largest: int, units: Tensor) -> Tensor:
-    exact = _absorbed(weight, steps, groups) / units.view(groups, -1, 1, 1)
-    whole = _keeping_sums(exact.nan_to_num_(0, 0, 0)) if exact.shape[3] > 1 else exact.nan_to_num_(0, 0, 0).round_()
+    exact = (_absorbed(weight, steps, groups) / units.view(groups, -1, 1, 1)).nan_to_num_(0, 0, 0)
+    whole = _keeping_sums(exact) if exact.shape[3] > 1 else exact.round_()
     return whole.clamp_(-largest, largest).to(torch.int8).reshape(weight.shape)
 
 

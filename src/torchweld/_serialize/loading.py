@@ -107,6 +107,7 @@ class LoadedForward(Forward):
         figure = document.figure and document.figure._replace(measured_on=f"{document.figure.measured_on}, when saved")
         accuracy = Accuracy(figure.error if figure else None) if settings.lowers_precision else None
         super().__init__(module, None, replace(settings, accuracy=accuracy))
+        self.saved_figure = figure
         self._packed = PackedWeights(file.digest, isa) if isa else None
         context = Context(self.settings, file, self._packed, self._lock, self.python, self.strict_mode)
         self.runners = [Runner(saved, number, context) for number, saved in enumerate(document.traces)]

@@ -48,7 +48,7 @@ def _layer(watched: Watched, precision: str) -> Layer:
     scaling = "static" if not watched.is_linear else GROUPED if precision == "int4" else "per_token"
     if precision == "int4" and (watched.is_head or not watched.is_linear):
         precision = "int8"
-    mean, count = watched.observer.mean(), 0 if watched.is_linear or precision != "int8" else watched.observer.count
+    mean, count = watched.observer.mean(), 0 if watched.is_linear or precision != "int8" else watched.observer.evidence
     return Layer(precision, scaling, watched.weight_shape, _rounded(low), _rounded(high), _rounded(mean), count=count)
 
 

@@ -103,7 +103,7 @@ def compile_model(options: argparse.Namespace) -> Findings:
         raise InputError(
             "compile needs Linux or Windows, with AVX2 or NEON: here models run in eager, so nothing is traced"
         )
-    trial = _trial.start(options)
+    trial = _trial.start(options, is_kept=True)
     with working("Tracing the other usual calls"), torch.no_grad():
         for kwargs in trial.workload.other_calls:
             trial.fast(**kwargs)

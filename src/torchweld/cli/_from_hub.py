@@ -25,7 +25,7 @@ def load_from_hub(name: str, batch: int, length: int | None) -> Workload:
         if hasattr(each, "use_cache"):
             each.use_cache = False
     inputs = example_inputs(model, batch, length)
-    return Workload(model.eval(), (), inputs, tokenizer_calls(model, inputs))
+    return Workload(model.eval(), (), inputs, tokenizer_calls(model, inputs), is_made_up=True)
 
 
 def _architecture(config: transformers.PreTrainedConfig) -> Any:

@@ -17,6 +17,7 @@ from torchweld.cli._errors import InputError, blame_file, blame_input
 from torchweld.cli._workload import Workload
 
 _CALIBRATION_NOTE = "the example input itself, so expect a larger error on other data"
+_NO_DATA_NOTE = "none, so convolutions stay in fp32. To calibrate on your own input, give a file.py:function"
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Trial:
         return "\n".join(lines)
 
 
-def start(options: argparse.Namespace) -> Trial:
+def start(options: argparse.Namespace, *, is_kept: bool = False) -> Trial:
+    """A model that `is_kept` will meet real data."""
     if options.threads:
         torch.set_num_threads(options.threads)
     with working(f"Loading {options.model}"), blame_file():
@@ -55,7 +57,11 @@ def start(options: argparse.Namespace) -> Trial:
         expected = _measure.snapshot(eager())
 
     # A language model's groups need no calibration, and one on random tokens would do harm.
-    calibration = [workload.as_batch()] if precision == "int8" and not is_saved and not generates(model) else None
+    wants_data, calibration, note = precision == "int8" and not is_saved and not generates(model), None, None
+    if wants_data and is_kept and workload.is_made_up:
+        note = _NO_DATA_NOTE
+    elif wants_data:
+        calibration, note = [workload.as_batch()], _CALIBRATION_NOTE
     with working("Compiling"):
         began = time.perf_counter()
         fast = model if is_saved else torchweld.optimize(model, dtype=PRECISIONS[precision], calibration=calibration)
@@ -69,7 +75,7 @@ def start(options: argparse.Namespace) -> Trial:
         "inputs": workload.describe_inputs(),
         "dtype": precision,
         "threads": torch.get_num_threads(),
-        "calibration": _CALIBRATION_NOTE if calibration else None,
+        "calibration": note,
     }
     error = _measure.relative_error(_measure.snapshot(output), expected)
     return Trial(workload, fast, eager, expected, first_call_seconds, error, settings)

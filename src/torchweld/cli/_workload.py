@@ -15,6 +15,7 @@ class Workload:
     args: tuple[object, ...]
     kwargs: dict[str, object]
     other_calls: tuple[dict[str, object], ...] = ()  # that a saved model should take too
+    is_made_up: bool = False  # the inputs are random, and not the user's
 
     def run(self, module: torch.nn.Module) -> Any:
         """Calls the model, or an optimized version of it."""
