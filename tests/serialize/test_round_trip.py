@@ -17,6 +17,7 @@ from tests.frontend.parity import assert_kernels_ran, assert_only_kernels_ran, a
 from tests.serialize.forging import parts_of
 from tests.serialize.models import Sampler, bert, mlp, saved, tokens
 from tests.support.field_cases import CASES
+from tests.support.precision import error
 from torchweld._codegen.isa import ISAS
 from torchweld._serialize import loading
 
@@ -38,14 +39,18 @@ def test_each_precision_gives_the_same_bits_at_any_size(precision, path):
     x = torch.randn(2, 4, 12)
     options = {"fp32": {}, "bf16": {"dtype": torch.bfloat16}, "int8": {"dtype": torch.int8, "calibration": [x]}}
     fast, loaded = saved(nn.Sequential(*layers).eval(), path, x, options=options[precision] | {"engine": "native"})
-    for each in (x, torch.randn(5, 4, 30), torch.randn(1, 4, 7)):
+    inputs = x, torch.randn(5, 4, 30), torch.randn(1, 4, 7)
+    for each in inputs:
         assert_same_bits(loaded(each), fast(each))
     assert_only_kernels_ran(loaded)
     report = torchweld.explain(loaded)
     assert ("rounded weights" in report.measured_on) == (precision == "int8")  # where these inputs clip
     assert {step.precision.split()[0] for step in report.steps if "convolution" in step.operators} == {precision}
-    expected = torchweld.explain(fast).error
-    assert report.error == (pytest.approx(expected, rel=0.2) if precision == "int8" else expected)
+    if precision == "int8":
+        errors = [error(loaded(each), loaded.forward.in_aten((each,), {})()) for each in inputs[1:]]
+        assert report.error in [pytest.approx(each, rel=1e-3) for each in errors]
+    else:
+        assert report.error == torchweld.explain(fast).error
 
 
 def test_calibration_is_enough_of_a_call(path):
