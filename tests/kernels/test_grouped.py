@@ -69,6 +69,13 @@ def test_no_pair_of_inputs_saturates(isa, sign):
 
 
 @formats
+@pytest.mark.parametrize("size", [1.7e38, -3.3e38])
+def test_huge_finite_inputs_give_finite_results(isa, format, size):
+    x, weight = torch.full((3, 64), size), torch.full((17, 64), 15 / 2**14)
+    torch.testing.assert_close(linear(x, weight, format, isa=isa).result, x @ weight.T, rtol=0.01, atol=0)
+
+
+@formats
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_nan_and_infinity_reach_their_own_outputs_alone(isa, format, bad):
     x, weight = values(5, 100), values(20, 100, seed=1)

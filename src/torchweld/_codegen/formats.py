@@ -14,6 +14,7 @@ LEAST_MAGNITUDE = 1e-35  # a group of smaller numbers is taken for zeros, since 
 # Without VNNI, x86 adds each pair of products in 16 bits. So beside int8 weights, a pair of inputs sums to at most 126
 # steps, where one input may have 127. Rounding adds at most one, and equal inputs stay exact.
 PAIR_MARGIN = 127 / 126
+HEADROOM = 4  # inputs are divided by this first, which is exact, so that no pair's sum overflows
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._codegen.formats import BLOCK, LEAST_MAGNITUDE, PAIR_MARGIN, ZERO_BITS, WeightFormat
+from .._codegen.formats import BLOCK, HEADROOM, LEAST_MAGNITUDE, PAIR_MARGIN, ZERO_BITS, WeightFormat
 
 
 def decoded_weights(rows: Tensor, format: WeightFormat, depth: int) -> Tensor:
@@ -30,9 +30,9 @@ def grid_of(halves: Tensor) -> tuple[Tensor, Tensor]:
 def rounded_inputs(x: Tensor, format: WeightFormat) -> Tensor:
     """Each group becomes whole multiples of one step, at most 127 of them."""
     depth = x.shape[-1]
-    groups = F.pad(x.float(), (0, -depth % BLOCK)).unflatten(-1, (-1, format.group))
+    groups = F.pad(x.float() / HEADROOM, (0, -depth % BLOCK)).unflatten(-1, (-1, format.group))
     largest = groups.abs().amax(-1, keepdim=True)
     if not format.has_zero_points:
         largest = largest.maximum((groups[..., ::2] + groups[..., 1::2]).abs().amax(-1, keepdim=True) * PAIR_MARGIN)
     codes = (groups * torch.where(largest > LEAST_MAGNITUDE, torch.full_like(largest, 127) / largest, 0)).round()
-    return (codes * (largest / 127)).flatten(-2)[..., :depth]
+    return (codes * (largest / 127 * HEADROOM)).flatten(-2)[..., :depth]

@@ -14,7 +14,7 @@ import torch
 
 from .._codegen.control import lanes, loop, when
 from .._codegen.dots import Dot, in_order, int8_dot, pair_products, sums_pairs, widened
-from .._codegen.formats import BLOCK, LEAST_MAGNITUDE, PAIR_MARGIN, ZERO_BITS, WeightFormat
+from .._codegen.formats import BLOCK, HEADROOM, LEAST_MAGNITUDE, PAIR_MARGIN, ZERO_BITS, WeightFormat
 from .._codegen.function import current
 from .._codegen.isa import Isa
 from .._codegen.memory import Pointer, Span, Variable
@@ -180,10 +180,11 @@ class RoundInputs:
         with loop(*share(args.rows * args.groups, args.tasks, task)) as index:
             row, group = unravel(index, [args.rows, args.groups])
             values = group_at(args.source + row * args.pitch, group * count, count, args.depth)
+            values = values * (1 / HEADROOM)
             codes, scale = as_bytes(values, _reach(values, self.format))
             target = args.records + index * record.size
             target.view(torch.int8)[Span(0, count)] = codes
-            target.view(_F32)[record.scale] = scale
+            target.view(_F32)[record.scale] = scale * HEADROOM
             target.view(_F32)[record.total] = fold_lanes(Value.__add__, codes)
 
 
