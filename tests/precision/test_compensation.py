@@ -56,7 +56,30 @@ def test_no_sum_overflows_and_zeros_stay(layer, use_isa, monkeypatch):
         scales, "row_sums", lambda rounded, sums=scales.row_sums: found.append(rounded) or sums(rounded)
     )
     torchweld.optimize(layer, dtype=torch.int8, calibration=[correlated(500)])
-    assert found[0][:, :144].view(70, -1, 4, 2, 2).sum((2, 4)).max() == 128 and not found[0][:, ::7].any()
+    assert found[0][:, :144].view(70, -1, 4, 2, 2).sum((2, 4)).max() == 32767 // scales.CHAINED_TOKEN_TOP
+    assert not found[0][:, ::7].any()
+
+
+@pytest.mark.parametrize("kind", ["centred", "after an activation"])
+def test_inputs_at_the_top_of_their_range_overflow_no_sum(layer, use_isa, kind):
+    use_isa("avx2")
+    layer.weight.uniform_(0.9, 1)
+    seen = torch.randn(500, 150) if kind == "centred" else torch.randn(500, 150).relu().square()
+    fast = torchweld.optimize(layer, dtype=torch.int8, calibration=[seen])
+    x = torch.tensor([[1.0], [1e3], [1e30]]).repeat(1, 150)
+    x[:, -1] = 0
+    torch.testing.assert_close(fast(x), layer(x), rtol=0.02, atol=0)
+    assert {step.precision for step in torchweld.explain(fast).steps if "addmm" in step.operators} == {"int8"}
+
+
+def test_a_channel_with_large_weights_gets_finer_steps(layer):
+    ones = torch.ones(150)
+    layer.weight[:, 0] *= 9
+    steps = scales.token_steps(ones, ones, [layer.weight])
+    assert steps[0] < steps[1:].min() / 2.5
+    for scale in (1e-25, 1e25):  # whose squares float32 lacks
+        scaled = scales.token_steps(ones * scale, ones * scale, [layer.weight * scale])
+        torch.testing.assert_close(scaled / scale, steps)
 
 
 @pytest.mark.parametrize(

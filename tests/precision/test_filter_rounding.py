@@ -9,7 +9,7 @@ from torchweld._quant import scales
 
 
 def _rounded(weight, largest=127, chain=1):
-    units = scales.filter_steps(weight, None, 1, largest, chain).view(-1, 1, 1, 1)
+    units = scales.filter_steps(weight, None, 1, scales.Limits(largest, chain)).view(-1, 1, 1, 1)
     return scales.rounded_weight(weight, None, 1, largest, units).float(), weight / units
 
 
@@ -37,7 +37,7 @@ def test_no_chain_of_products_can_overflow_when_all_its_weights_round_up():
     weight[:, :, 0, 0] += torch.linspace(0, 0.1, 200)[:, None]
     weight[:, 0, 0, 0] += torch.linspace(0, 1, 200)
     whole, _ = _rounded(weight, chain=4)
-    assert whole.unflatten(1, (4, 2, 2)).sum((1, 3)).max() <= scales.MOST_IN_16_BITS
+    assert whole.unflatten(1, (4, 2, 2)).sum((1, 3)).max() <= 128
 
 
 def _calibrated(images):

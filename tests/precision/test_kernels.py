@@ -35,7 +35,7 @@ def never_amx(use_isa):
 
 def rounded(isa, weight):
     dot = int8_dot(isa, weight.shape[1])
-    units = scales.filter_steps(weight, None, 1, dot.largest_weight, dot.chain)
+    units = scales.filter_steps(weight, None, 1, scales.Limits(dot.largest_weight, dot.chain))
     return constant(scales.rounded_weight(weight, None, 1, dot.largest_weight, units))
 
 

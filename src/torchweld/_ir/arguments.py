@@ -143,7 +143,7 @@ class StoredArgs(Arguments):
     units: Node
     steps: Node | None
     offsets: Node | None
-    limits: tuple[int, int]
+    limits: tuple[int, ...]
 
 
 class ViewArgs(Arguments):

@@ -36,7 +36,7 @@ def scaled_weight(
     steps: Tensor | None,
     offsets: Tensor | None,
     groups: int,
-    limits: tuple[int, int],
+    limits: tuple[int, ...],
 ) -> Tensor:
     """In int8, with a unit for each output channel, and the input channels' steps multiplied in.
 

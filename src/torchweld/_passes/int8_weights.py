@@ -15,6 +15,7 @@ from .._ir.graph import shape_of
 from .._ir.stored import scaled_weight
 from .._quant import scales
 from .._quant.correlations import compensated_weight
+from .._quant.recipe import Layer
 from .._settings import Settings
 from .choices import choice_of, groups_of
 from .lowering.builder import Builder
@@ -31,6 +32,10 @@ def _vector(b: Builder, like: Node, function: Callable[..., torch.Tensor], *args
     return b.add(function, *args, shape=shape_of(like)[:1], dtype=torch.float32)
 
 
+def _deviation(b: Builder, seen: Layer) -> Node:
+    return b.literal(torch.tensor(seen.deviation, dtype=torch.float32, device="cpu"))
+
+
 def input_steps(b: Builder, layers: Sequence[Node], reach: torch.Tensor, levels: int, balance: float) -> Node:
     """Of the input that the layers share. A file's stand, since the weights that they came from are gone."""
     weights = [ContractionArgs(layer).weight for layer in layers]
@@ -38,6 +43,8 @@ def input_steps(b: Builder, layers: Sequence[Node], reach: torch.Tensor, levels:
         if piece.steps and shape_of(piece.steps) == reach.shape:
             return piece.steps
     literal, groups = b.literal(reach), [groups_of(layer) for layer in layers]
+    if (seen := choice_of(layers[0]).seen) and seen.deviation and choice_of(layers[0]).scaling == "per_token":
+        return _vector(b, literal, scales.token_steps, literal, _deviation(b, seen), weights)
     return _vector(b, literal, scales.input_steps, literal, levels, balance, weights, groups)
 
 
@@ -77,11 +84,10 @@ def _stored(b: Builder, layer: Node, steps: Node | None) -> tuple[list[StoredArg
 
 def _suit(pieces: Sequence[StoredArgs], layer: Node, settings: Settings) -> bool:
     """Values from a CPU with another dot instruction are rounded again."""
-    return all(tuple(piece.limits) == _limits(layer, settings) for piece in pieces)
+    return all(tuple(piece.limits) == limits_of(layer, settings) for piece in pieces)
 
 
-def _limits(layer: Node, settings: Settings) -> tuple[int, int]:
-    """The largest value, and how many pairs of products share a 16-bit sum."""
+def limits_of(layer: Node, settings: Settings) -> scales.Limits:
     assert settings.isa
     shape, groups = shape_of(ContractionArgs(layer).weight), groups_of(layer)
     # The depthwise kernel never adds two products in 16 bits.
@@ -89,23 +95,25 @@ def _limits(layer: Node, settings: Settings) -> tuple[int, int]:
     dot = int8_dot(settings.isa, shape[1])
     # oneDNN chains no sums, but leaves some layers to kernels that do.
     largest = 127 if is_depthwise else (int8_dot(settings.isa) if settings.uses_onednn else dot).largest_weight
-    return largest, dot.chain
+    if dot.chain > 1 and choice_of(layer).scaling == "per_token" and choice_of(layer).seen:
+        return scales.Limits(largest, dot.chain, scales.CHAINED_TOKEN_TOP)
+    return scales.Limits(largest, dot.chain)
 
 
 def _rounded(b: Builder, layer: Node, steps: Node | None, settings: Settings) -> tuple[Node, Node]:
-    weight, groups, (largest, chain) = ContractionArgs(layer).weight, groups_of(layer), _limits(layer, settings)
-    units = _vector(b, weight, scales.filter_steps, weight, steps, groups, largest, chain)
+    weight, groups, limits = ContractionArgs(layer).weight, groups_of(layer), limits_of(layer, settings)
     seen = choice_of(layer).seen
     if seen and seen.loadings and steps and layer.target is compute.linear:
-        deviation = b.literal(torch.tensor(seen.deviation, dtype=torch.float32, device="cpu"))
+        units = _vector(b, weight, scales.filter_steps, weight, steps, groups, limits, True)
         loadings = b.literal(torch.frombuffer(bytearray(seen.loadings), dtype=torch.int8).view(len(seen.low), -1))
-        given = weight, steps, units, deviation, loadings, (largest, chain), settings.isa
+        given = weight, steps, units, _deviation(b, seen), loadings, limits, settings.isa
         return b.add(compensated_weight, *given, shape=shape_of(weight), dtype=torch.int8), units
-    args = weight, steps, groups, largest, units
+    units = _vector(b, weight, scales.filter_steps, weight, steps, groups, limits)
+    args = weight, steps, groups, limits.largest, units
     return b.add(scales.rounded_weight, *args, shape=shape_of(weight), dtype=torch.int8), units
 
 
 def _noted(layer: Node, rounded: Int8Weight, steps: Node | None, settings: Settings) -> Int8Weight:
-    details = rounded.units, steps, rounded.offsets, groups_of(layer), _limits(layer, settings)
+    details = rounded.units, steps, rounded.offsets, groups_of(layer), tuple(limits_of(layer, settings))
     note_rounding(layer, ContractionArgs(layer).weight, scaled_weight, rounded.values, *details)
     return rounded

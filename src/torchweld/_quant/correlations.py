@@ -74,19 +74,30 @@ def _gains(directions: Tensor, variances: Tensor) -> Tensor:
 
 
 def compensated_weight(
-    weight: Tensor, steps: Tensor, units: Tensor, deviation: Tensor, loadings: Tensor, limits: tuple[int, int], isa: Isa
+    weight: Tensor, steps: Tensor, units: Tensor, deviation: Tensor, loadings: Tensor, limits: scales.Limits, isa: Isa
 ) -> Tensor:
     """As `scales.rounded_weight` gives a linear layer's."""
-    (largest, chain), spread = limits, deviation.double() / steps
+    spread = deviation.double() / steps
     spread = (spread / spread.square().mean().sqrt()).nan_to_num_(0, 0, 0)
     shares = loadings.double() * loadings.double().abs() / 127**2
     directions = shares * spread[:, None]
-    gains = _gains(directions, (1 - shares.square().sum(1)).clamp(min=0) * spread.square() + _DAMPING)
+    variances = (1 - shares.square().sum(1)).clamp(min=0) * spread.square() + _DAMPING
+    # In a second sweep, each column takes its best value beside all the others.
+    totals = directions.square().sum(1) + variances
+    gains = torch.stack([_gains(directions, variances), directions / totals[:, None]])
     exact = F.pad((weight.float() * steps / units[:, None]).nan_to_num_(0, 0, 0), (0, 0, 0, -len(weight) % ROWS))
     exact = exact.reshape(-1, ROWS, weight.shape[1]).mT.contiguous()
-    result = torch.empty(exact.shape, dtype=torch.int8, device="cpu")
-    along = View.of_constant(directions.float().contiguous()), View.of_constant(gains.float().contiguous())
-    room = float(scales.MOST_IN_16_BITS) if chain > 1 else torch.inf
-    launch = launch_feedback(View.of_constant(exact), *along, View.of_constant(result), largest, chain, room)
+    result = torch.zeros(exact.shape, dtype=torch.int8, device="cpu")
+    along, by_sweep, pulls = (View.of_constant(x.float().contiguous()) for x in (directions, gains, variances / totals))
+    launch = launch_feedback(
+        View.of_constant(exact),
+        along,
+        by_sweep,
+        pulls,
+        View.of_constant(result),
+        limits.largest,
+        limits.chain,
+        limits.room,
+    )
     Program([launch], [], [], [], isa, thread_count()).run([])
     return result.mT.flatten(0, 1)[: len(weight)].contiguous()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,7 +22,6 @@ class MinMax:
         self.extremes: tuple[Tensor, Tensor] | None = None
         self._sum: Tensor | float = 0.0
         self.count = 0
-        self.evidence = 0  # the count, less what large images add
 
     def observe(self, rows: Tensor) -> None:
         """`rows` has one column for each channel."""
@@ -104,6 +104,7 @@ class Observations:
         self.wants_moments, self.wants_rows = wants_moments, wants_rows
         self.moments: dict[tuple[str, ...], Moments] = {}  # by the paths of the layers that share the input
         self.rows: dict[tuple[str, ...], RowSample] = {}  # likewise
+        self.evidence = Counter[str]()  # each layer's count of values, less what large images add
         self._kind = OBSERVERS[observer]
         self.layers: dict[str, Watched] = {}
 
@@ -141,6 +142,6 @@ class Observations:
             return  # another graph has a different layer under this path, which stays in fp32
         observer = self.layers[path].observer
         observer.observe(rows)
-        observer.evidence += min(len(rows), len(x) * _MOST_PIXELS)
+        self.evidence[path] += min(len(rows), len(x) * _MOST_PIXELS)
         if not observer.mean().isfinite().all():
             raise ValueError(f"the input of layer {path!r} holds NaN or infinity")

@@ -5,17 +5,33 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 # 1 spends all precision on the input's channels, and 0 on the weights'. Scaling each token helps the input already.
-PER_TOKEN_BALANCE, _CAUTIOUS_BALANCE, _AMPLE_BALANCE = 0.35, 0.2, 0.65
+PER_TOKEN_BALANCE, _CAUTIOUS_BALANCE, _USUAL_BALANCE, _AMPLE_BALANCE = 0.35, 0.2, 0.3, 0.65
+_SIZE_POWER, _NORM_POWER = 0.22, 0.56  # a quarter and a half in theory, moved a little by trials
 # A channel that was quiet during calibration may not stay so.
 _LEAST_SHARE = 0.02
 _SCANT_COUNT, _AMPLE_COUNT, _MOST_HEADROOM = 5_000, 200_000, 1.5
-MOST_IN_16_BITS = 0x7FFF // 255  # of the weights that meet one byte each
+# In 16-bit sums, inputs and weights share the bits. A row that is scaled as it comes can spare some for the weights.
+CHAINED_TOKEN_TOP = 215
+
+
+class Limits(NamedTuple):
+    """What a dot instruction can take without overflow."""
+
+    largest: int  # weight
+    chain: int = 1  # how many pairs of products share a 16-bit sum
+    top: int = 255  # the largest input
+
+    @property
+    def room(self) -> float:
+        """For the weights of one sign in a chain. Inputs are never negative, so those are the worst case."""
+        return 0x7FFF // self.top if self.chain > 1 else math.inf
 
 
 def _by_group(weight: Tensor, groups: int) -> Tensor:
@@ -35,6 +51,8 @@ def headroom(count: int) -> float:
 
 def static_balance(count: int) -> float:
     """A low balance leaves room above the quiet channels, which they need less the more values gave their ranges."""
+    if not count:  # the recipe does not say
+        return _USUAL_BALANCE
     trust = min(math.log(max(count, _SCANT_COUNT) / _SCANT_COUNT) / math.log(_AMPLE_COUNT / _SCANT_COUNT), 1)
     return _CAUTIOUS_BALANCE + trust * (_AMPLE_BALANCE - _CAUTIOUS_BALANCE)
 
@@ -66,25 +84,42 @@ def input_steps(reach: Tensor, levels: int, balance: float, weights: Sequence[Te
     return steps * (reach / steps).max() / levels
 
 
+def token_steps(reach: Tensor, deviation: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """As `input_steps`, for linear layers whose input has a scale for each row, and of which more is known.
+
+    The inputs' errors grow with a channel's step times its weights, and the weights' with its size over its step.
+    """
+    columns = [(weight.float() / weight.abs().max().float().clamp(min=1e-30)).square().sum(0) for weight in weights]
+    norms = torch.stack([each / each.mean().clamp(min=1e-30) for each in columns]).mean(0).sqrt()
+    reach = floored(reach)
+    steps = reach**_SIZE_POWER * floored(deviation) ** _SIZE_POWER / floored(norms) ** _NORM_POWER
+    return steps * (reach / steps).max()
+
+
 def _absorbed(weight: Tensor, steps: Tensor | None, groups: int) -> Tensor:
     grouped = _by_group(weight, groups)
     return grouped if steps is None else grouped * steps.view(groups, 1, -1, 1)
 
 
-def filter_steps(weight: Tensor, steps: Tensor | None, groups: int, largest: int, chain: int) -> Tensor:
+def filter_steps(
+    weight: Tensor, steps: Tensor | None, groups: int, limits: Limits, is_fed_back: bool = False
+) -> Tensor:
     """What one unit of a sum stands for in each output channel. NaN or infinity among the weights shows here."""
     filters = _absorbed(weight, steps, groups).flatten(0, 1)
-    units = filters.abs().amax((1, 2)) / largest
-    return units if chain == 1 else torch.maximum(units, _chain_steps(filters, chain))
-
-
-def _chain_steps(filters: Tensor, chain: int) -> Tensor:
-    """The least unit with which no input overflows a 16-bit sum, which spans one pair from each of `chain` lanes."""
-    whole = F.pad(filters, (0, 0, 0, -filters.shape[1] % (4 * chain))).unflatten(1, (-1, chain, 2, 2))
-    # Inputs are never negative, so the worst case is the sum of the weights of one sign.
-    one_sign = (_chain_sums(whole.abs()) + _chain_sums(whole).abs()) / 2
+    units = filters.abs().amax((1, 2)) / limits.largest
+    if limits.chain == 1:
+        return units
     # Rounding adds up to a half to each weight, or up to one where it keeps the sum of the taps.
-    return one_sign.amax((1, 2, 3)) / (MOST_IN_16_BITS - chain * (1 if filters.shape[2] == 1 else 2))
+    # Rounding with feedback keeps within the room by itself.
+    margin = 1 if is_fed_back else limits.chain * (1 if filters.shape[2] == 1 else 2)
+    return torch.maximum(units, _largest_chain(filters, limits.chain) / (limits.room - margin))
+
+
+def _largest_chain(filters: Tensor, chain: int) -> Tensor:
+    """The greatest sum of weights of one sign among those that share 16 bits: one pair from each of `chain` lanes."""
+    whole = F.pad(filters, (0, 0, 0, -filters.shape[1] % (4 * chain))).unflatten(1, (-1, chain, 2, 2))
+    one_sign = (_chain_sums(whole.abs()) + _chain_sums(whole).abs()) / 2
+    return one_sign.amax((1, 2, 3))
 
 
 def _chain_sums(whole: Tensor) -> Tensor:

@@ -43,12 +43,12 @@ def _rounded(values: torch.Tensor) -> tuple[float, ...]:
     return tuple(float(f"{value:.5g}") for value in values.tolist())
 
 
-def _layer(watched: Watched, precision: str) -> Layer:
+def _layer(watched: Watched, precision: str, evidence: int) -> Layer:
     low, high = watched.observer.range()
     scaling = "static" if not watched.is_linear else GROUPED if precision == "int4" else "per_token"
     if precision == "int4" and (watched.is_head or not watched.is_linear):
         precision = "int8"
-    mean, count = watched.observer.mean(), 0 if watched.is_linear or precision != "int8" else watched.observer.evidence
+    mean, count = watched.observer.mean(), 0 if watched.is_linear or precision != "int8" else evidence
     return Layer(precision, scaling, watched.weight_shape, _rounded(low), _rounded(high), _rounded(mean), count=count)
 
 
@@ -85,7 +85,7 @@ def recipe_from(fast: nn.Module, settings: Settings, observations: Observations)
         cause = "it is in train mode: call .eval() first" if fast.training else "see explain(optimize(model))"
         raise ValueError(f"calibration met no linear or convolution layer that could be compiled ({cause})")
     precision = next(name for name, dtype in DTYPES.items() if dtype == settings.dtype)
-    layers = {path: _layer(seen, precision) for path, seen in observations.layers.items()}
+    layers = {path: _layer(seen, precision, observations.evidence[path]) for path, seen in observations.layers.items()}
     for path, shape, rounded in _compensated(observations, settings):
         if path in layers and layers[path].weight_shape == shape:
             layers[path] = replace(layers[path], rounded=rounded)
