@@ -22,7 +22,7 @@ LISTED = """
     _is_any_autocast_enabled _is_checkpoint_valid _is_cow_tensor _is_make_fx_tracing _is_tracing _jvp_with_argnums
     _lazy_clone _len_torch_dispatch_stack _len_torch_function_stack _metrics _modules _nn _non_persistent_buffers_set
     _NormBase _op _ops _orig_mod _overloadname _parameters _parse_to _prims_common _python_dispatch _pytree
-    _qkv_same_embed_dim _schema _select_conv_backend _sequence_nr _set_conj _set_neg
+    _qkv_same_embed_dim _reinterpret_tensor _schema _select_conv_backend _sequence_nr _set_conj _set_neg
     _setup_privateuseone_for_python_backend _should_allow_numbers_as_tensors _storage_Use_Count _subclasses
     _swap_data_ptr_ _sympy _tensor_name _top_saved_tensors_default_hooks _TorchCompileInductorWrapper
     _unpool_output_size _untyped_storage _VariableFunctions _version _vjp_with_argnums

@@ -34,7 +34,7 @@ def printable(text: str) -> str:
 
 
 def _is_wanted() -> bool:
-    return os.environ.get("TORCHWELD_PROGRESS", "").strip().lower() not in ("0", "false", "off", "no")
+    return _system.is_on("TORCHWELD_PROGRESS")
 
 
 def is_shown() -> bool:

@@ -75,6 +75,11 @@ def ticks_a_second() -> int:
     return ticks.value
 
 
+def is_on(variable: str) -> bool:
+    """Of an environment variable that turns something off."""
+    return os.environ.get(variable, "").strip().lower() not in ("0", "false", "off", "no")
+
+
 def thread_count() -> int:
     """As many as torch is set to use, unless the process has fewer cores. More would only wait for each other."""
     return min(torch.get_num_threads(), usable_cores())

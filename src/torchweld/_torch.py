@@ -111,6 +111,7 @@ has_storage: Callable[[Tensor], bool] = _C._has_storage
 is_legacy_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor
 dispatch_keys_of: Callable[[Tensor], torch.DispatchKeySet] = _C._dispatch_keys
 empty_strided_cpu = _C._dynamo.guards._empty_strided_cpu  # which skips the dispatcher
+reinterpret = _C._dynamo.guards._reinterpret_tensor  # likewise: `as_strided`, but no view to autograd
 set_conj, set_neg, storage_at = _C._set_conj, _C._set_neg, _C._construct_storage_from_data_pointer
 swap_memory: Callable[[torch.UntypedStorage, torch.UntypedStorage], None] = _C.StorageBase._swap_data_ptr_
 

@@ -17,7 +17,7 @@ from torchweld._codegen import jit
 @torch.no_grad()
 def test_the_named_stages_are_printed(stages, shown, monkeypatch, capsys):
     monkeypatch.setenv("TORCHWELD_DEBUG", stages)
-    monkeypatch.setattr(jit, "_addresses", {})
+    monkeypatch.setattr(jit, "_codes", {})
     fast = torchweld.optimize(nn.Linear(8, 4).eval())
     for rows in (5, 7):
         fast(torch.randn(rows, 8))

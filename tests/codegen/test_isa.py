@@ -40,11 +40,11 @@ def test_a_bad_choice_says_what_to_choose(avx2_host, monkeypatch, name, message)
 
 
 def test_a_row_that_the_host_lacks_runs_from_portable_definitions(avx2_host, monkeypatch):
-    features, targets, machine = llvm.get_host_cpu_features(), [], jit._machine
+    features, targets, submit = llvm.get_host_cpu_features(), [], jit._queue.submit
     features.update({name: False for name in features if name.startswith(("avx512", "avx10", "amx"))})
     monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: features)
     monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "generic")
-    monkeypatch.setattr(jit, "_machine", lambda *target: targets.append(target) or machine(*target))
+    monkeypatch.setattr(jit._queue, "submit", lambda text, target: targets.append(target) or submit(text, target))
     wide = dataclasses.replace(ISAS["avx512"], name="portable")  # so that no kernel is in memory yet
     epilogue = apply("tanh", compute.SUM).to(torch.bfloat16)
     check(compute.linear, values(13, 21), constant(values(61, 21)), None, epilogue, [], isa=wide)

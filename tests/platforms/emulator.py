@@ -92,13 +92,13 @@ def emulating(toolchain):
     code, addresses = bytearray(), {}
     load, build, run_launches = jit._load, Program.__init__, Program._run_launches
 
-    def load_in_guest(name, text, isa):
+    def load_in_guest(name, compiled, isa):
         if not isinstance(isa, _Emulated):
-            return load(name, text, isa)
+            return load(name, compiled, isa)
         if name not in addresses:
             code.extend(bytes(-len(code) % 64))
             address = _BASE + _PAGE + len(code)
-            code.extend(toolchain.link(jit._object_code(text, isa), address))
+            code.extend(toolchain.link(compiled, address))
             addresses[name] = address
         return addresses[name]
 

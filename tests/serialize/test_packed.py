@@ -14,7 +14,7 @@ import torchweld
 from tests.frontend.parity import assert_only_kernels_ran
 from tests.serialize.models import bert, mlp, saved, tokens
 from torchweld._codegen import cache
-from torchweld._codegen.isa import ISAS
+from torchweld._codegen.isa import ISAS, select_isa
 from torchweld._serialize import loading, packed
 from torchweld._serialize.format import checksums, container
 
@@ -187,3 +187,25 @@ def test_marks_of_checked_files_push_out_only_each_other(path, expected, tmp_pat
     for name in "abc":
         torchweld.load(shutil.copy(path, tmp_path / name))
     assert mine.exists() and len(os.listdir(mine.parent)) == 2
+
+
+@pytest.mark.parametrize("is_altered", [False, True])
+def test_what_this_process_wrote_needs_no_second_hash_unless_it_was_altered(tmp_path, monkeypatch, is_altered):
+    monkeypatch.setenv("TORCHWELD_CACHE", str(tmp_path))
+    monkeypatch.setattr(checksums, "ALWAYS_HASHED_BYTES", 0)
+    monkeypatch.setattr(checksums, "_wait_for_tick", lambda changed: True)
+    hashed, digest_of, trust = [], checksums.digest_of, checksums.trust
+    monkeypatch.setattr(checksums, "digest_of", lambda *args: hashed.append(args) or digest_of(*args))
+
+    def trust_later(*args):
+        if is_altered:
+            (bundle,) = packed.folder().rglob("*.packed")
+            with bundle.open("ab") as file:
+                file.write(b"more")
+        trust(*args)
+
+    monkeypatch.setattr(checksums, "trust", trust_later)
+    weights = packed.PackedWeights(b"a model", select_isa())
+    weights.add("key", torch.arange(9.0))
+    assert (weights.share(), bool(hashed)) == (not is_altered, is_altered)
+    assert torch.equal(weights.get("key"), torch.arange(9.0))

@@ -26,10 +26,10 @@ def test_no_batch_or_length_is_captured_or_compiled_again():
     model = tiny.bert(layers=2)
     fast = torchweld.optimize(model)
     fast(**tiny.tokens(2, 9))
-    kernels = len(jit._addresses)
+    kernels = len(jit._codes)
     for shape in ((1, 2), (1, 512), (3, 2), (1, 7), (16, 33), (3, 512), (2, 9)):
         assert_same_call(fast, model, **tiny.tokens(*shape))
-    assert len(jit._addresses) == kernels
+    assert len(jit._codes) == kernels
     assert_same_call(fast, model, **tiny.tokens(40, 2))  # whose mask has kernels of its own, along the batch
     assert torchweld.explain(fast).captures == 1
     for shape in ((3, 1), (1, 1)):  # transformers' attention branches on a length of one

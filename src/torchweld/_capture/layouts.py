@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from .._ir.graph import Size, leaves
 from .._ir.sizes import SizeValues
 from .._runtime.views import extent
 from .._torch import OpOverload, disable_current_modes, no_python_dispatcher
-from .symbols import SYMBOLIC, empty_in_order, memory_order
+from .symbols import SYMBOLIC, empty_in_order, expression_of, memory_order
 
 aten = torch.ops.aten
 _PREDICTABLE = {
@@ -22,6 +22,7 @@ _PREDICTABLE = {
 }
 
 Example = Callable[[Any], Any]  # gives a value to a number that may be symbolic
+Orders = list[tuple[int, ...] | None]  # of each result's axes in memory, where the guess is wrong
 
 
 def _at_hand(number: object) -> Size:
@@ -87,13 +88,41 @@ def grouped_product(x: torch.Tensor, weights: torch.Tensor, *_: object) -> torch
     return x.new_empty_strided((x.shape[0], columns), (-(-columns // step) * step, 1))
 
 
-def as_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
-    """The fake result in the layout that the real operator gives. Only unusual input layouts need asking."""
-    if op.namespace != "aten" or op.is_view or op.overloadpacket in _PREDICTABLE:
-        return result
+class CpuLayouts:
+    """Of one trace, whose repeated layers ask the same questions."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Orders] = {}
+
+    def relaid(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+        """The fake result in the layout that the real operator gives."""
+        if op.namespace != "aten" or op.is_view or op.overloadpacket in _PREDICTABLE:
+            return result
+        key: Any = op, map_aggregate((args, kwargs), _outline)
+        if key not in self._known:
+            self._known[key] = _true_orders(op, args, kwargs, result)
+        if not self._known[key]:
+            return result
+        orders = iter(self._known[key])
+
+        def in_order(fake: Any) -> Any:
+            order = next(orders, None)
+            return fake if order is None else empty_in_order(fake.shape, order, fake.dtype)
+
+        return type(result)(map(in_order, result)) if isinstance(result, (tuple, list)) else in_order(result)
+
+
+def _outline(value: object) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, *map(expression_of, (*value.shape, *value.stride()))
+    return type(value), expression_of(value)
+
+
+def _true_orders(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Orders:
+    """Only unusual input layouts need asking."""
     tensors = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, torch.Tensor)]
     if all(map(_has_plain_layout, tensors)):
-        return result
+        return []
     for one, other in itertools.chain(*map(_tied_sizes, tensors)):
         bool(one > other), bool(one < other)  # guards
     fakes, reals = leaves(result), _real_results(op, args, kwargs, _at_hand)
@@ -105,14 +134,6 @@ def as_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], resul
         for size in sizes:
             bool(size == 1)  # a guard, since the kernel's choice may turn on it
     elif has_ones or not reals:
-        return result
+        return []
     with disable_current_modes(), no_python_dispatcher():
-        orders = iter(
-            [memory_order(real) if _wrong_axes(real, fake, _at_hand) else None for real, fake in zip(reals, fakes)]
-        )
-
-    def relaid(fake: Any) -> Any:
-        order = next(orders, None)
-        return fake if order is None else empty_in_order(fake.shape, order, fake.dtype)
-
-    return type(result)(map(relaid, result)) if isinstance(result, (tuple, list)) else relaid(result)
+        return [memory_order(real) if _wrong_axes(real, fake, _at_hand) else None for real, fake in zip(reals, fakes)]

@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from .. import _torch
 from .._ir.graph import Input, Level, Size
+from .._runtime.garbage import collecting_rarely
 from .._torch import pytree
 from .adapters import is_in_host_memory
 from .ambient import tracing
@@ -148,6 +149,7 @@ class _TracedCall:
         return Output(storage.owner, False, view, tensor.requires_grad)
 
 
+@collecting_rarely()
 def trace(
     function: Function, inputs: Sequence[Input], state: Sequence[torch.Tensor], varying: Collection[Place]
 ) -> Trace:

@@ -28,7 +28,7 @@ from .ambient import unfollowed
 from .copies import LayoutCopies
 from .decompositions import batch_norm_in_training, decompositions
 from .errors import NeedsPython, TraceFailed, Uncapturable
-from .layouts import as_on_cpu, grouped_product
+from .layouts import CpuLayouts, grouped_product
 from .overlap import may_overlap, overlaps_itself
 from .slicing import fake_result
 from .symbols import NEEDS_VALUES, FakeTensor, as_expressions, expression_of
@@ -86,7 +86,7 @@ class Tracer(TorchDispatchMode):
         self.hooks_saved_tensors = False
         self.reason: Uncapturable | None = None
         self.copies = LayoutCopies()
-        self._adopt = adopt
+        self._adopt, self._layouts = adopt, CpuLayouts()
         self._storages: dict[torch.UntypedStorage, Storage] = {}
         self._values: dict[int, tuple[torch.Tensor, Node, tuple[Storage, int]]] = {}
         self._names: tuple[str, ...] = ()
@@ -209,7 +209,7 @@ class Tracer(TorchDispatchMode):
         random = operators.is_random(func, arguments)
         if func.overloadpacket is aten.squeeze and result.dim() != _squeezed_rank(*args):
             raise TraceFailed("squeeze keeps an axis of one, since its size is symbolic")
-        result = result if random or result is None else as_on_cpu(func, args, kwargs, result)
+        result = result if random or result is None else self._layouts.relaid(func, args, kwargs, result)
         if not func.is_view and func.overloadpacket not in _UNDECLARED_VIEWS and self._is_on_known_storage(result):
             result = torch.empty_like(result)  # a decomposition found that a view would do, but the kernel copies
         tensors = [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]

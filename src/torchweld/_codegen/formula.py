@@ -41,10 +41,13 @@ class Formula:
     _lock = threading.Lock()
 
     def __new__(cls, op: str, dtype: torch.dtype, args: tuple[Formula, ...] = (), detail: Any = None) -> Formula:
+        key = op, dtype, args, repr(detail)
+        if (known := cls._known.get(key)) is not None:
+            return known
         fresh = super().__new__(cls)
         fresh.op, fresh.dtype, fresh.args, fresh.detail = op, dtype, args, detail
         with cls._lock:
-            return cls._known.setdefault((op, dtype, args, repr(detail)), fresh)
+            return cls._known.setdefault(key, fresh)
 
     __add__, __radd__ = _operator("add"), _operator("add", swap=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)

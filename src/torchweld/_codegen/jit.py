@@ -14,14 +14,19 @@ import torch
 from .. import _system
 from .._progress import COMPILING, working
 from . import cache, debug
+from .compile_queue import CompileQueue
 from .function import Function, writing
 from .isa import Isa
 from .memory import Pointer
+from .object_code import Target, assembly, new_machine
 from .values import Value
 
 _lock = threading.RLock()
-_addresses: dict[tuple[Routine, Isa], int] = {}
+_queue = CompileQueue()
+_codes: dict[tuple[Routine, Isa], Code] = {}
+_by_name: dict[str, Code] = {}
 _system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_system.at_fork(after_in_child=_queue.restart)
 
 
 class Routine(Hashable, Protocol):
@@ -50,73 +55,65 @@ def _source(routine: Routine, isa: Isa, portable: bool) -> tuple[str, str]:
     return name, text.replace("@routine(", f"@{name}(", 1)
 
 
-def _target(isa: Isa, portable: bool) -> tuple[str, str, str]:
+def _target(isa: Isa, portable: bool) -> Target:
     if portable:
         return llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     return isa.triple, isa.cpu, ",".join(f"+{feature}" for feature in sorted(isa.features))
-
-
-def _new_machine(triple: str, cpu: str, features: str) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
-
-
-_machine = functools.cache(_new_machine)
-
-
-def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(text)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    # Kernels are vectorised and unrolled as written.
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    builder = llvm.create_pass_builder(machine, options)
-    passes = builder.getModulePassManager()
-    passes.run(module, builder)
-    # llvmlite's own `close` misses this method, and leaks 200 kB a kernel.
-    llvm.NewPassManager._dispose(passes)
-    passes.detach()
-    return module
 
 
 @functools.cache
 def _loader() -> llvm.ExecutionEngine:
     for name, address in _system.symbols().items():
         llvm.add_symbol(name, address)
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(llvm.get_process_triple(), "", ""))
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), new_machine(llvm.get_process_triple(), "", ""))
 
 
-def address_of(routine: Routine, isa: Isa) -> int:
-    """Where the routine's code is. It is built at the first request and lasts as long as the process."""
-    address = _addresses.get((routine, isa))
-    if address is None:
-        with _lock, working("Compiling kernels", COMPILING):
-            address = _addresses[routine, isa] = _load(*_source(routine, isa, not isa.on_host), isa)
-            debug.show("asm", type(getattr(routine, "kernel", routine)).__name__, lambda: assembly_of(routine, isa))
-    return address
-
-
-def _object_code(text: str, isa: Isa) -> bytes:
-    machine = _machine(*_target(isa, not isa.on_host))
-    return machine.emit_object(_optimized(text, machine))
-
-
-def _load(name: str, text: str, isa: Isa) -> int:
+def _load(name: str, code: bytes, isa: Isa) -> int:
     loader = _loader()
     if not loader.get_function_address(name):
-        code = cache.read(name)
-        if code is None:
-            code = _object_code(text, isa)
-            cache.write(name, code)
         loader.add_object_file(llvm.ObjectFileRef.from_data(code))
         loader.finalize_object()
     return loader.get_function_address(name)
 
 
+class Code:
+    """Machine code that may still be compiling. It lasts as long as the process."""
+
+    def __init__(self, name: str, text: str, isa: Isa) -> None:
+        self._name, self._isa, cached = name, isa, cache.read(name)
+        self._address = _load(name, cached, isa) if cached else 0
+        self._job = None if cached else _queue.submit(text, _target(isa, not isa.on_host))
+
+    def address(self) -> int:
+        if self._job:
+            with _lock, working("Compiling kernels", COMPILING):
+                if self._job:
+                    cache.write(self._name, code := _queue.result(self._job))
+                    self._address, self._job = _load(self._name, code, self._isa), None
+        return self._address
+
+
+def code_of(routine: Routine, isa: Isa) -> Code:
+    """Ask for all that is needed before the first address, so that they can be compiled side by side."""
+    code = _codes.get((routine, isa))
+    if code is None:
+        with _lock, working("Compiling kernels", COMPILING):
+            name, text = _source(routine, isa, not isa.on_host)
+            code = _codes[routine, isa] = _by_name[name] = _by_name.get(name) or Code(name, text, isa)
+            debug.show("asm", type(getattr(routine, "kernel", routine)).__name__, lambda: assembly_of(routine, isa))
+    return code
+
+
+def address_of(routine: Routine, isa: Isa) -> int:
+    return code_of(routine, isa).address()
+
+
+def free_threads() -> int:
+    """For short work between kernels. After it, OpenMP's threads would spin on the cores that workers are using."""
+    return max(_system.thread_count() - _queue.workers, 1)
+
+
 def assembly_of(routine: Routine, isa: Isa) -> str:
     """The routine in the target's real instructions, whatever the host."""
     with _lock:
-        machine = _machine(*_target(isa, portable=False))
-        return machine.emit_assembly(_optimized(_source(routine, isa, portable=False)[1], machine))
+        return assembly(_source(routine, isa, portable=False)[1], _target(isa, portable=False))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -192,17 +193,24 @@ def constants(numbers: Sequence[float], dtype: torch.dtype) -> Value:
     return Value(f"<{', '.join(str(constant(n, dtype)) for n in numbers)}>", dtype, len(numbers))
 
 
+@functools.lru_cache(maxsize=1024)
+def _integers(numbers: tuple[int, ...], dtype: torch.dtype) -> Value:
+    return constants(numbers, dtype)
+
+
 def iota(lanes: int, dtype: torch.dtype = torch.int64) -> Value:
-    return constants(range(lanes), dtype)
+    return _integers(tuple(range(lanes)), dtype)
 
 
 def unify(*numbers: Number) -> list[Value]:
     """The numbers at one dtype and width. Python numbers take the others' dtype, or int64."""
     values = [n for n in numbers if isinstance(n, Value)]
-    dtype = values[0].dtype if values else torch.int64
-    if any(value.dtype != dtype for value in values):
-        raise TypeError(f"mixed dtypes in a kernel: {[value.dtype for value in values]}")
-    lanes = max((value.lanes for value in values), default=1)
+    dtype, lanes = values[0].dtype if values else torch.int64, 1
+    for value in values:
+        if value.dtype is not dtype:
+            raise TypeError(f"mixed dtypes in a kernel: {[value.dtype for value in values]}")
+        if value.lanes > lanes:
+            lanes = value.lanes
     return [n.spread(lanes) if isinstance(n, Value) else constant(n, dtype, lanes) for n in numbers]
 
 
@@ -215,7 +223,7 @@ def where(condition: Value, if_true: Number, if_false: Number) -> Value:
 
 def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
     """Lanes picked from `a` followed by `b`."""
-    return a.derive(f"shufflevector {a}, {b}, {constants(picks, torch.int32)}", lanes=len(picks))
+    return a.derive(f"shufflevector {a}, {b}, {_integers(tuple(picks), torch.int32)}", lanes=len(picks))
 
 
 def call_named(name: str, result: str, *arguments: str) -> str:

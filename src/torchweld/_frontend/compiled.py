@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import warnings
 from collections.abc import Collection, Sequence
@@ -37,7 +36,6 @@ from .strict import StrictMode
 from .variant import Variant
 
 MAX_TRACES = 64
-_LARGE_GRAPH = 400
 _OTHER_WEIGHTS = "a weight's dtype, shape or layout has changed"
 _log = logging.getLogger("torchweld")
 
@@ -290,8 +288,6 @@ class Compiled:
         if kind.modes.trained_weights is not None:
             traced.release_constants(range(len(inputs), len(inputs) + len(state)))
         variant = Variant(traced, kind, state, self.settings)
-        if len(traced.graph.nodes) > _LARGE_GRAPH:
-            gc.collect()  # or so many new objects bring on a full collection during some later call
         self.variants = [*self.variants[1 - MAX_TRACES :], variant]
         return variant, traced.guard.admit(inputs) or SizeValues({})
 

@@ -107,7 +107,7 @@ def frozen(tree: object, node_key: Callable[[Node], Hashable] = lambda node: nod
         return node_key(tree)
     if isinstance(tree, (tuple, list)):
         return tuple(frozen(item, node_key) for item in tree)
-    if isinstance(tree, Mapping):
+    if isinstance(tree, dict):
         return tuple((name, frozen(item, node_key)) for name, item in tree.items())
     return repr(tree) if isinstance(tree, (int, float, complex)) else tree
 

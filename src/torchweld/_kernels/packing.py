@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 
 from .._codegen.isa import Isa
+from .._codegen.jit import free_threads
 from .._runtime.launch import Launch
 from .._runtime.program import Program
 from .._runtime.views import View
 from .._runtime.weight_pages import WeightPages
-from .._system import thread_count
 from .copy import launch_copy
 from .machine import Machine, ceil_div
 from .pad import launch_pad
@@ -33,7 +33,7 @@ def _copy(isa: Isa, source: torch.Tensor, target: torch.Tensor) -> None:
     if source.numel() < _WORTH_A_KERNEL or source.itemsize != 4:
         target.copy_(source)
         return
-    machine = Machine(isa, thread_count())
+    machine = Machine(isa, free_threads())
     views = [View.of_constant(each.squeeze().view(torch.float32)) for each in (source.resolve_neg(), target)]
     Program(launch_copy(machine, *views), [], [], [], *machine).run([])
 

@@ -70,9 +70,11 @@ def _round_to_nibbles(values: Value, importance: Value, target: Pointer) -> Valu
         inverse = 1 / scale
         # The grid is centred on the range, and its zero point is one of the two nearest.
         below = intrinsic("floor", 7.5 - (low / 2 + high / 2) * inverse)
+        steps = values * inverse
+        nearest, cost = intrinsic("rint", steps), scale * unit * (scale * unit)
         for zero in (smaller(larger(each, 0.0), 15.0) for each in (below, below + 1)):
-            error = ((_on_grid(values, inverse, zero) - zero) * scale - values) * unit
-            loss = fold_lanes(Value.__add__, error * error * importance)
+            error = smaller(larger(nearest, -zero), 15 - zero) - steps
+            loss = fold_lanes(Value.__add__, error * error * importance) * cost
             is_better = loss < least.value
             for variable, value in ((least, loss), (best, stored), (best_zero, zero)):
                 variable.value = where(is_better, value, variable.value)

@@ -12,9 +12,9 @@ import torch
 from .._codegen.control import call_address, lanes, loop
 from .._codegen.dots import FP32, Dot
 from .._codegen.isa import Isa
-from .._codegen.jit import address_of
 from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.values import Number, Value, smaller
+from .._runtime.launch import AddressTable
 from .._runtime.views import View
 from .grouped_tile import GroupedTile
 
@@ -145,11 +145,10 @@ class Tile:
 @functools.cache
 def tile_table(isa: Isa, shape: TileShape, narrow: torch.dtype | None = None) -> View:
     """The addresses of the tiles of 1 to `shape.rows` rows. All are built at once, so a new size never compiles."""
-    dot, addresses = shape.dot, []
-    for rows in range(1, shape.rows + 1):
-        tile = GroupedTile(rows, shape.vectors, dot.format) if dot.format else Tile(rows, shape.vectors, dot, narrow)
-        addresses.append(address_of(tile, isa))
-    return View.of_constant(torch.tensor(addresses, device="cpu"))
+    dot, vectors, heights = shape.dot, shape.vectors, range(1, shape.rows + 1)
+    if dot.format:
+        return AddressTable([GroupedTile(rows, vectors, dot.format) for rows in heights], isa).view()
+    return AddressTable([Tile(rows, vectors, dot, narrow) for rows in heights], isa).view()
 
 
 def call_tile(table: Pointer, rows: Value, *arguments: Number | Pointer) -> None:

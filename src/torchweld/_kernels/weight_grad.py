@@ -14,10 +14,9 @@ from .._codegen.control import blocks, call_address, lanes, loop, partial_span, 
 from .._codegen.dots import FP32
 from .._codegen.formula import apply, operand
 from .._codegen.isa import Isa
-from .._codegen.jit import address_of
 from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.values import Value, fma, where
-from .._runtime.launch import Int, Launch, Memory
+from .._runtime.launch import AddressTable, Int, Launch, Memory
 from .._runtime.views import View
 from .._system import l2_bytes
 from .access import share, unravel
@@ -74,8 +73,7 @@ class PixelTile:
 
 @functools.cache
 def _tile_table(isa: Isa, shape: TileShape) -> View:
-    addresses = [address_of(PixelTile(rows, shape.vectors), isa) for rows in range(1, shape.rows + 1)]
-    return View.of_constant(torch.tensor(addresses, device="cpu"))
+    return AddressTable([PixelTile(rows, shape.vectors) for rows in range(1, shape.rows + 1)], isa).view()
 
 
 class _Args(NamedTuple):

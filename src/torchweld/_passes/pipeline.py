@@ -7,6 +7,7 @@ from functools import partial
 
 from torch.fx import Graph
 
+from .._runtime.garbage import collecting_rarely
 from .._settings import Settings
 from .attention import find_attention
 from .choices import choose_precisions
@@ -69,6 +70,7 @@ def passes(settings: Settings, written: Sequence[int]) -> list[Pass]:
     ]
 
 
+@collecting_rarely()
 def fuse(captured: Graph, settings: Settings) -> Graph:
     drop_unused(captured)  # so that a rule can tell which of an operator's results are needed
     graph = lower(captured)

@@ -22,6 +22,7 @@ from .._ir.graph import Level, Sizes, Spec, arguments, level_of
 from .._ir.sizes import SizeValues
 from .._kernels.machine import Machine
 from .._passes.watch import placed_in_range
+from .._runtime.garbage import collecting_rarely
 from .._runtime.program import IndexFault, Program, TorchCall, shallow_copy
 from .._runtime.symbolic import Values, examples_of, resolved
 from .._runtime.views import Buffer, ShapeMismatch, View, dense_strides
@@ -68,6 +69,7 @@ class Placement(NamedTuple):
 
 
 class Plan:
+    @collecting_rarely()
     def __init__(
         self,
         graph: Graph,

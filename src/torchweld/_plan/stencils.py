@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import sympy
+import torch
 from torch.fx import Graph, Node
 
 from .._backends.planner import Planner
@@ -19,6 +20,7 @@ from .._runtime.launch import FAULT, Flat, Launch, flattened
 from .._runtime.views import Buffer, View
 
 _ORIGIN = ("module", "operators", "captured", "choice")
+_THEIR_OWN_OUTLINE = frozenset({int, str, type(None), torch.dtype})  # no other outline equals one of these
 _new = tuple.__new__
 _KEPT_PLANS = 4  # so many graphs' worth of stencils, twice over
 
@@ -86,6 +88,8 @@ class Stencils:
         places: list[int] = []
 
         def outline(tree: object) -> Any:
+            if type(tree) in _THEIR_OWN_OUTLINE:
+                return tree
             if isinstance(tree, Node):
                 if tree in constants:
                     return constants.index(tree), outline(tree.meta["spec"])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import TypeAlias
+
+import numpy as np
 
 from .plan import Placement, Plan
 
@@ -16,11 +17,11 @@ _LEAST_PLANS = 8  # however large they are
 Times: TypeAlias = dict[Hashable, tuple[Placement, float]]
 
 
-def _add_times(times: Times, plan: Plan, seconds: Sequence[float]) -> None:
-    for placed in plan.placements if any(seconds) else ():
+def _add_times(times: Times, plan: Plan, seconds: np.ndarray) -> None:
+    for placed in plan.placements if seconds.any() else ():
         key = placed[:3]
         earlier = times.get(key)
-        times[key] = placed, sum(seconds[placed.steps], earlier[1] if earlier else 0.0)
+        times[key] = placed, sum(seconds[placed.steps].tolist(), earlier[1] if earlier else 0.0)
 
 
 class PlanStore(dict[Hashable, Plan]):
@@ -30,7 +31,7 @@ class PlanStore(dict[Hashable, Plan]):
         super().__init__()
         self._nbytes = 0
         self._past: Times = {}
-        self._past_by_origin: dict[Plan, list[float]] = {}
+        self._past_by_origin: dict[Plan, np.ndarray] = {}
 
     def add(self, key: Hashable, plan: Plan) -> None:
         if key in self:
@@ -43,12 +44,10 @@ class PlanStore(dict[Hashable, Plan]):
     def _retire(self, key: Hashable) -> None:
         plan = self.pop(key)
         self._nbytes -= plan.nbytes
-        seconds = plan.program.seconds()
         if plan.origin:  # its steps are the origin's, which makes this quick
-            earlier = self._past_by_origin.get(plan.origin)
-            self._past_by_origin[plan.origin] = list(map(operator.add, earlier, seconds)) if earlier else seconds
+            self._past_by_origin[plan.origin] = self._past_by_origin.get(plan.origin, 0) + plan.program.seconds()
         else:
-            _add_times(self._past, plan, seconds)
+            _add_times(self._past, plan, plan.program.seconds())
 
     def times(self) -> Times:
         times = dict(self._past)

@@ -131,7 +131,7 @@ def rates_of(plans: Sequence[Plan]) -> dict[Hashable, Rate]:
     """Over the newest plans, in the unit that binds the very newest."""
     totals: dict[Hashable, _Total] = {}
     for plan in reversed(plans[-_RATED_PLANS:]):
-        seconds, runs = plan.program.seconds(), plan.program.runs
+        seconds, runs = plan.program.seconds().tolist(), plan.program.runs
         for placed, work in work_of(plan) if runs else ():
             total = totals.setdefault((placed.node, placed.operators, placed.engine), _Total(work.unit))
             if total.unit == work.unit:

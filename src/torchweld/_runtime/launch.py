@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import array
 import struct
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
 import torch
 
 from .._codegen.function import current
 from .._codegen.isa import Isa
-from .._codegen.jit import address_of
+from .._codegen.jit import Code, Routine, code_of
 from .._codegen.memory import Pointer
 from .._codegen.values import Value
 from .symbolic import Symbolic
@@ -49,11 +50,26 @@ class Launch(NamedTuple):
 class Flat(NamedTuple):
     """A launch's arguments as words. Each pointer is an offset into its buffer, which a program has yet to place."""
 
-    entry: int
+    entry: Code
     words: bytes
     symbolic: list[tuple[int, Symbolic]]  # the words that are left at zero
     pointers: list[int]  # which of the words
     buffers: list[Buffer]
+
+
+class AddressTable(Buffer):
+    """The addresses of routines that a kernel calls. They may still be compiling, so each program fills them in."""
+
+    def __init__(self, routines: Iterable[Routine], isa: Isa) -> None:
+        self._codes = [code_of(routine, isa) for routine in routines]
+        self._addresses = np.zeros(len(self._codes), np.int64)
+        super().__init__(0, torch.from_numpy(self._addresses))
+
+    def view(self) -> View:
+        return View(self, torch.int64, (len(self._codes),), (1,))
+
+    def fill(self) -> None:
+        self._addresses[:] = [code.address() for code in self._codes]
 
 
 def flattened(launch: Launch, isa: Isa) -> Launch:
@@ -62,7 +78,7 @@ def flattened(launch: Launch, isa: Isa) -> Launch:
         return launch
     words: list[Any] = []
     pointers: list[int] = []
-    entry = address_of(LaunchRoutine(launch.kernel, _flatten(launch.args, words, pointers)), isa)
+    entry = code_of(LaunchRoutine(launch.kernel, _flatten(launch.args, words, pointers)), isa)
     buffers = [words[at].buffer for at in pointers]
     for at in pointers:
         words[at] = words[at].offset * words[at].dtype.itemsize

@@ -15,7 +15,7 @@ import torch
 from .._codegen.isa import Isa
 from .._torch import empty_strided_cpu
 from . import forks
-from .launch import ABSOLUTE_SLOT, ARENA_SLOT, FAULT, FAULT_SLOT, OFFSET_BITS, Flat, Launch, flattened
+from .launch import ABSOLUTE_SLOT, ARENA_SLOT, FAULT, FAULT_SLOT, OFFSET_BITS, AddressTable, Launch, flattened
 from .memory import CACHE_LINE, map_pages, plan_arena, round_up
 from .symbolic import Symbolic, Values, resolved, sym_max
 from .threads import ENTRY, NANOSECONDS, STEP_WORDS, TASKS, WORDS, counter_bytes, runner
@@ -150,14 +150,14 @@ class Program:
         pointers: list[int] = []
         buffers: list[Buffer] = []
         touched: list[Sequence[Buffer]] = []
-        for step in steps:
+        for step in [each if isinstance(each, TorchCall) else flattened(each, isa) for each in steps]:
             row = [0] * STEP_WORDS
             rows.append(row)
             if isinstance(step, TorchCall):
                 touched.append([*step.reads, *step.writes])
                 continue
-            flat: Any = step.args if type(step.args) is Flat else flattened(step, isa).args
-            row[ENTRY], row[TASKS], row[WORDS] = flat.entry, step.tasks, len(words)
+            flat: Any = step.args
+            row[ENTRY], row[TASKS], row[WORDS] = flat.entry.address(), step.tasks, len(words)
             open_words += [(len(words) // 8 + at, word) for at, word in flat.symbolic]
             pointers += map((len(words) // 8).__add__, flat.pointers)
             words += flat.words
@@ -169,6 +169,8 @@ class Program:
         starts = {buffer: (ARENA_SLOT << OFFSET_BITS) + offset for buffer, offset in offsets.items()}
         self._constants: dict[Buffer, torch.Tensor] = {}  # the words point into these
         for buffer in last:
+            if type(buffer) is AddressTable:
+                buffer.fill()
             if buffer.constant is not None:
                 starts[buffer] = (ABSOLUTE_SLOT << OFFSET_BITS) + _address_of(buffer.constant)
                 self._constants[buffer] = buffer.constant
@@ -335,6 +337,6 @@ class Program:
         """Of each step."""
         return self._table[:, TASKS].tolist()
 
-    def seconds(self) -> list[float]:
+    def seconds(self) -> np.ndarray:
         """The time that each step has taken, over all runs."""
-        return (self._table[:, NANOSECONDS] / 1e9).tolist()
+        return self._table[:, NANOSECONDS] / 1e9

@@ -138,12 +138,14 @@ class PackedWeights:
             file.write(digest.result())
             file.flush()
             os.fsync(file.fileno())
-            path = place / _bundle_name(text)
+            path, written = place / _bundle_name(text), checksums.identity_of(file.fileno())
             try:
                 os.link(draft, path)  # never replaces, so workers that start together all map the first one's file
             except FileExistsError:
                 if not _is_bundle(path):
                     cache.replace_entry(draft, path)
+        with path.open("rb") as bundle:
+            checksums.trust(bundle.fileno(), 0, digest.result(), written)
 
 
 def _bundle_name(index: bytes) -> str:

@@ -18,6 +18,7 @@ from ..._capture.tracer import Geometry
 from ..._ir import writes
 from ..._ir.graph import Level, Size, Sizes, Spec, add_node, arguments, dtype_of, results_of, shape_of, spec_of
 from ..._ir.sizes import SizeValues
+from ..._runtime.garbage import collecting_rarely
 from ..io.caches import Field
 
 aten = torch.ops.aten
@@ -90,6 +91,7 @@ def _append_to(traced: Trace, field: Field, cached: Node) -> _Append | None:
     return None if kept is None else _Append(field, cached, new, joined, kept)
 
 
+@collecting_rarely()
 def appending_trace(traced: Trace, fields: Sequence[Field], inputs: int, counts: bool) -> AppendingTrace | None:
     """None if nothing is appended. With `counts`, `arange` is read from the last input, and so needs no planning."""
     placeholders = {node.meta["position"]: node for node in traced.graph.find_nodes(op="placeholder")}

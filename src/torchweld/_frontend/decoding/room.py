@@ -67,5 +67,5 @@ class Room:
 
     def tensors(self) -> list[Tensor]:
         """As in eager, autograd takes each for a tensor of its own, and not for a view."""
-        start, count = self._start, self._stop - self._start
-        return [part.narrow(2, start, count).data for part in self._parts]
+        shape, strides = self.shape, self._parts[0].stride()
+        return [_torch.reinterpret(part, shape, strides, self._start * strides[2]) for part in self._parts]

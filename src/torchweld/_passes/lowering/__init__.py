@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from ..._codegen.formula import DTYPES
-from ..._ir.graph import Level, Spec, add_node, dtype_of, leaves, level_of, shape_of, spec_of
+from ..._ir.graph import Level, Sizes, Spec, add_node, dtype_of, leaves, level_of, shape_of, spec_of
 
 # These register the rules.
 from . import (  # noqa: F401
@@ -67,9 +68,14 @@ def _apply_rule(graph: Graph, node: Node, args: Any, kwargs: Any) -> Any:
         for dtype in (*dtypes, first.dtype):
             if dtype not in DTYPES:
                 raise Declined(f"no kernel for {dtype}")
-        if rule not in _SKIP_EMPTY_INPUTS and any(0 in shape for shape in (first.shape, *map(shape_of, inputs))):
+        if rule not in _SKIP_EMPTY_INPUTS and any(map(_is_empty, (first.shape, *map(shape_of, inputs)))):
             raise Declined("a tensor is empty")
     return rule(Builder(graph, node, is_captured=True), *args, **kwargs)
+
+
+@functools.lru_cache(maxsize=256)  # sympy is slow to compare with an int
+def _is_empty(shape: Sizes) -> bool:
+    return 0 in shape
 
 
 def _keep(graph: Graph, node: Node, args: object, kwargs: object, reason: str) -> Node:

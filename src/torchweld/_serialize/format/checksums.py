@@ -50,17 +50,32 @@ def is_intact(descriptor: int, at: int) -> bool:
     identity, claimed = identity_of(descriptor), read_at(descriptor, DIGEST_BYTES, at)
     if identity[2] <= ALWAYS_HASHED_BYTES:
         return digest_of(descriptor, at) == claimed
-    stamp = hashlib.sha256(repr((identity, at, claimed)).encode()).hexdigest()
     with contextlib.suppress(OSError):
-        if (cache.private(cache.root() / "checked") / stamp).exists():
+        if (cache.private(cache.root() / "checked") / _stamp(identity, at, claimed)).exists():
             return True
     has_settled = _wait_for_tick(identity[-1])
     if digest_of(descriptor, at) != claimed:
         return False
     if has_settled and identity_of(descriptor) == identity:
-        with contextlib.suppress(OSError):
-            cache.write_entry(cache.private(cache.root() / "checked"), stamp, "", b"", _MOST_STAMPS * DIGEST_BYTES)
+        _keep(_stamp(identity, at, claimed))
     return True
+
+
+def trust(descriptor: int, at: int, digest: bytes, written: tuple[int, ...]) -> None:
+    """For a file that had the identity `written` once this process had synced it. A new name moves its ctime."""
+    identity = identity_of(descriptor)
+    is_as_written = identity[2] > ALWAYS_HASHED_BYTES and identity[:-1] == written[:-1]
+    if is_as_written and _wait_for_tick(identity[-1]) and identity_of(descriptor) == identity:
+        _keep(_stamp(identity, at, digest))
+
+
+def _stamp(identity: tuple[int, ...], at: int, digest: bytes) -> str:
+    return hashlib.sha256(repr((identity, at, digest)).encode()).hexdigest()
+
+
+def _keep(stamp: str) -> None:
+    with contextlib.suppress(OSError):
+        cache.write_entry(cache.private(cache.root() / "checked"), stamp, "", b"", _MOST_STAMPS * DIGEST_BYTES)
 
 
 def _wait_for_tick(changed_ns: int) -> bool:

@@ -15,6 +15,7 @@ from ..._passes.tables import precision_of_tables
 from ..._quant.accuracy import Figure
 from ..._quant.files import RecipeError
 from ..._quant.recipe import DTYPES, Recipe, document_of, parse_recipe
+from ..._runtime.garbage import collecting_rarely
 from ..._settings import ENGINES, Settings
 from . import limits, records, values
 from .calls import Signature
@@ -101,6 +102,7 @@ def _check_counts(traces: Sequence[Any]) -> None:
     within(nodes, limits.NODES, "the number of nodes")
 
 
+@collecting_rarely()
 def decode_document(
     text: bytes, read_literal: ReadLiteral, check: Callable[[str, Spec], object], origin: str
 ) -> Document:
@@ -137,6 +139,7 @@ def decode_document(
             note(key, spec)
         return saved
 
+    @collecting_rarely()
     def whole_step(read: Callable[[], Any]) -> SavedTrace:
         _check_counts([encoded := read()])
         require(not encoded["written"], "a step of generation changes a tensor")

@@ -41,14 +41,14 @@ def graph_for(module: nn.Module, /, *args: object, **kwargs: object) -> StepGrap
         every = (compiled for forward in forwards.values() for compiled in forward.all_compiled())
         return [plan for compiled in every for each in compiled.executables() for plan in each.plans.values()]
 
-    before = {plan: plan.program.seconds() for plan in plans()}
+    before = {plan: plan.program.seconds().tolist() for plan in plans()}
     in_python = {forward.python: forward.python.seconds.total() for forward in forwards.values()}
     position = cursor.position if cursor else 0
     with torch.no_grad():
         module(*args, **kwargs)
     if cursor:  # looking is not a batch
         cursor.position = position
-    ran = [plan for plan in plans() if plan.program.seconds() != before.get(plan)]
+    ran = [plan for plan in plans() if plan.program.seconds().tolist() != before.get(plan)]
     steps = [step for plan in ran for step in plan.placements if step.reason != "calibration"]
     kinds = [kind_of(step, forwards[""].settings.fuses) for step in steps]
     used_python = any(each.python.seconds.total() != in_python.get(each.python, 0) for each in forwards.values())
