@@ -1,8 +1,12 @@
 """The arithmetic behind the reported figures."""
 
 import statistics
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from torchweld import Report
 
 # On the relative L2 error. Each is far above what rounding costs, so that no honest peer fails, and zeros give 1.
 ERROR_BOUNDS = {"fp32": 5e-4, "fp16": 0.02, "bf16": 0.1, "int8": 0.5}
@@ -10,6 +14,10 @@ ERROR_BOUNDS = {"fp32": 5e-4, "fp16": 0.02, "bf16": 0.1, "int8": 0.5}
 
 class WrongAnswer(Exception):
     """The speed of whatever gave it does not count."""
+
+
+def fallbacks_of(report: "Report") -> list[str]:
+    return sorted({f"{'+'.join(step.operators)}: {step.reason}" for step in report.fallbacks})
 
 
 def relative_error(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:

@@ -15,6 +15,7 @@ import transformers
 
 import torchweld
 from benchmarks.generation.clock import Clock
+from benchmarks.metrics import fallbacks_of
 
 _CHUNK = 512  # tokens, of which the second half is scored
 _starts = itertools.count(0, 97)
@@ -95,7 +96,7 @@ def peak_megabytes() -> float:
 
 
 def fallbacks(name: str) -> list[str]:
-    return sorted({step.reason for step in torchweld.explain(_held[name]).fallbacks})
+    return fallbacks_of(torchweld.explain(_held[name]))
 
 
 def divergences(name: str, dtypes: list[str]) -> dict[str, float]:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Executor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import scipy.io.wavfile
@@ -19,6 +20,7 @@ import transformers
 
 import torchweld
 from benchmarks import host, options, output, process
+from benchmarks.metrics import fallbacks_of
 
 _NAME, _RATE = "openai/whisper-base", 16_000
 _PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
@@ -30,8 +32,14 @@ _TEXTS = [
     "and there may be some sun in the afternoon. Tomorrow the rain will reach the whole country.",
 ]
 _RECORDINGS = Path("/usr/share/pocketsphinx/test/data/librivox")  # from LibriVox, in the public domain
-_held: list[Callable[[np.ndarray], list[int]]] = []
-_optimized: list[torch.nn.Module] = []
+
+
+class _Side(NamedTuple):
+    transcribe: Callable[[np.ndarray], list[int]]
+    model: object
+
+
+_held: list[_Side] = []
 
 
 def _spoken(text: str, path: Path) -> Path:
@@ -51,12 +59,11 @@ def start_torchweld(threads: int, _: str) -> None:
     transformers.logging.set_verbosity_error()
     model = transformers.WhisperForConditionalGeneration.from_pretrained(_NAME, dtype=torch.float32)
     fast = torchweld.optimize(model, dtype=torch.int8)
-    _held.append(lambda features: fast.generate(torch.from_numpy(features), language="en")[0].tolist())
-    _optimized.append(fast)
+    _held.append(_Side(lambda features: fast.generate(torch.from_numpy(features), language="en")[0].tolist(), fast))
 
 
 def fallbacks() -> list[str]:
-    return sorted({step.reason for step in torchweld.explain(_optimized[0]).fallbacks})
+    return fallbacks_of(torchweld.explain(_held[0].model))
 
 
 def start_ctranslate2(threads: int, folder: str) -> None:
@@ -68,12 +75,12 @@ def start_ctranslate2(threads: int, folder: str) -> None:
     def transcribe(features: np.ndarray) -> list[int]:
         return model.generate(ctranslate2.StorageView.from_array(features), [_PROMPT], beam_size=1)[0].sequences_ids[0]
 
-    _held.append(transcribe)
+    _held.append(_Side(transcribe, model))
 
 
 def transcribe(clips: list[np.ndarray]) -> tuple[float, list[list[int]]]:
     began = time.perf_counter()
-    tokens = list(map(_held[0], clips))
+    tokens = list(map(_held[0].transcribe, clips))
     return time.perf_counter() - began, tokens
 
 

@@ -4,6 +4,7 @@ import torch
 
 import torchweld
 from benchmarks import models
+from benchmarks.metrics import fallbacks_of
 from benchmarks.runners import Job
 from benchmarks.runners._torch import TorchRunner
 
@@ -28,6 +29,6 @@ class Runner(TorchRunner):
             "precision": " + ".join(sorted({step.precision for step in layers})),
             "isa": report.isa,
             "fallbacks": len(report.fallbacks),
-            "fallback_reasons": sorted({f"{'+'.join(step.operators)}: {step.reason}" for step in report.fallbacks}),
+            "fallback_reasons": fallbacks_of(report),
             "native_share": report.native_share,
         }

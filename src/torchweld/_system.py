@@ -9,6 +9,7 @@ import math
 import mmap
 import os
 import platform
+import signal
 import sys
 import threading
 import time
@@ -21,6 +22,8 @@ import torch
 from . import _torch
 
 IS_WINDOWS = os.name == "nt"
+# For `Popen`. The flag is CREATE_NEW_PROCESS_GROUP, a name that `subprocess` has on Windows alone.
+OWN_PROCESS_GROUP: dict[str, Any] = {"creationflags": 0x200} if IS_WINDOWS else {"process_group": 0}
 # With Windows' triple, LLVM follows its calling convention and probes the stack.
 X86_TRIPLE = "x86_64-pc-windows-msvc" if IS_WINDOWS else "x86_64-unknown-linux-gnu"
 ARM_TRIPLE = "aarch64-unknown-linux-gnu"
@@ -157,6 +160,12 @@ def at_fork(**handlers: Callable[[], object]) -> None:
     """As `os.register_at_fork`, which a system that cannot fork lacks."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**handlers)
+
+
+def survive_broken_pipes() -> None:
+    """On this thread a write to one then raises, even if the program has SIGPIPE end the process."""
+    if not IS_WINDOWS:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
 
 
 def is_own(status: os.stat_result) -> bool:

@@ -1,10 +1,12 @@
 """Workers compile beside the process, and nothing depends on them."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,6 +79,45 @@ def test_a_worker_that_fails_is_not_started_again(workers, monkeypatch, program)
     assert len(workers) == 1
 
 
+SIGNALS = """
+import os, signal, sys, time, torch
+from tests.codegen.test_compile_queue import CompileQueue, assert_right, compile_queue, submitted, wait_until
+
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+signal.signal(signal.SIGINT, lambda *_: None)
+torch.set_num_threads(2)
+compile_queue._WORTH_A_WORKER, start = 10, compile_queue._start_worker
+
+def interrupted():
+    worker = start()
+    worker.stdout.peek(1)
+    os.killpg(os.getpid(), signal.SIGINT)
+    return worker
+
+def killed():
+    worker = start()
+    worker.stdout.peek(1)
+    worker.kill()
+    worker.wait()
+    return worker
+
+for compile_queue._start_worker in (interrupted, killed):
+    queue = CompileQueue()
+    jobs = submitted(queue)
+    wait_until(lambda: not queue.workers)
+    print(all(job.code for job in jobs))
+    assert_right(queue, jobs)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "killpg"), reason="needs POSIX signals")
+def test_ctrl_c_spares_a_worker_and_its_broken_pipe_spares_the_process(monkeypatch):
+    monkeypatch.delenv("TORCHWELD_WORKERS", raising=False)
+    command, root = [sys.executable, "-c", SIGNALS], Path(__file__).parents[2]
+    ran = subprocess.run(command, cwd=root, process_group=0, capture_output=True, text=True, timeout=300, check=False)
+    assert (ran.returncode, ran.stdout.split()) == (0, ["True", "False"]), ran.stderr
+
+
 def test_a_worker_that_hangs_holds_nothing_up(workers, monkeypatch):
     use_worker(monkeypatch, workers, "sys.stdin.buffer.read()")
     monkeypatch.setattr(compile_queue, "_PATIENCE", 0.01)
@@ -88,9 +129,26 @@ def test_a_worker_that_hangs_holds_nothing_up(workers, monkeypatch):
     finally:
         workers[0].kill()
     wait_until(lambda: not queue.workers)
-    jobs = submitted(queue)
-    queue.restart()  # as after a fork
-    assert_right(queue, jobs)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_compiles_what_its_parents_worker_holds(workers, monkeypatch):
+    use_worker(monkeypatch, workers, "sys.stdin.buffer.read()")
+    monkeypatch.setattr(compile_queue, "_PATIENCE", 600)
+    monkeypatch.setattr(jit._queue, "_has_failed", False)
+    wait_until(lambda: not jit._queue.workers)
+    jobs = submitted(jit._queue)
+    wait_until(lambda: jit._queue._with_workers)
+    child = multiprocessing.get_context("fork").Process(target=assert_right, args=(jit._queue, jobs))
+    try:
+        child.start()
+        child.join(60)
+        assert child.exitcode == 0
+    finally:
+        child.kill()
+        workers[0].kill()
+        wait_until(lambda: not jit._queue.workers)
+    assert_right(jit._queue, jobs)
 
 
 @pytest.mark.parametrize(

@@ -47,10 +47,11 @@ def _most_workers() -> int:
 
 
 def _start_worker() -> subprocess.Popen[bytes]:
-    """It is isolated from the user's modules, folder and start-up files."""
+    """It is isolated from the user's modules, folder and start-up files, and from the terminal's Ctrl-C."""
     paths = Path(llvmlite.__file__).parent.parent, object_code.__file__
     command = [sys.executable, "-I", "-S", "-B", "-c", _RUN_FILE, *map(str, paths)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, **_system.OWN_PROCESS_GROUP)
 
 
 class CompileQueue:
@@ -94,6 +95,7 @@ class CompileQueue:
         return job.code
 
     def _run_worker(self) -> None:
+        _system.survive_broken_pipes()
         try:
             with _start_worker() as worker:
                 try:

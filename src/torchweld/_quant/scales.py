@@ -16,6 +16,8 @@ PER_TOKEN_BALANCE, _CAUTIOUS_BALANCE, _USUAL_BALANCE, _AMPLE_BALANCE = 0.35, 0.2
 _SIZE_POWER, _NORM_POWER = 0.22, 0.56  # a quarter and a half in theory, moved a little by trials
 # A channel that was quiet during calibration may not stay so.
 _LEAST_SHARE = 0.02
+_LEAST_EFFECT = 0.1  # of the strongest channel's. With more, a channel is not quiet: it is only in other units.
+_HEAVIEST_ROW = 4  # times the median. Each row has a scale of its own, so one must not decide for all.
 _SCANT_COUNT, _AMPLE_COUNT, _MOST_HEADROOM = 5_000, 200_000, 1.5
 # In 16-bit sums, inputs and weights share the bits. A row that is scaled as it comes can spare some for the weights.
 CHAINED_TOKEN_TOP = 215
@@ -42,6 +44,13 @@ def _by_group(weight: Tensor, groups: int) -> Tensor:
 def floored(sizes: Tensor) -> Tensor:
     largest = sizes.max()
     return sizes.clamp(min=largest * _LEAST_SHARE) if largest > 1e-30 else torch.ones_like(sizes)
+
+
+def _floored_beside(sizes: Tensor, factors: Tensor) -> Tensor:
+    """Of a channel's inputs or its weights, where `factors` are those of the other. Their product is its effect."""
+    effects = sizes.double() * factors
+    enough = (effects.max() * _LEAST_EFFECT / factors).float()
+    return floored(sizes).minimum(sizes.maximum(enough).where(enough > 1e-30, math.inf))
 
 
 def headroom(count: int) -> float:
@@ -74,13 +83,15 @@ def input_steps(reach: Tensor, levels: int, balance: float, weights: Sequence[Te
 
     The steps end up in the weights, so a channel's precision is weighed against theirs.
     """
-    reach, sizes = floored(reach), []
-    for weight, count in zip(weights, groups):
-        filters = _by_group(weight, count).abs().amax(3)
-        sizes.append((filters / filters.amax(2, keepdim=True).clamp(min=1e-30)).amax(1).flatten())
-    if all(weight.shape[1] == 1 for weight in weights):
+    filters = [_by_group(weight, count).abs().amax(3) for weight, count in zip(weights, groups)]
+    is_depthwise = all(weight.shape[1] == 1 for weight in weights)
+    if not is_depthwise:
+        filters = [each / each.amax(2, keepdim=True).clamp(min=1e-30) for each in filters]
+    sizes = torch.stack([each.amax(1).flatten() for each in filters]).amax(0)
+    reach, sizes = _floored_beside(reach, sizes), _floored_beside(sizes, reach)
+    if is_depthwise:
         return reach / levels  # each filter has its own scale, so there is nothing to weigh
-    steps = reach**balance / floored(torch.stack(sizes).amax(0)) ** (1 - balance)
+    steps = reach**balance / sizes ** (1 - balance)
     return steps * (reach / steps).max() / levels
 
 
@@ -89,11 +100,28 @@ def token_steps(reach: Tensor, deviation: Tensor, weights: Sequence[Tensor]) -> 
 
     The inputs' errors grow with a channel's step times its weights, and the weights' with its size over its step.
     """
-    columns = [(weight.float() / weight.abs().max().float().clamp(min=1e-30)).square().sum(0) for weight in weights]
-    norms = torch.stack([each / each.mean().clamp(min=1e-30) for each in columns]).mean(0).sqrt()
-    reach = floored(reach)
-    steps = reach**_SIZE_POWER * floored(deviation) ** _SIZE_POWER / floored(norms) ** _NORM_POWER
+    norms = torch.stack([_column_squares(weight, deviation) for weight in weights]).mean(0).sqrt()
+    reach, deviation = _with_usual_effect(reach, norms), _with_usual_effect(deviation, norms)
+    steps = _floored_beside(deviation, norms) ** _SIZE_POWER / _floored_beside(norms, reach) ** _NORM_POWER
+    reach = _floored_beside(reach, norms)
+    steps *= reach**_SIZE_POWER
     return steps * (reach / steps).max()
+
+
+def _column_squares(weight: Tensor, deviation: Tensor) -> Tensor:
+    """Their mean is one."""
+    squares = (weight.float() / weight.abs().max().float().clamp(min=1e-30)).square_()
+    rows = squares @ (deviation / deviation.max().clamp(min=1e-30)).square()
+    limit = _HEAVIEST_ROW**2 * rows.median()
+    columns = (limit / rows).where((rows > limit) & (limit > 0), 1) @ squares
+    return columns / columns.mean().clamp(min=1e-30)
+
+
+def _with_usual_effect(sizes: Tensor, norms: Tensor) -> Tensor:
+    """Nothing is known of a channel that never moved during calibration, so it is taken to be like the others."""
+    effects = (sizes * norms)[sizes > 0]
+    guesses = (effects.median() / norms).nan_to_num(0).clamp(max=sizes.max())
+    return sizes.where(sizes > 0, guesses)
 
 
 def _absorbed(weight: Tensor, steps: Tensor | None, groups: int) -> Tensor:
