@@ -3,7 +3,10 @@
 import gc
 
 import pytest
+import torch
+from torch import nn
 
+import torchweld
 from torchweld._runtime.garbage import collecting_rarely
 
 
@@ -35,3 +38,21 @@ def test_a_threshold_that_is_set_meanwhile_stays():
     with collecting_rarely():
         gc.set_threshold(1234)
     assert gc.get_threshold()[0] == 1234
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.int8, torch.int4], ids=str)
+def test_no_folded_or_rounded_weight_waits_for_a_collection(dtype):
+    """Collections are rare while weights are packed, so a cycle would hold a copy of the whole model."""
+    layers = nn.Conv1d(512, 384, 1), nn.BatchNorm1d(384), nn.Flatten(), nn.Linear(384, 640), nn.Linear(640, 512)
+    fast = torchweld.optimize(nn.Sequential(*layers).eval(), dtype=dtype)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        with torch.no_grad():
+            fast(torch.randn(2, 512, 1))
+        gc.collect()
+        held = [each.shape for each in gc.garbage if type(each) is torch.Tensor and each.nbytes > 100_000]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not held and torchweld.explain(fast).native_share == 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -38,17 +39,21 @@ class _Constant:
 _shared: weakref.WeakValueDictionary[Hashable, _Constant] = weakref.WeakValueDictionary()
 
 
-def evaluate(node: Node, value_of: Callable[[Node], Any], size_of: Callable[[Size], Size] = lambda size: size) -> Any:
-    def filled(tree: Any) -> Any:
-        kind = type(tree)
-        if kind is Node:
-            return value_of(tree)
-        if kind in _PLAIN:
-            return tree
-        if kind is tuple or kind is immutable_list:  # the usual trees, for which fx's walk is too slow
-            return (tuple if kind is tuple else list)(map(filled, tree))
-        return map_aggregate(tree, filled) if isinstance(tree, (tuple, list, dict, slice)) else size_of(tree)
+def _filled(value_of: Callable[[Node], Any], size_of: Callable[[Size], Size], tree: Any) -> Any:
+    """Not a closure: one that calls itself is a cycle, which would hold the values until a garbage collection."""
+    kind = type(tree)
+    if kind is Node:
+        return value_of(tree)
+    if kind in _PLAIN:
+        return tree
+    filled = partial(_filled, value_of, size_of)
+    if kind is tuple or kind is immutable_list:  # the usual trees, for which fx's walk is too slow
+        return (tuple if kind is tuple else list)(map(filled, tree))
+    return map_aggregate(tree, filled) if isinstance(tree, (tuple, list, dict, slice)) else size_of(tree)
 
+
+def evaluate(node: Node, value_of: Callable[[Node], Any], size_of: Callable[[Size], Size] = lambda size: size) -> Any:
+    filled = partial(_filled, value_of, size_of)
     args, kwargs = filled(node.args), {name: filled(value) for name, value in node.kwargs.items()}
     try:
         return node.target(*args, **kwargs)  # type: ignore[operator]

@@ -80,14 +80,12 @@ class Formula:
 
     def fold(self, visit: Callable[[Formula, list[_T]], _T], known: Mapping[Formula, _T] | None = None) -> _T:
         """Evaluates bottom up, each node once, and nothing below a known one."""
-        results = dict(known or {})
+        return self._fold_into(dict(known or {}), visit)
 
-        def result(term: Formula) -> _T:
-            if term not in results:
-                results[term] = visit(term, [result(arg) for arg in term.args])
-            return results[term]
-
-        return result(self)
+    def _fold_into(self, results: dict[Formula, _T], visit: Callable[[Formula, list[_T]], _T]) -> _T:
+        if self not in results:
+            results[self] = visit(self, [arg._fold_into(results, visit) for arg in self.args])
+        return results[self]
 
     def substitute(self, operands: Mapping[int, Formula], terms: Mapping[Formula, Formula] | None = None) -> Formula:
         """Replaces operands by position, and whole terms. The source of a `take` can only become another operand."""

@@ -47,9 +47,9 @@ class Report:
 
         The code of `generate` or `encode` around the model, whose engine is "python", is not the model's time.
         """
-        around = sum(step.share for step in self.steps if step.engine == "python")
+        own = sum(step.share for step in self.steps if step.engine != "python")
         native = sum(step.share for step in self.steps if step.engine == "native")
-        return min(native / (1 - around), 1.0) if around < 1 else 0.0
+        return native / own if own else 0.0
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data, ready for JSON."""
