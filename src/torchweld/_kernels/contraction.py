@@ -194,6 +194,8 @@ def _cut(machine: Machine, shape: TileShape, groups: int, rows: int, panels: int
     room = l2_bytes() // 2
     # A block of weights stays near the core while every tile of the task passes over it.
     block = room // 4 // (4 * shape.width)
+    if shape.dot.format and rows <= shape.rows:
+        block = depth  # one tile reads the weights once, and fastest in order
     depth_block = min(round_up(ceil_div(depth, ceil_div(depth, block)), shape.dot.chain), depth)
     tap_block = 1 if depth > block else ceil_div(taps, ceil_div(taps, block // depth))
     most_rows = max(shape.rows, min(room // (4 * depth_block * min(tap_block, 2)), 32768 // (taps + 2), 1024))

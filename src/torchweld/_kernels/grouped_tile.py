@@ -29,6 +29,7 @@ from .machine import Machine, ceil_div
 
 _F32, _I32 = torch.float32, torch.int32
 _NIBBLES = 0x0F0F0F0F
+_AHEAD = 1024  # lanes: about what memory delivers while it answers one request
 
 
 class InputRecord(NamedTuple):
@@ -70,9 +71,17 @@ def group_at(row: Pointer, start: Value, count: int, depth: Value) -> Value:
     return values.value
 
 
+def _fetch_ahead(weights: Pointer, count: int) -> None:
+    for at in range(0, count, CACHE_LINE // 4):
+        (weights + (_AHEAD + at)).prefetch(level=1)
+
+
 @dataclass(frozen=True)
 class GroupedTile:
-    """It takes the arguments of `Tile`, with one tap. `skip` and `depth` are whole blocks."""
+    """It takes the arguments of `Tile`, with one tap. `skip` and `depth` are whole blocks.
+
+    It fetches the weights just ahead of it, and not `ahead`. Few rows wait on memory, which serves one stream best.
+    """
 
     rows: int
     vectors: int
@@ -99,13 +108,10 @@ class GroupedTile:
         record, columns = record_of(format), [Span(at, lanes()) for at in range(0, width, lanes())]
         totals = [[Variable((starts + starts_pitch * row)[column]) for column in columns] for row in range(self.rows)]
         rows = [Pointer.at(inputs[row], _I32) for row in range(self.rows)]
-        # One tile alone must fetch all of the next panel, and several share that work.
-        share_of_next = format.block_lanes * where(pace < CACHE_LINE, pace, larger(pace, 4 * width))
         first = skip // format.block_lanes
         with loop(0, depth // format.block_lanes) as block:
             lines = weights + block * (format.block_lanes * width)
-            with loop(block * share_of_next, (block + 1) * share_of_next, CACHE_LINE) as line:
-                (ahead + line).prefetch()
+            _fetch_ahead(lines + (format.block_lanes - 1) * width, width)
             scales = [(lines + (format.block_lanes - 1) * width)[column] for column in columns]
             with loop(0, format.groups) as group:
                 given = [row + ((first + block) * format.groups + group) * record.size for row in rows]
@@ -145,6 +151,8 @@ class GroupedTile:
         with loop(0, self.format.group // 4, 2) as first:
             for step in range(2):
                 lane = first >> 1 if has_nibbles else first + step
+                if not (has_nibbles and step):
+                    _fetch_ahead(codes + lane * width, width)
                 loaded = [(codes + lane * width)[column] for column in columns]
                 loaded = [(each >> 4 * step) & _NIBBLES for each in loaded] if has_nibbles else loaded
                 for row, row_totals in zip(rows, totals):
