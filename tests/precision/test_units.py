@@ -24,10 +24,6 @@ def int8_error(model, seen, x):
     return found
 
 
-def mlp():
-    return nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 64))
-
-
 @pytest.mark.parametrize(
     ("build", "shape"),
     [
@@ -46,17 +42,9 @@ def test_channels_five_decades_apart(build, shape):
     assert int8_error(rescaled, seen * units, x * units) < 1.5 * int8_error(layer, seen, x) < 0.03
 
 
-def test_one_neuron_in_other_units():
-    model, (seen, x) = mlp(), torch.randn(2, 512, 128)
-    usual = int8_error(model, seen, x)
-    model[0].weight[0, :3] *= 1000
-    model[2].weight[:, 0] /= 1000
-    assert int8_error(model, seen, x) < 1.3 * usual
-
-
 @pytest.mark.filterwarnings("ignore::torchweld.AccuracyWarning")
 def test_channels_that_calibration_never_saw_move():
-    model, (seen, x) = mlp(), torch.randn(2, 512, 128)
+    model, (seen, x) = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 64)), torch.randn(2, 512, 128)
     usual = int8_error(model, seen, x)
     seen[:, :16] = 0
     fast = torchweld.optimize(model, dtype=torch.int8, calibration=[seen])

@@ -17,7 +17,6 @@ _SIZE_POWER, _NORM_POWER = 0.22, 0.56  # a quarter and a half in theory, moved a
 # A channel that was quiet during calibration may not stay so.
 _LEAST_SHARE = 0.02
 _LEAST_EFFECT = 0.1  # of the strongest channel's. With more, a channel is not quiet: it is only in other units.
-_HEAVIEST_ROW = 4  # times the median. Each row has a scale of its own, so one must not decide for all.
 _SCANT_COUNT, _AMPLE_COUNT, _MOST_HEADROOM = 5_000, 200_000, 1.5
 # In 16-bit sums, inputs and weights share the bits. A row that is scaled as it comes can spare some for the weights.
 CHAINED_TOKEN_TOP = 215
@@ -100,21 +99,13 @@ def token_steps(reach: Tensor, deviation: Tensor, weights: Sequence[Tensor]) -> 
 
     The inputs' errors grow with a channel's step times its weights, and the weights' with its size over its step.
     """
-    norms = torch.stack([_column_squares(weight, deviation) for weight in weights]).mean(0).sqrt()
+    columns = [(weight.float() / weight.abs().max().float().clamp(min=1e-30)).square().sum(0) for weight in weights]
+    norms = torch.stack([each / each.mean().clamp(min=1e-30) for each in columns]).mean(0).sqrt()
     reach, deviation = _with_usual_effect(reach, norms), _with_usual_effect(deviation, norms)
     steps = _floored_beside(deviation, norms) ** _SIZE_POWER / _floored_beside(norms, reach) ** _NORM_POWER
     reach = _floored_beside(reach, norms)
     steps *= reach**_SIZE_POWER
     return steps * (reach / steps).max()
-
-
-def _column_squares(weight: Tensor, deviation: Tensor) -> Tensor:
-    """Their mean is one."""
-    squares = (weight.float() / weight.abs().max().float().clamp(min=1e-30)).square_()
-    rows = squares @ (deviation / deviation.max().clamp(min=1e-30)).square()
-    limit = _HEAVIEST_ROW**2 * rows.median()
-    columns = (limit / rows).where((rows > limit) & (limit > 0), 1) @ squares
-    return columns / columns.mean().clamp(min=1e-30)
 
 
 def _with_usual_effect(sizes: Tensor, norms: Tensor) -> Tensor:
