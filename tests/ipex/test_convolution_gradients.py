@@ -8,6 +8,8 @@ from torch import nn
 
 import torchweld.ipex as ipex
 from tests.ipex.helpers import DEVICE, assert_agrees
+from torchweld._codegen.dots import has_bf16_dot
+from torchweld._codegen.isa import select_isa
 from torchweld._ir import compute, gradients
 from torchweld.ipex._device import layers, lowered
 
@@ -72,7 +74,8 @@ def test_under_automatic_bf16_a_plain_convolution_does_too(computed):
         results = gradients_of(copy.deepcopy(layer).to(DEVICE), x.to(DEVICE))
     for pair in zip(results, gradients_of(layer, x), strict=True):
         assert_agrees(*pair, bound=0.04)
-    assert computed == [{compute.conv}, {compute.conv, gradients.filter_gradient, compute.map_reduce}]
+    rounding = {compute.map_reduce} if has_bf16_dot(select_isa()) else set()  # of the input
+    assert computed == [{compute.conv, *rounding}, {compute.conv, gradients.filter_gradient, compute.map_reduce}]
 
 
 def test_second_derivatives_agree():

@@ -147,7 +147,7 @@ def test_the_enums_have_ipexs_numbers():
 def _with_a_sensitive_layer():
     model, data = mlp(), torch.randn(256, 16)
     with torch.no_grad():
-        model[2].weight[:2] = model[2].weight[0] * 30
+        model[2].weight[:2] = model[2].weight[0] * 60
         model[2].bias[:2] = 100
         model[4].weight[:, 1] = -model[4].weight[:, 0]
         labels = model(data)

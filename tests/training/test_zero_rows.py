@@ -13,7 +13,8 @@ def test_gradients_are_eagers(spoilt, monkeypatch):
     searches, search = [], products.live_rows
     monkeypatch.setattr(products, "live_rows", lambda *a, **k: searches.append(k["is_paired"]) or search(*a, **k))
     torch.manual_seed(0)
-    model, x = nn.Sequential(nn.Linear(70, 1100), nn.GELU(), nn.Linear(1100, 19)), torch.randn(3, 101, 70)
+    # Not GELU: eager's gives infinity on AVX2, where it gives NaN on AVX-512.
+    model, x = nn.Sequential(nn.Linear(70, 1100), nn.SiLU(), nn.Linear(1100, 19)), torch.randn(3, 101, 70)
     fast, sources = torchweld.optimize(model), [x.requires_grad_(), *model.parameters()]
     with torch.no_grad():
         x[1, 60, 69] = torch.nan if spoilt == "input" else 1
