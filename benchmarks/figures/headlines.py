@@ -26,10 +26,11 @@ def _ranges(rows: list[Row]) -> Lines:
 
 
 def _jobs(rows: list[Row]) -> Lines:
-    """All on the CPU of the first search result, so that one name stands for them."""
-    encode = next(row for row in rows if row.table == "search")
+    """All on the CPU of the chart's races, so that one name stands for them."""
+    cpu = next(row.cpu for row in rows if row.table == "latency")
+    encode = next(row for row in rows if (row.table, row.cpu) == ("search", cpu))
     cells = {
-        table: [row.cells for row in rows if (row.table, row.cpu) == (table, encode.cpu)]
+        table: [row.cells for row in rows if (row.table, row.cpu) == (table, cpu)]
         for table in ("lead", "generation")
     }
     images = [race for race in cells["lead"] if race["Precision"] in ("fp32", "int8")]
@@ -43,7 +44,7 @@ def _jobs(rows: list[Row]) -> Lines:
         ("Embed 256 paragraphs, MiniLM", "OpenVINO", [(encode.cells["Speed over OpenVINO"], "fp32")]),
         ("Chat, decoding SmolLM2-360M", "llama.cpp", [(each["Ratio"], each["Precision"]) for each in chats]),
     ]
-    title = f"Speed over the peer, on two cores of a {encode.cpu}"
+    title = f"Speed over the peer, on two cores of a {cpu}"
     return [
         {"Job": job, "Peer": peer, title: ", ".join(f"**{speed}** in {precision}" for speed, precision in speeds)}
         for job, peer, speeds in jobs

@@ -84,6 +84,8 @@ def test_the_readmes_jobs_are_all_from_one_cpu():
     rows = [
         Row("lead", "Other", "a", {"Precision": "fp32", "ResNet-50": "9.99"}),
         Row("lead", "Zen", "a", {"Precision": "fp32", "ResNet-50": "0.91"}),
+        Row("latency", "Zen", "a", {}),
+        Row("search", "Other", "a", {"Speed over OpenVINO": "9.99"}),
         Row("search", "Zen", "a", {"Speed over OpenVINO": "2.22"}),
         chat("Other", "Decoding, tokens/s", "9.99"),
         chat("Zen", "The prompt, tokens/s", "9.99"),

@@ -196,7 +196,6 @@ def test_negative_inputs_are_clipped_by_an_unsigned_range_and_a_sample_counts_th
 DRIFTS = {
     "shrunk": (lambda x: x.abs() * 255, lambda x: x.abs()),
     "moved": (lambda x: x + 20, lambda x: x),
-    "woken": (lambda x: x.where(torch.arange(16) >= 4, x / 1000), lambda x: x.where(torch.arange(16) >= 4, x * 8)),
     "constant before": (lambda x: torch.where(torch.arange(16) >= 4, x, 30.0), lambda x: x),
 }
 

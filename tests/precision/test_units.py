@@ -42,10 +42,10 @@ def test_channels_five_decades_apart(build, shape):
     assert int8_error(rescaled, seen * units, x * units) < 1.5 * int8_error(layer, seen, x) < 0.03
 
 
-@pytest.mark.filterwarnings("ignore::torchweld.AccuracyWarning")
 def test_channels_that_calibration_never_saw_move():
     model, (seen, x) = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 64)), torch.randn(2, 512, 128)
     usual = int8_error(model, seen, x)
     seen[:, :16] = 0
     fast = torchweld.optimize(model, dtype=torch.int8, calibration=[seen])
     assert error(fast(x), model(x)) < 1.5 * usual and precisions_of(fast) == ["int8"] * 2
+    assert torchweld.explain(fast).clipped_calls == 1
