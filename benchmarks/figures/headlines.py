@@ -30,8 +30,7 @@ def _jobs(rows: list[Row]) -> Lines:
     cpu = next(row.cpu for row in rows if row.table == "latency")
     encode = next(row for row in rows if (row.table, row.cpu) == ("search", cpu))
     cells = {
-        table: [row.cells for row in rows if (row.table, row.cpu) == (table, cpu)]
-        for table in ("lead", "generation")
+        table: [row.cells for row in rows if (row.table, row.cpu) == (table, cpu)] for table in ("lead", "generation")
     }
     images = [race for race in cells["lead"] if race["Precision"] in ("fp32", "int8")]
     chats = [each for each in cells["generation"] if (each["Model"], each["Figure"]) == ("360M", "Decoding, tokens/s")]
