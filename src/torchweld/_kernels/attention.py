@@ -18,7 +18,7 @@ from .._codegen.primitives import CHAINS_AT_ONCE
 from .._codegen.values import Value, constant, fold_lanes, larger, side_by_side, smaller, where
 from .._codegen.vector_math import share_of_peak
 from .._runtime.launch import Float, Int, Launch, Memory
-from .._runtime.memory import round_up
+from .._runtime.memory import CACHE_LINE, round_up
 from .._runtime.symbolic import sym_call
 from .._runtime.views import View
 from .access import Access, share, unravel
@@ -83,6 +83,15 @@ def _live_part(args: _Args, batch: Value) -> _Args:
     return args._replace(mask=mask)
 
 
+def _prefetch(args: _Args, batch: Value, head: Value, position: Value) -> None:
+    """This position of the result, and of the next head's inputs. The hardware follows no stride so long."""
+    key_head = (head + 1) // args.heads_per_key
+    for tensor, at in ((args.result, head), (args.query, head + 1), (args.key, key_head), (args.value, key_head)):
+        row = tensor.row(batch, at, position)
+        with loop(0, args.features, CACHE_LINE // row.dtype.itemsize) as feature:
+            (row + feature).prefetch()
+
+
 @dataclass(frozen=True)
 class Attention:
     """Keys are packed in wide panels, and those that are left over in panels of one vector.
@@ -132,7 +141,11 @@ class Attention:
                     multiply(tiles, shape, rows, panel, at.scores + column, args.score_pitch)
             with loop(0, count) as row:
                 scores = at.scores + row * args.score_pitch
-                at.scales[row] = self._exponentiate(args, scores, batch, head, first + row, seen)
+                at.scales[row] = self._peak(args, scores, batch, head, first + row, seen)
+                _prefetch(args, batch, head, first + row)
+            # Several rows go through the long chain of an exponential side by side. The last may be taken twice.
+            with loop(0, count, CHAINS_AT_ONCE) as row:
+                self._exponentiate(args, at, [smaller(row + more, count - 1) for more in range(CHAINS_AT_ONCE)], seen)
             weights = Rows(score_rows, count, (seen + (group - 1)) // group)
             with loop(0, args.value_features, self.value_shape.width) as column:
                 panel = at.values + column * ((args.keys + (group - 1)) // group)
@@ -146,10 +159,8 @@ class Attention:
     def _rounded(self, value: Value) -> Value:
         return nearest_bfloat16(value) if self.dot is BF16 else value
 
-    def _exponentiate(
-        self, args: _Args, scores: Pointer, batch: Value, head: Value, query: Value, keys: Value
-    ) -> Value:
-        """Turns a row of products into softmax's numerators, and gives the factor that normalises them."""
+    def _peak(self, args: _Args, scores: Pointer, batch: Value, head: Value, query: Value, keys: Value) -> Value:
+        """Turns a row of products into scores, in whole vectors up to `keys`, and gives the greatest."""
         seen = where(args.causal.ne(0), smaller(query + 1, args.keys), args.keys)
         peaks = Variable(constant(-math.inf, torch.float32, lanes()))
         for group in span_groups(seen, 4):
@@ -168,20 +179,25 @@ class Attention:
                     scores[Span(span.start, lanes())] = found[-1]
             # A NaN may hide the others here. It reaches the total all the same.
             peaks.value = larger(functools.reduce(larger, found), peaks.value)
+        with loop((seen + (lanes() - 1)) & -lanes(), keys, lanes()) as key:
+            scores[Span(key, lanes())] = -math.inf
         peak = fold_lanes(larger, peaks.value)
-        peak = where(peak.eq(-math.inf), 0.0, peak)
-        totals, weights = Variable(constant(0, torch.float32, lanes())), scores.view(self.dot.source)
-        in_whole_vectors = (seen + (lanes() - 1)) & -lanes()
-        for group in span_groups(in_whole_vectors, CHAINS_AT_ONCE):
-            found = side_by_side(share_of_peak, [scores[span] - peak for span in group])
-            for span, weight in zip(group, found):
-                weights[span] = self._rounded(weight)
-            totals.value += functools.reduce(operator.add, found)
-        with loop(in_whole_vectors, keys, lanes()) as key:
-            weights[Span(key, lanes())] = 0.0
-        total = fold_lanes(operator.add, totals.value)
-        # A fully masked row is zero in torch's attention, and NaN in its softmax.
-        return where(total.eq(0.0), 0.0, 1.0 / total) if args.fill is None else 1.0 / total
+        return where(peak.eq(-math.inf), 0.0, peak)
+
+    def _exponentiate(self, args: _Args, at: _Scratch, rows: list[Value], keys: Value) -> None:
+        """Turns the rows' scores into softmax's numerators, and their peaks into the factors that normalise them."""
+        lines, peaks = [at.scores + row * args.score_pitch for row in rows], [at.scales[row] for row in rows]
+        totals = [Variable(constant(0, torch.float32, lanes())) for _ in rows]
+        with loop(0, keys, lanes()) as key:
+            span = Span(key, lanes())
+            found = side_by_side(share_of_peak, [line[span] - peak for line, peak in zip(lines, peaks)])
+            for line, total, weight in zip(lines, totals, found):
+                line.view(self.dot.source)[span] = self._rounded(weight)
+                total.value += weight
+        for row, total in zip(rows, totals):
+            whole = fold_lanes(operator.add, total.value)
+            # A fully masked row is zero in torch's attention, and NaN in its softmax.
+            at.scales[row] = where(whole.eq(0.0), 0.0, 1.0 / whole) if args.fill is None else 1.0 / whole
 
 
 def _query_tasks(wanted: int, heads: int, queries: int, threads: int) -> int:
