@@ -19,7 +19,7 @@ def _pool(isa, x, kind, geometry, **options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@given(data=st.data(), channels=around(1, 8, 16), rank=st.integers(2, 3), flags=st.tuples(st.booleans(), st.booleans()))
+@given(data=st.data(), channels=around(1, 8, 64), rank=st.integers(2, 3), flags=st.tuples(st.booleans(), st.booleans()))
 def test_fixed_windows(isa, kind, data, channels, rank, flags):
     def each_axis(low, high):
         return data.draw(st.tuples(*[st.integers(low, high)] * rank))
@@ -44,6 +44,12 @@ def test_fixed_windows(isa, kind, data, channels, rank, flags):
 def test_adaptive(isa, kind, data, channels, sizes):
     space, size = zip(*sizes)
     check(compute.pool, data.draw(tensors(2, channels, *space)), kind, size, None, isa=isa)
+
+
+@pytest.mark.parametrize("channels", [5, 64, 150])
+def test_the_largest_byte(isa, channels):
+    x = torch.randint(256, (2, channels, 7, 9), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    _pool(isa, x, "max", PoolGeometry((3, 3), (2, 2), (1, 1), (1, 1), False, False, None))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from .._codegen.control import lanes, loop, spans
-from .._codegen.memory import Pointer, Variable
+from .._codegen.control import lanes, loop, span_groups
+from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.values import Value, constant, where
 from .._codegen.vector_math import maximum
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.views import View
 from .access import four_axes, offset_of, share, unravel
 from .machine import Machine
+
+_AT_ONCE = 4  # vectors, since the loops over a window cost more than one vector's work
 
 
 class Ranges(NamedTuple):
@@ -54,26 +56,31 @@ class Pool:
     kind: str  # "mean", "max", or "argmax": the maximum's place in its plane
 
     def emit(self, args: _Args, task: Value, scratch: Pointer) -> None:
-        with loop(*share(math.prod(args.sizes[:3]), args.tasks, task)) as line, loop(0, args.sizes[3]) as column:
-            pixel = [*unravel(line, args.sizes[:3]), column]
-            ranges = [(axis.table[3 * at], axis.table[3 * at + 1], axis.step) for axis, at in zip(args.axes, pixel[1:])]
-            count: Int = math.prod(axis.table[3 * at + 2] for axis, at in zip(args.axes, pixel[1:]))
+        with loop(*share(math.prod(args.sizes[:3]), args.tasks, task)) as line:
+            outer = unravel(line, args.sizes[:3])
+            with loop(0, args.sizes[3]) as column:
+                for first, *more in span_groups(args.channels, 1 if self.kind == "argmax" else _AT_ONCE):
+                    self._pool(args, [*outer, column], replace(first, lanes=lanes() * (1 + len(more))))
 
-            def place(z: Value, y: Value, x: Value) -> Value:
-                return ((z * args.axes[1].size + y) * args.axes[2].size + x).spread(lanes())
+    def _pool(self, args: _Args, pixel: list[Value], span: Span) -> None:
+        ranges = [(axis.table[3 * at], axis.table[3 * at + 1], axis.step) for axis, at in zip(args.axes, pixel[1:])]
+        count: Int = math.prod(axis.table[3 * at + 2] for axis, at in zip(args.axes, pixel[1:]))
 
-            for span in spans(0, args.channels):
-                best = Variable(constant(0 if self.kind == "mean" else -math.inf, torch.float32, lanes()))
-                found = Variable(place(*(start for start, _, _ in ranges)))
-                with loop(*ranges[0]) as z, loop(*ranges[1]) as y, loop(*ranges[2]) as x:
-                    value = (args.source + offset_of([pixel[0], z, y, x], args.source_strides))[span].to(torch.float32)
-                    if self.kind == "argmax":
-                        # As in torch: the first of equal values, and the last NaN.
-                        found.value = where((value > best.value) | value.ne(value), place(z, y, x), found.value)
-                    best.value = best.value + value if self.kind == "mean" else maximum(value, best.value)
-                pooled = best.value / count.to(torch.float32) if self.kind == "mean" else best.value
-                result = args.result + offset_of(pixel, args.result_strides)
-                result[span] = found.value if self.kind == "argmax" else pooled
+        def place(z: Value, y: Value, x: Value) -> Value:
+            return ((z * args.axes[1].size + y) * args.axes[2].size + x).spread(span.lanes)
+
+        in_bytes = self.kind == "max" and args.source.dtype == torch.uint8
+        dtype = torch.uint8 if in_bytes else torch.float32
+        best = Variable(constant(0 if self.kind == "mean" or in_bytes else -math.inf, dtype, span.lanes))
+        found = Variable(place(*(start for start, _, _ in ranges)))
+        with loop(*ranges[0]) as z, loop(*ranges[1]) as y, loop(*ranges[2]) as x:
+            value = (args.source + offset_of([pixel[0], z, y, x], args.source_strides))[span].to(dtype)
+            if self.kind == "argmax":
+                # As in torch: the first of equal values, and the last NaN.
+                found.value = where((value > best.value) | value.ne(value), place(z, y, x), found.value)
+            best.value = best.value + value if self.kind == "mean" else maximum(value, best.value)
+        pooled = best.value / count.to(torch.float32) if self.kind == "mean" else best.value
+        (args.result + offset_of(pixel, args.result_strides))[span] = found.value if self.kind == "argmax" else pooled
 
 
 def three_ranges(ranges: Sequence[Ranges]) -> list[Ranges]:
