@@ -11,6 +11,8 @@ from tests.frontend.parity import assert_only_kernels_ran, assert_same, net, rea
 from tests.serving import tiny
 from tests.serving.generators import SIZES
 from tests.support.precision import error
+from torchweld._backends.native import inner_product
+from torchweld._codegen.isa import ISAS
 from torchweld._ir import compute
 from torchweld._ir.graph import nodes_of
 from torchweld._runtime import program
@@ -38,22 +40,22 @@ def mask_of(name):
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, width=32):
         super().__init__()
-        self.qkv, self.out, self.norm = nn.Linear(32, 96), nn.Linear(32, 32), nn.LayerNorm(32)
+        self.qkv, self.out, self.norm = nn.Linear(width, 3 * width), nn.Linear(width, width), nn.LayerNorm(width)
 
     def forward(self, x, mask):
-        q, k, v = (each.unflatten(2, (2, 16)).transpose(1, 2) for each in self.qkv(x).chunk(3, -1))
+        q, k, v = (each.unflatten(2, (-1, 16)).transpose(1, 2) for each in self.qkv(x).chunk(3, -1))
         return self.norm(x + self.out(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)))
 
 
-def encoder(pool, hidden=-torch.inf):
+def encoder(pool, hidden=-torch.inf, width=32):
     def forward(self, x, mask):
         added = torch.where(mask[:, None, None] != 0, 0.0, hidden)
         return pool(self.second(self.first(x, added), added), mask)
 
     torch.manual_seed(0)
-    return net(forward, first=Block(), second=Block())
+    return net(forward, first=Block(width), second=Block(width))
 
 
 def skipping(fast):
@@ -83,6 +85,21 @@ def test_each_pooling_with_each_padding(pool, hidden):
     for mask in map(mask_of, MASKS):
         x = torch.randn(*mask.shape, 32)
         assert_same(fast(x, mask), model(x, mask))
+    assert skipping(fast) == [True] * 4
+    assert_only_kernels_ran(fast)
+
+
+def test_winograds_inner_product_skips_it_too(monkeypatch):
+    monkeypatch.setattr(inner_product, "has_spare_adders", lambda isa: True)
+    monkeypatch.setattr("torchweld._api.isa_or_warn", lambda: ISAS["avx512"])
+    scalings, launch = [], inner_product.launch_scale_rows
+    monkeypatch.setattr(inner_product, "launch_scale_rows", lambda *args: scalings.append(args[-1]) or launch(*args))
+    model = encoder(POOLS["mean"], width=256)
+    fast = torchweld.optimize(model)
+    for mask in map(mask_of, MASKS):
+        x = torch.randn(*mask.shape, 256)
+        assert_same(fast(x, mask), model(x, mask))
+    assert scalings[0] is not None
     assert skipping(fast) == [True] * 4
     assert_only_kernels_ran(fast)
 

@@ -46,6 +46,8 @@ class Dot:
             for step in steps:
                 totals = [self(total, a, b) for total, (a, b) in zip(totals, step)]
             return list(totals)
+        if self.sums == torch.float32:
+            return _winograd(totals, *steps)
         halves: list[Value] = []
         for step in steps:
             products = (pair_products(a, b) for a, b in step)
@@ -55,6 +57,13 @@ class Dot:
 
 def _fp32(total: Value, a: Value, b: Value) -> Value:
     return fma(a, b, total)
+
+
+def _winograd(totals: Sequence[Value], *steps: Iterable[tuple[Value, Value]]) -> list[Value]:
+    """Two steps share a multiplication, as in `_kernels/inner_product.py`. With a plain third, no unit is idle."""
+    first, second, plain = steps
+    totals = [fma(x1 + w2, x2 + w1, total) for total, (x1, w1), (x2, w2) in zip(totals, first, second)]
+    return [fma(x, w, total) for total, (x, w) in zip(totals, plain)]
 
 
 def _bf16(total: Value, a: Value, b: Value) -> Value:
@@ -137,6 +146,7 @@ def _pairs(total: Value, a: Value, b: Value) -> Value:
 
 
 FP32 = Dot("fp32", torch.float32, torch.float32, _fp32, _fp32)
+WINOGRAD = replace(FP32, name="winograd", spare_registers=7, chain=3)
 BF16 = Dot("bf16", torch.bfloat16, torch.float32, _bf16, _bf16_definition)
 _VNNI = Dot("vnni", torch.uint8, torch.int32, _vnni, _bytes_definition, largest_weight=127)
 _PAIRS = Dot("pairs", torch.uint8, torch.int32, _pairs, _pairs, spare_registers=2, largest_weight=64, is_quick=False)

@@ -86,6 +86,11 @@ def has_amx(isa: Isa) -> bool:
     return isa.has("avx512bf16") and {"amx-bf16", "amx-int8"} <= _host_features()
 
 
+def has_spare_adders(isa: Isa) -> bool:
+    """Whether the core adds two vectors in the cycle in which it multiplies two, and has the registers to use that."""
+    return isa.has("avx512f") and isa.on_host and llvm.get_host_cpu_name() == "znver5"
+
+
 def select_isa() -> Isa | None:
     """The target that `TORCHWELD_ISA` names, or else the host's best. None on a CPU that has no target."""
     usable = [isa for isa in ISAS.values() if isa.on_host]

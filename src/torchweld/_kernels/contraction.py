@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from .._codegen.control import blocks, loop, when
-from .._codegen.dots import Dot
+from .._codegen.dots import WINOGRAD, Dot
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Variable
 from .._codegen.values import Value, larger, smaller, where
@@ -22,6 +22,7 @@ from .._runtime.symbolic import Symbolic, sym_call, sym_min
 from .._runtime.views import View
 from .._system import l2_bytes
 from .access import share, unravel
+from .inner_product import Uneven
 from .machine import Machine, ceil_div
 from .runs import Runs
 from .shallow import Panels, is_shallow, multiply_shallow
@@ -70,6 +71,7 @@ class _Args(NamedTuple):
     experts: _Experts | None
     runs: Runs | None
     nonzero: Memory | None  # for each row
+    uneven: Uneven | None
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,9 @@ class Contraction:
                     summed = tap_run
                     if args.nonzero:
                         summed = where(_any(args.nonzero + (table.first + row), height), tap_run, 0)
+                    if args.uneven:
+                        uneven = args.uneven.among(table.inputs + row, height)
+                        summed = where(uneven < height, tap_run, 0)
                     # Where the rows outweigh the weights, the first panel's tiles each fetch the next one's rows.
                     wants_rows = streams_rows & panel.eq(first_panel)
                     next_rows = Pointer.at(table.inputs[smaller(row + height, rows - 1)], torch.uint8)
@@ -162,6 +167,10 @@ class Contraction:
                         *(tile_weights, sums, width, _either(begun.eq(0), opening, sums), where(begun.eq(0), 0, width)),
                         *(fetched, where(wants_rows, 4 * self.shape.rows, pace), widened),
                     )
+                    if args.uneven:
+                        with when(last & (uneven > 0)):
+                            whole = weights + panel * panel_size
+                            args.uneven.redo(self.shape, table.inputs + row, height, args.depth, whole, sums)
                     with when(last):
                         self._finish(args, table, sums, row, height, panel * width)
 
@@ -194,6 +203,8 @@ def _cut(machine: Machine, shape: TileShape, groups: int, rows: int, panels: int
     room = l2_bytes() // 2
     # A block of weights stays near the core while every tile of the task passes over it.
     block = room // 4 // (4 * shape.width)
+    if taps * depth <= block * 3 // 2:
+        block = taps * depth  # a little more costs less than keeping sums between blocks
     if shape.dot.format and rows <= shape.rows:
         block = depth  # one tile reads the weights once, and fastest in order
     depth_block = min(round_up(ceil_div(depth, ceil_div(depth, block)), shape.dot.chain), depth)
@@ -297,6 +308,7 @@ def launch_contraction(
         experts,
         live,
         flags,
+        Uneven.of(machine, shape, depth) if dot is WINOGRAD else None,
     )
     tasks = groups * cut.row_tasks * cut.panel_tasks
     shallow = has_many_rows and not widening and is_shallow(taps * depth, formula)

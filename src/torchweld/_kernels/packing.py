@@ -21,11 +21,16 @@ def pack_weights(isa: Isa, weights: torch.Tensor, width: int, pages: WeightPages
     """(group, column, tap, channel) becomes (group, panel, tap, channel, column), padded with zeros."""
     groups, columns, taps, depth = weights.shape
     packed = pages.zeros((groups, ceil_div(columns, width), taps, depth, width), weights.dtype)
+    pack_into(isa, weights, packed)
+    return packed
+
+
+def pack_into(isa: Isa, weights: torch.Tensor, packed: torch.Tensor) -> None:
+    columns, width = weights.shape[1], packed.shape[-1]
     by_column, full = packed.permute(0, 1, 4, 2, 3), columns // width
     _copy(isa, weights[:, : full * width].unflatten(1, (full, width)), by_column[:, :full])
     if columns % width:
         by_column[:, full, : columns % width] = weights[:, full * width :]
-    return packed
 
 
 def _copy(isa: Isa, source: torch.Tensor, target: torch.Tensor) -> None:

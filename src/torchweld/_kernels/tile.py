@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .._codegen.control import call_address, lanes, loop
-from .._codegen.dots import FP32, Dot
+from .._codegen.dots import FP32, WINOGRAD, Dot
 from .._codegen.isa import Isa
 from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.values import Number, Value, smaller
@@ -133,13 +133,14 @@ class Tile:
             panel.value += count * self.vectors * lanes()
 
         stop, unroll = depth + skip, max(_UNROLL, self.dot.chain)
-        tail = stop - (depth & (unroll - 1))
+        tail = stop - depth % unroll
         with loop(0, taps) as tap:
             rows = [Pointer.at(inputs[tap * tap_pitch + row], self.dot.lane) for row in range(self.rows)]
             with loop(skip, tail, unroll) as k:
                 multiply(rows, k, unroll)
-            with loop(tail, stop) as k:
-                multiply(rows, k, 1)
+            if self.dot is not WINOGRAD:  # whose sums are in whole chains
+                with loop(tail, stop) as k:
+                    multiply(rows, k, 1)
 
 
 @functools.cache

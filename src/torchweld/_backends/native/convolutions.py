@@ -24,6 +24,7 @@ from ..planner import Planner, axis_last
 from . import filters
 from .filters import Layer
 from .images import in_groups, rows_of_taps, spare_channels, takes_rows_of_taps, unfolded, windows_of
+from .inner_product import balanced, multiply_balanced
 from .products import MANY_ROWS, bound_epilogue, multiply, readable
 from .usual import usual_size
 from .winograd import choose_method, plan_winograd
@@ -91,6 +92,14 @@ def plan_conv(
     formula, views = bound_epilogue(planner, epilogue, operands, bias, len(taps))
     depthwise = depth == 1 and columns == geometry.groups > 1
     layer = Layer(weight, bias if is_constant(bias) else None, 1 if depthwise else geometry.groups, zero_point)
+    is_pointwise = math.prod(taps) == 1 and not (geometry.transposed or any(geometry.before) or any(geometry.after))
+    if is_pointwise and (scaled := balanced(planner, layer, source)):
+        for axis, stride in enumerate(geometry.stride, 2):
+            source = source.narrow(axis, 0, result.shape[axis], stride)
+        order = axis_last(len(result.shape), 1)
+        *others, target = (view.expand(result.shape).permute(order) for view in (*views, result))
+        multiply_balanced(planner, source.permute(order), layer, scaled, formula, others, target)
+        return result
     run = taps[-1] if takes_rows_of_taps(geometry, depth) else 1
     if run > 1 and is_constant(weight):  # the rows are a copy, so they can be in the weights' dtype, and in whole pairs
         dot = filters.choose_dot(planner, layer, dtype_of(weight), depth * run + spare_channels(BF16, depth, run))

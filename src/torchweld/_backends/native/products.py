@@ -22,6 +22,7 @@ from ..._runtime.views import ShapeMismatch, View, dense_strides
 from ..planner import Planner, axis_last
 from . import filters
 from .filters import Layer
+from .inner_product import balanced, multiply_balanced
 from .usual import usual_size
 
 
@@ -168,8 +169,12 @@ def plan_linear(
     if in_backward and not is_constant(weight):
         rows = rows._replace(nonzero=_nonzero(planner, source, planner.view(weight), is_paired=False))
     layer = Layer(weight, bias if is_constant(bias) else None, experts, zero_point)
+    formula, views = bound_epilogue(planner, epilogue, operands, bias)
+    if not ends and (scaled := balanced(planner, layer, source)):
+        multiply_balanced(planner, source, layer, scaled, formula, views, result, rows.runs)
+        return result
     weights = filters.packed(planner, layer, filters.choose_dot(planner, layer, source.dtype, source.shape[-1]))
-    multiply(planner, grouped_source, weights, *bound_epilogue(planner, epilogue, operands, bias), grouped_result, rows)
+    multiply(planner, grouped_source, weights, formula, views, grouped_result, rows)
     return result
 
 
