@@ -129,8 +129,11 @@ def _calibrate(
     bound: float | None,
     metric: Callable[[object, object], float] | None,
 ) -> None:
-    recipe, samples = calibrate(fast, settings, batches, observer, _MEASURED_BATCHES if bound is None else None)
+    keep = _MEASURED_BATCHES if bound is None else None
+    recipe, samples, suspects = calibrate(fast, settings, batches, observer, keep)
     trials = Trials(fast, settings, samples, metric)
+    if suspects:
+        recipe = trials.with_bf16_if_better(recipe, suspects)
     if bound is not None:
         recipe = trials.bounded(recipe, bound)
         trials.warn_if_exact(recipe, bound)

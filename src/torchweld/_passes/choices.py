@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -110,14 +111,33 @@ def choose_precisions(graph: Graph, settings: Settings) -> None:
         layer.meta["choice"] = _choose(path, layer, settings)
 
 
+def _products(layer: Node) -> float:
+    """For each row or pixel of the input. A mixture's count as if all its experts ran."""
+    is_strided = layer.target is compute.conv and not ConvArgs(layer).geometry.transposed
+    stride = ConvArgs(layer).geometry.stride if is_strided else ()
+    return math.prod(shape_of(ContractionArgs(layer).weight)) / math.prod(stride)
+
+
+def _depths(graph: Graph) -> dict[Node, int]:
+    """How many layers lie on the longest way to each value."""
+    counts: dict[Node, int] = {}
+    for node in graph.nodes:
+        counts[node] = max(map(counts.__getitem__, node.all_input_nodes), default=0) + (node.target in LAYERS)
+    return counts
+
+
 def _observe(graph: Graph, layers: dict[str, Node], observations: Observations) -> None:
     def add(layer: Node, observer: Callable[..., None], *args: object) -> None:
         with graph.inserting_before(layer):
             add_node(graph, observer, args, None, layer.meta).meta.update(has_effect=True, reason="calibration")
 
     readers: dict[Node, dict[str, Node]] = defaultdict(dict)
+    depths = _depths(graph)
     for path, layer in layers.items():
         args, is_linear = ContractionArgs(layer), layer.target is compute.linear
+        observations.products[path] = _products(layer)
+        if not is_linear and groups_of(layer) == depths[args.x] == 1:
+            observations.after_stem.add(path)
         add(layer, observations.observe, args.x, path, shape_of(args.weight), is_linear, is_head(layer))
         if is_linear and (observations.wants_rows or (observations.wants_moments and not is_head(layer))):
             readers[args.x][path] = layer

@@ -26,7 +26,7 @@ from .repeats import share_repeated_factors
 from .rescale import fold_result_scales
 from .results import mark_results
 from .simplify import drop_unused, hoist_constants, share_repeats
-from .storage import narrow_attention, narrow_shortcuts
+from .storage import narrow_attention, narrow_shortcuts, narrow_token_inputs
 from .tables import round_tables
 from .watch import mark_watched, watch_per_token_entries
 
@@ -38,6 +38,7 @@ def passes(settings: Settings, written: Sequence[int]) -> list[Pass]:
         return rewrites if settings.fuses else ()
 
     fusions = if_fusing(fuse_elementwise, fuse_epilogues, fuse_reductions)
+    narrowings = narrow_attention, narrow_shortcuts, narrow_token_inputs
     return [
         drop_unused,
         *if_fusing(find_attention),
@@ -55,7 +56,7 @@ def passes(settings: Settings, written: Sequence[int]) -> list[Pass]:
         partial(round_in_groups, settings=settings),
         hoist_constants,
         *if_fusing(merge_linears),
-        *if_fusing(partial(narrow_attention, settings=settings), partial(narrow_shortcuts, settings=settings)),
+        *if_fusing(*(partial(each, settings=settings) for each in narrowings)),
         partial(watch_per_token_entries, settings=settings),
         partial(lower_precisions, settings=settings),
         *fusions,

@@ -23,9 +23,11 @@ from .int8_weights import corrected_weight, input_steps
 from .lowering.builder import Builder
 from .per_token import to_per_token_int8
 from .roundings import joined, note_rounding, stored_pieces
+from .storage import narrow_residual
 
 _F32 = torch.float32
 _MOST_TERMS = 2**31 // (255 * 127)  # that an int32 sum can hold
+_HIDES_A_PASS = 256  # products for each value of an input, beside which rounding it in a step of its own costs little
 # On finite numbers of a network's size, these give finite numbers.
 _TAME = {"operand", "constant", "cast", "add", "sub", "mul", "fma", "at_least", "at_most", "where", "lt", "le"}
 
@@ -82,7 +84,12 @@ def _to_static_int8(b: Builder, layers: Sequence[Node], settings: Settings) -> N
     def decode(stored: Formula, constant: Callable[[Node], Formula]) -> Formula:
         return (stored.to(_F32) - zero if zero else stored.to(_F32)) * constant(by_channel)
 
-    _encode(b, x, layers, encode, decode if layers[0].target is compute.conv else None)
+    # A long tail makes the steps coarse, and a chain of residual sums would add up their errors.
+    products = sum(math.prod(shape_of(ContractionArgs(layer).weight)) for layer in layers) / len(low)
+    is_conv, keeps_residual = layers[0].target is compute.conv, has_tail and products >= _HIDES_A_PASS
+    if keeps_residual:
+        narrow_residual(x, layers, settings)
+    _encode(b, x, layers, encode, decode if is_conv and not keeps_residual else None)
     for layer in layers:
         finish_int8(b, layer, corrected_weight(b, layer, steps, b.literal(mean), settings), zero)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch.fx import Graph, Node
@@ -12,8 +12,10 @@ from .._codegen.formula import operand
 from .._ir import compute, movement
 from .._ir.arguments import AttentionArgs, ContractionArgs, MapReduceArgs, ViewArgs
 from .._ir.graph import Level, dtype_of, level_of, nodes_of, shape_of, sole_user, spec_of
+from .._quant.scales import sparse_zero_point
 from .._settings import Settings
 from .choices import choice_of
+from .int8_layers import statistics
 
 _BF16, _F32 = torch.bfloat16, torch.float32
 
@@ -71,14 +73,46 @@ def narrow_attention(graph: Graph, settings: Settings) -> None:
             _round([*before, *after])
 
 
+def _round_for_epilogues(conv: Node, readers: Collection[Node]) -> None:
+    """If these are all convolutions in lower precision, and only their epilogues read it."""
+    is_lowered = all(layer.target is compute.conv and _is_lowered(layer) for layer in (conv, *readers))
+    if not (readers and is_lowered and _can_round(conv)) or any(
+        ContractionArgs(each).sums_over(conv) for each in readers
+    ):
+        return
+    for args in map(ContractionArgs, readers):
+        places = [at for at, source in enumerate(args.operands, 1) if source is conv]
+        args.epilogue = args.epilogue.substitute({at: operand(at, _BF16).to(_F32) for at in places})
+    _round([conv])
+
+
 def narrow_shortcuts(graph: Graph, settings: Settings) -> None:
     """A convolution that only another's epilogue reads is bound by the writing of its result."""
     for shortcut in nodes_of(graph, compute.conv) if _pays(settings) else ():
-        layer = sole_user(shortcut)
-        if not (layer and layer.target is compute.conv and _is_lowered(layer) and _can_round(shortcut)):
-            continue
-        args = ContractionArgs(layer)
-        if not args.sums_over(shortcut):
-            places = [at for at, source in enumerate(args.operands, 1) if source is shortcut]
-            args.epilogue = args.epilogue.substitute({at: operand(at, _BF16).to(_F32) for at in places})
-            _round([shortcut])
+        if sole_user(shortcut):
+            _round_for_epilogues(shortcut, list(shortcut.users))
+
+
+def narrow_residual(x: Node, layers: Collection[Node], settings: Settings) -> None:
+    """These layers are about to read a copy of it in bytes."""
+    if _pays(settings) and not any(x in ContractionArgs(layer).operands for layer in layers):
+        _round_for_epilogues(x, x.users.keys() - layers)
+
+
+def _scales_by_token(layer: Node, inputs: list[Node]) -> bool:
+    """Uncentred, as after an activation. Centring could magnify what rounding took from a large mean."""
+    precision, scaling, seen = choice_of(layer)
+    if (precision, scaling) != ("int8", "per_token") or not set(inputs).isdisjoint(
+        _beside_input(ContractionArgs(layer))
+    ):
+        return False
+    return seen is not None and sparse_zero_point(*statistics([layer])) is not None
+
+
+def narrow_token_inputs(graph: Graph, settings: Settings) -> None:
+    """A per-token layer reads its input twice, and then keeps fewer digits than bfloat16 has."""
+    for layer in nodes_of(graph, compute.linear) if _pays(settings) else ():
+        seen = _with_views(layer)
+        readers = {user for node in seen for user in node.users} - set(seen)
+        if _can_round(layer) and readers and all(_scales_by_token(reader, seen) for reader in readers):
+            _round(seen)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -105,12 +105,18 @@ class Observations:
         self.moments: dict[tuple[str, ...], Moments] = {}  # by the paths of the layers that share the input
         self.rows: dict[tuple[str, ...], RowSample] = {}  # likewise
         self.evidence = Counter[str]()  # each layer's count of values, less what large images add
+        self.products: dict[str, float] = {}  # that each layer takes for a row or a pixel of its input
+        self.after_stem: set[str] = set()  # the dense convolutions that exactly one layer comes before
         self._kind = OBSERVERS[observer]
         self.layers: dict[str, Watched] = {}
 
     @property
     def count(self) -> int:
         return sum(layer.observer.count for layer in self.layers.values())
+
+    def share_of_work(self, paths: Collection[str]) -> float:
+        work = {path: layer.observer.count * self.products[path] for path, layer in self.layers.items()}
+        return sum(work[path] for path in paths) / max(sum(work.values()), 1)
 
     def copy(self) -> Observations:
         """For making a recipe, which empties the tables."""

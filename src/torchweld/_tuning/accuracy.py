@@ -21,6 +21,7 @@ from .samples import Sample
 
 Metric = Callable[[Any, Any], float]
 RANKING_BATCHES = 2
+_CLEAR_GAIN = 0.9  # of the error
 
 
 class Trials:
@@ -50,6 +51,11 @@ class Trials:
     def is_late(self) -> bool:
         """Whether the search must end with what it has."""
         return False
+
+    def with_bf16_if_better(self, recipe: Recipe, paths: Sequence[str]) -> Recipe:
+        finer = recipe.with_precisions(dict.fromkeys(paths, "bf16"))
+        with working("Trying the first layers in bf16"):
+            return finer if self.score(recipe) * _CLEAR_GAIN > self.score(finer) else recipe
 
     def bounded(self, recipe: Recipe, bound: float) -> Recipe:
         """With every layer in fp32, if no other was found to hold."""

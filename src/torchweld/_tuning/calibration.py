@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -24,6 +25,7 @@ from .._torch import pytree
 from .samples import Sample, copied, samples_of
 
 _MOST_LOADINGS = 64 << 20  # in all, so that a recipe stays well within its limit
+_CHEAP_SHARE = 0.02  # of a model's products
 
 
 def retarget(fast: nn.Module, settings: Settings) -> None:
@@ -56,10 +58,22 @@ def fingerprint(model: nn.Module) -> dict[str, object]:
     return {"class": type(model).__name__, "parameters": sum(parameter.numel() for parameter in model.parameters())}
 
 
+class Calibration(NamedTuple):
+    recipe: Recipe
+    samples: list[Sample]  # for measuring the error
+    suspects: list[str]  # layers that often cause much of int8's error, and that cost little in bf16
+
+
+def _suspects(observations: Observations) -> list[str]:
+    """A whole image passes through a stem's few channels, so every later layer carries their rounding errors."""
+    paths = [path for path in observations.layers if path in observations.after_stem]
+    return paths if observations.share_of_work(paths) <= _CHEAP_SHARE else []
+
+
 def calibrate(
     fast: nn.Module, settings: Settings, batches: Iterable[object], observer: str, keep: int | None
-) -> tuple[Recipe, list[Sample]]:
-    """Also gives the first `keep` batches, or all, for measuring the error."""
+) -> Calibration:
+    """It keeps the first `keep` batches, or all."""
     observations = observations_for(settings.dtype, observer)
     kept = []
     retarget(fast, replace(settings, observations=observations, accuracy=None, engine="auto"))
@@ -73,7 +87,8 @@ def calibrate(
             kept.append(Sample(copied(sample.args), copied(sample.kwargs), reference))
     if not kept:
         raise ValueError("the calibration set is empty")
-    return recipe_from(fast, settings, observations), kept
+    suspects = _suspects(observations) if settings.dtype == torch.int8 else []
+    return Calibration(recipe_from(fast, settings, observations), kept, suspects)
 
 
 def observations_for(dtype: torch.dtype | None, observer: str) -> Observations:
