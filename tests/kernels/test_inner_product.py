@@ -90,7 +90,7 @@ ORDINARY = {
     "positive inputs": lambda x, w: (x.abs() + 3, w),
     "positive weights": lambda x, w: (x, w.abs() + 1),
     "sparse inputs": lambda x, w: ((x - 1).relu(), w),
-    "heavy tails": lambda x, w: (x**3, w * w.abs().sqrt()),
+    "heavy tails": lambda x, w: (x**3, w * w.abs() ** 0.2),
     "rows of many sizes": lambda x, w: (x * _decades(len(x))[:, None] ** 2, w),
     "inputs in many units": lambda x, w: (x * _decades(DEPTH), w / _decades(DEPTH)),
     "inputs that are nearly ignored": lambda x, w: (x, w * _decades(DEPTH)),
@@ -123,6 +123,28 @@ def test_uneven_rows_get_the_plain_sums_bits_and_spare_their_neighbours(both_way
     assert not torch.equal(ours[1], plain[1])
 
 
+@pytest.mark.parametrize("kind", ["no-data columns", "1 / f", "slighted"])
+def test_a_long_row_whose_size_lies_in_few_neighbours(both_ways, kind):
+    x, weight = normal(8, 12000), normal(256, 12000)
+    weight[0, :200] = 0
+    if kind == "1 / f":
+        x = (1 + x.abs()) / torch.arange(1, 12001)
+    else:
+        x[:, : 16 if kind == "no-data columns" else 200] = -9999
+    ours, plain, has_run = both_ways(x, weight)
+    assert_same_bits(ours, plain)
+    assert has_run
+
+
+@given(depth=st.sampled_from([200, 3072]), share=st.floats(-2.3, -0.2), slight=st.floats(-3, 0), size=st.floats(0, 4))
+def test_an_output_that_slights_the_largest_inputs_keeps_the_promised_error(isa, depth, share, slight, size):
+    x, weight, count = normal(16, depth), normal(256, depth), round(depth * 10**share)
+    x[:, :count] *= 10**size
+    weight[0, :count] *= 10**slight
+    ours = run(compute.linear, x, constant(weight), None, SUM, [], spec=Spec((16, 256), torch.float32), isa=isa).result
+    assert error(ours[:, 0].double(), x.double() @ weight[0].double()) < 1e-4
+
+
 def test_dead_inputs_and_outputs_stay_exact(both_ways):
     x, weight = normal(9, DEPTH), normal(COLUMNS, DEPTH)
     weight[40:70], weight[:, 100:140] = 0, 0
@@ -147,8 +169,8 @@ STRUCTURED = {
     "nearly the identity": lambda w: torch.eye(COLUMNS, DEPTH) + 1e-4 * w,
     "signs": torch.sign,
     "whole numbers in one output": lambda w: _with(w, 7, torch.arange(1.0, DEPTH + 1)),
-    "one output ignores many inputs": lambda w: _with(w, (5, slice(12)), 0),
-    "many outputs nearly ignore an input": lambda w: _with(w, (slice(32), 3), 1e-3),
+    "one output ignores many inputs": lambda w: _with(w, (5, slice(15)), 0),
+    "a narrow head for inputs in large units": lambda w: _with(w, (slice(2), slice(30)), w[:2, :30] * 1e-3),
     "squares that underflow": lambda w: _with(w, 9, w[9] * 1e-30),
     "an input's squares underflow": lambda w: _with(w, (slice(None), 9), 1e-30),
     "huge": lambda w: _with(w, (1, 1), 1e25),

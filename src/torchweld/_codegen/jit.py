@@ -69,6 +69,7 @@ def _loader() -> llvm.ExecutionEngine:
 
 
 def _load(name: str, code: bytes, isa: Isa) -> int:
+    """The tests' emulator replaces this, and goes by `isa`."""
     loader = _loader()
     if not loader.get_function_address(name):
         loader.add_object_file(llvm.ObjectFileRef.from_data(code))

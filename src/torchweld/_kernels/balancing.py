@@ -1,7 +1,7 @@
 """Scales packed weights for Winograd's inner product, and tells whether they suit it.
 
-Its error follows the norm of a row of inputs. So does the plain sum's, if the weights are dense: every input reaches
-every few outputs, and each output reads nearly all inputs. Only such weights suit.
+Its error follows the norms of a row of inputs and of an output's weights. So does the plain sum's, if each output gives
+a fair weight to nearly all inputs. Only such weights suit.
 """
 
 from __future__ import annotations
@@ -22,12 +22,12 @@ from .._codegen.values import Value, constant, fma, fold_lanes, intrinsic, where
 from .._runtime.launch import Float, Int, Kernel, Launch, Memory
 from .._runtime.program import IndexFault, Program
 from .._runtime.views import View
-from .inner_product import MOST_IGNORED, power_of_root, two_to
+from .inner_product import most_slight, power_of_root, two_to
 
 _F32, _I32 = torch.float32, torch.int32
-_NEIGHBOURS = 16  # outputs
-# Of a squared weight, beside the usual one: the least that neighbours may average, and what counts as no weight.
-_LEAST_MEAN, _NEGLIGIBLE = 2.0**-10, 2.0**-34
+_NEIGHBOURS = 16  # outputs, which a task takes
+_SLIGHT = 2.0**-14  # a squared weight, beside its output's mean
+_MOST_CROSSED = 16  # the sum of squares of w1 w2, beside that of a plain sum's products
 _SHORT_DENOMINATOR = 256  # plain sums of such fractions can be exact
 _MOST_POWER = 56  # of a scale, so that its square and its inverse's are numbers
 
@@ -93,22 +93,27 @@ class _ScaleColumns:
         total = columns.sum_of_squares()
         power, is_used = power_of_root(total), total.ne(0.0)
         fault_if(is_used & (abs(power) > _MOST_POWER), None)
-        inverse, starts = where(is_used, two_to(-power), 0.0), Variable(constant(0, _F32, _NEIGHBOURS))
-        ignored, is_short = Variable(constant(0, _I32, _NEIGHBOURS)), Variable(is_used)
+        inverse = where(is_used, two_to(-power), 0.0)
+        least = total * inverse * inverse * _SLIGHT / args.inputs_read
+        starts, crossed = (Variable(constant(0, _F32, _NEIGHBOURS)) for _ in range(2))
+        slight, is_short = Variable(constant(0, _I32, _NEIGHBOURS)), Variable(is_used)
         with loop(0, args.depth, WINOGRAD.chain) as first:
             chain = []
             for k in (first + step for step in range(WINOGRAD.chain)):
                 weights = panels[columns.at(k)]
                 panels[columns.at(k)] = scaled = weights * args.inverses[k] * inverse
-                counts = is_used & args.inverses[k].ne(0.0)
-                squares, whole = where(counts, scaled * scaled * args.inputs_read, 1.0), weights * _SHORT_DENOMINATOR
+                counts, whole = is_used & args.inverses[k].ne(0.0), weights * _SHORT_DENOMINATOR
                 fault_if(~counts & weights.ne(0.0), None)  # their squares underflow
-                fault_if(fold_lanes(operator.add, squares) < _LEAST_MEAN * _NEIGHBOURS, None)
-                ignored.value += (squares < _NEGLIGIBLE).to(_I32)
+                slight.value += (counts & (scaled * scaled < least)).to(_I32)
                 is_short.value &= intrinsic("floor", whole).eq(whole)
                 chain.append(scaled)
-            starts.value = fma(-chain[0], chain[1], starts.value)
-        fault_if(is_short.value | (ignored.value > MOST_IGNORED), None)
+            product = chain[0] * chain[1]
+            starts.value -= product
+            crossed.value = fma(product, product, crossed.value)
+        is_uneven = (slight.value > most_slight(args.depth).to(_I32)) | (
+            crossed.value * args.inputs_read > _MOST_CROSSED
+        )
+        fault_if(is_short.value | is_uneven, None)
         args.balance.starts[columns.span] = starts.value
         args.balance.outputs[columns.span] = where(is_used, two_to(power), 0.0)
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from .._codegen.control import call_address, lanes, loop, when
 from .._codegen.dots import WINOGRAD
 from .._codegen.isa import Isa
 from .._codegen.memory import Pointer, Span, Variable, stack_array
-from .._codegen.values import Value, constant, count_lanes, fma, fold_lanes, iota, shuffle, smaller, where
+from .._codegen.values import Value, constant, fma, fold_lanes, iota, shuffle, smaller, where
 from .._runtime.launch import AddressTable, Int, Launch, Memory
 from .._runtime.memory import round_up
 from .._runtime.symbolic import sym_min
@@ -32,11 +32,12 @@ from .runs import Runs
 from .tile import Tile, TileShape
 
 _F32 = torch.float32
-_PARTS = 16  # of a row, each with a sum of squares
-GROUP = WINOGRAD.chain * _PARTS  # values that are scaled together
-MOST_IGNORED = 11  # inputs that a column may give next to no weight. An even row has its size from more than those.
-_LEAST_SHARE = 2.0**-12  # of a row's sum of squares, for a part to count
+_LANES = 16
+GROUP = WINOGRAD.chain * _LANES  # values that are scaled together
+_CAP = 0.25  # of a row's mean square: the most that one value counts for
+_MOST_GROWTH = 256  # of the squared error, over the plain sum's
 _LEAST_TOTAL = 2.0**-100
+_FEW_ROWS = 2
 _PRODUCTS, _SCALE, _IS_UNEVEN = range(3)  # these follow each row's values
 
 
@@ -65,6 +66,11 @@ def power_of_root(squares: Value) -> Value:
     return ((abs(squares).bits_as(torch.int32) >> 23) - 126) >> 1
 
 
+def most_slight(depth: Value) -> Value:
+    """How many inputs an output may give next to no weight. Chance gives far fewer."""
+    return (depth >> 5) + 8
+
+
 def two_to(power: Value) -> Value:
     return ((power + 127) << 23).bits_as(_F32)
 
@@ -74,9 +80,9 @@ def _groups(args: _Args, source: Pointer) -> Iterator[dict[Value, Value]]:
 
     def group(first: Value, is_whole: bool) -> dict[Value, Value]:
         vectors = {}
-        for start in (first + at for at in range(0, GROUP, _PARTS)):
-            mask = None if is_whole else iota(_PARTS, torch.int32) < (args.depth - start).to(torch.int32)
-            vectors[start] = source[Span(start, _PARTS, mask)] * args.factors[Span(start, _PARTS)]
+        for start in (first + at for at in range(0, GROUP, _LANES)):
+            mask = None if is_whole else iota(_LANES, torch.int32) < (args.depth - start).to(torch.int32)
+            vectors[start] = source[Span(start, _LANES, mask)] * args.factors[Span(start, _LANES)]
         return vectors
 
     tail = args.depth - args.depth % GROUP
@@ -86,8 +92,23 @@ def _groups(args: _Args, source: Pointer) -> Iterator[dict[Value, Value]]:
         yield group(tail, is_whole=False)
 
 
-def _totals() -> list[Variable]:
-    return [Variable(constant(0, _F32, _PARTS)) for _ in range(WINOGRAD.chain)]
+class _Total:
+    """A sum over a row, with a register for each vector of a group."""
+
+    def __init__(self) -> None:
+        self.parts = [Variable(constant(0, _F32, _LANES)) for _ in range(WINOGRAD.chain)]
+
+    def of_all(self) -> Value:
+        return _sum(part.value for part in self.parts)
+
+    def of_pairs(self) -> Value:
+        """Of the places at which a pair begins."""
+        begins = (((iota(_LANES, torch.int32) + at) % WINOGRAD.chain).eq(0) for at in range(0, GROUP, _LANES))
+        return _sum(where(mask, part.value, 0.0) for mask, part in zip(begins, self.parts))
+
+
+def _sum(vectors: Iterable[Value]) -> Value:
+    return fold_lanes(operator.add, functools.reduce(operator.add, vectors))
 
 
 @dataclass(frozen=True)
@@ -96,31 +117,33 @@ class ScaleRows:
 
     def emit(self, args: _Args, task: Value, scratch: Pointer) -> None:
         with loop(*share(args.rows, args.tasks, task)) as row, _if_live(args.runs, row):
-            source, target = args.source + row * args.pitch, args.target + row * (args.width + _PARTS)
-            squares = _totals()
+            source, squares = args.source + row * args.pitch, _Total()
             for group in _groups(args, source):
-                for total, vector in zip(squares, group.values()):
+                for total, vector in zip(squares.parts, group.values()):
                     total.value = fma(vector, vector, total.value)
-            parts = functools.reduce(operator.add, (total.value for total in squares))
-            whole = fold_lanes(operator.add, parts)
-            power = power_of_root(whole)
-            products = self._write(args, source, target, two_to(-power))
-            is_spread = count_lanes(parts >= whole * _LEAST_SHARE) > MOST_IGNORED
-            is_even, after = is_spread & (whole > _LEAST_TOTAL) & (whole < math.inf), target + args.width
-            after[_PRODUCTS], after[_SCALE] = where(is_even, products, 0.0), two_to(power)
-            after.view(torch.int32)[_IS_UNEVEN] = ~is_even
+            self._write(args, source, args.target + row * (args.width + _LANES), squares.of_all())
 
-    def _write(self, args: _Args, source: Pointer, target: Pointer, scale: Value) -> Value:
-        """Gives the sum of x1 x2. Each value is multiplied by the next, and only those that begin a pair are kept."""
-        products = _totals()
+    def _write(self, args: _Args, source: Pointer, target: Pointer, total: Value) -> None:
+        power, depth = power_of_root(total), args.depth.to(_F32)
+        scale = two_to(-power)
+        norm = total * scale * scale  # squared
+        products, crossed, capped, cap = _Total(), _Total(), _Total(), norm * _CAP / depth
         for group in _groups(args, source):
             vectors = [vector * scale for vector in group.values()]
-            for start, total, vector, following in zip(group, products, vectors, [*vectors[1:], vectors[0]]):
-                target[Span(start, _PARTS)] = vector
-                total.value = fma(vector, shuffle(vector, following, range(1, _PARTS + 1)), total.value)
-        begins = (((iota(_PARTS, torch.int32) + at) % WINOGRAD.chain).eq(0) for at in range(0, GROUP, _PARTS))
-        kept = (where(mask, total.value, 0.0) for mask, total in zip(begins, products))
-        return fold_lanes(operator.add, functools.reduce(operator.add, kept))
+            for at, (start, vector) in enumerate(zip(group, vectors)):
+                target[Span(start, _LANES)] = vector
+                product = vector * shuffle(vector, vectors[(at + 1) % len(vectors)], range(1, _LANES + 1))
+                products.parts[at].value += product
+                crossed.parts[at].value = fma(product, product, crossed.parts[at].value)
+                capped.parts[at].value += smaller(vector * vector, cap)
+        # Rounding errors follow the row's norm, and the x1 x2 that the sums carry. An output's own size follows what is
+        # left of that norm without the inputs that it slights, which may be the row's largest.
+        noise = norm + 2 * depth * crossed.of_pairs()
+        signal = capped.of_all() - (2 * most_slight(args.depth)).to(_F32) * cap
+        is_even = (noise <= signal * _MOST_GROWTH) & (total > _LEAST_TOTAL) & (total < math.inf)
+        after = target + args.width
+        after[_PRODUCTS], after[_SCALE] = where(is_even, products.of_pairs(), 0.0), two_to(power)
+        after.view(torch.int32)[_IS_UNEVEN] = ~is_even
 
 
 class ScaledRows(NamedTuple):
@@ -132,7 +155,7 @@ class ScaledRows(NamedTuple):
 def launch_scale_rows(machine: Machine, source: View, factors: View, runs: Runs | None) -> tuple[Launch, ScaledRows]:
     """The source's rows are contiguous, and evenly spaced. `factors` has one for each input, in whole groups."""
     (rows, depth), (width,) = source.shape, factors.shape
-    target = View.new(_F32, (rows, width + _PARTS))
+    target = View.new(_F32, (rows, width + _LANES))
     tasks = sym_min(machine.task_count(rows * depth / 2), rows)
     args = _Args(source, source.strides[0], factors, target, width, rows, depth, tasks, runs)
     values = target.narrow(1, 0, round_up(depth, WINOGRAD.chain))
@@ -141,19 +164,19 @@ def launch_scale_rows(machine: Machine, source: View, factors: View, runs: Runs 
 
 
 @functools.cache
-def _plain_tile(isa: Isa, shape: TileShape) -> View:
-    return AddressTable([Tile(shape.rows, shape.vectors)], isa).view()
+def _plain_tiles(isa: Isa, shape: TileShape) -> View:
+    return AddressTable([Tile(rows, shape.vectors) for rows in (_FEW_ROWS, shape.rows)], isa).view()
 
 
 class Uneven(NamedTuple):
     """What a contraction needs for the rows that it must multiply the plain way."""
 
-    tile: Memory  # the address of a plain one
+    tiles: Memory  # the addresses of a low one and a whole one
     flag: Int  # its place in each row
 
     @staticmethod
     def of(machine: Machine, shape: TileShape, depth: int) -> Uneven:
-        return Uneven(_plain_tile(machine.isa, shape), round_up(depth, GROUP) + _IS_UNEVEN)
+        return Uneven(_plain_tiles(machine.isa, shape), round_up(depth, GROUP) + _IS_UNEVEN)
 
     def _holds(self, row: Value) -> Value:
         return Pointer.at(row, torch.int32)[self.flag].to(torch.int64)
@@ -169,11 +192,13 @@ class Uneven(NamedTuple):
         self, shape: TileShape, inputs: Pointer, height: Value, depth: Value, panel: Pointer, sums: Pointer
     ) -> None:
         """The tile's other rows keep their sums, so that no row's bits depend on its neighbours."""
-        width, plain = shape.width, stack_array(_F32, shape.rows * shape.width)
-        plain[Span(0, width)] = 0.0
-        rows = stack_array(torch.int64, shape.rows)
-        for at in range(shape.rows):
-            rows[at] = inputs[smaller(at, height - 1)]
-        call_address(self.tile[0], rows, 0, 1, 0, depth, panel, plain, width, plain, 0, panel, 0, panel)
-        with loop(0, height) as line, when(self._holds(inputs[line]).ne(0)), loop(0, width, lanes()) as column:
-            sums[Span(line * width + column, lanes())] = plain[Span(line * width + column, lanes())]
+        width, plain, count = shape.width, stack_array(_F32, shape.rows * shape.width), Variable(0)
+        rows, lines = stack_array(torch.int64, shape.rows), stack_array(torch.int64, shape.rows)
+        plain[Span(0, width)], rows[Span(0, shape.rows)] = 0.0, inputs[0]
+        with loop(0, height) as line, when(self._holds(inputs[line]).ne(0)):
+            rows[count.value], lines[count.value] = inputs[line], line
+            count.value += 1
+        tile = self.tiles[(count.value > _FEW_ROWS).to(torch.int64)]
+        call_address(tile, rows, 0, 1, 0, depth, panel, plain, width, plain, 0, panel, 0, panel)
+        with loop(0, count.value) as at, loop(0, width, lanes()) as column:
+            sums[Span(lines[at] * width + column, lanes())] = plain[Span(at * width + column, lanes())]

@@ -28,6 +28,7 @@ from .filters import Layer
 
 _F32 = torch.float32
 _LEAST_COLUMNS, _LEAST_DEPTH = 256, 128  # with fewer, scaling takes what the sums save
+_MOST_DEPTH = 12288  # a longer sum's own error leaves too little room
 _WIDE_GAIN = 1.025  # the speed of a tile of three vectors over one of two
 
 
@@ -62,7 +63,7 @@ def balanced(planner: Planner, layer: Layer, source: View) -> Balanced | None:
     """None where the plain product serves. The choice does not follow the rows, so that all plans share one copy."""
     isa, (columns, depth, *_) = planner.machine.isa, planner.shape(layer.weight)
     is_plain = is_constant(layer.weight) and layer.groups == 1 and source.dtype == dtype_of(layer.weight) == _F32
-    if not (is_plain and has_spare_adders(isa)) or columns < _LEAST_COLUMNS or depth < _LEAST_DEPTH:
+    if not (is_plain and has_spare_adders(isa)) or columns < _LEAST_COLUMNS or not _LEAST_DEPTH <= depth <= _MOST_DEPTH:
         return None
     narrow, wide = 2 * isa.lanes, 3 * isa.lanes
     width = wide if round_up(columns, wide) <= _WIDE_GAIN * round_up(columns, narrow) else narrow
