@@ -31,6 +31,7 @@ def isa():
     """On any CPU: one that lacks the instructions runs their portable definitions."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(inner_product, "has_spare_adders", lambda isa: True)
+        patch.setattr(inner_product, "_LARGE", 1 << 15)
         patch.setattr("torchweld._api.isa_or_warn", lambda: ISAS["avx512"])
         yield ISAS["avx512"]
 
@@ -79,6 +80,12 @@ def test_a_convolution_of_one_tap(isa, kernels, stride, padding, has_run):
         compute.conv, x, constant(normal(260, 130, 1, 1)), constant(values(260)), RESIDUAL, [other], geometry, isa=isa
     )
     assert (ScaleRows in kernels) == has_run
+
+
+@pytest.mark.parametrize(("rows", "has_run"), [(4, False), (128, True)])
+def test_a_small_layer_needs_many_rows(both_ways, monkeypatch, rows, has_run):
+    monkeypatch.setattr(inner_product, "_LARGE", COLUMNS * DEPTH + 1)
+    assert both_ways(normal(rows, DEPTH), normal(COLUMNS, DEPTH))[2] == has_run
 
 
 def _decades(count):

@@ -91,6 +91,7 @@ def test_each_pooling_with_each_padding(pool, hidden):
 
 def test_winograds_inner_product_skips_it_too(monkeypatch):
     monkeypatch.setattr(inner_product, "has_spare_adders", lambda isa: True)
+    monkeypatch.setattr(inner_product, "_LARGE", 0)
     monkeypatch.setattr("torchweld._api.isa_or_warn", lambda: ISAS["avx512"])
     scalings, launch = [], inner_product.launch_scale_rows
     monkeypatch.setattr(inner_product, "launch_scale_rows", lambda *args: scalings.append(args[-1]) or launch(*args))

@@ -125,6 +125,7 @@ class Contraction:
             panels = Panels(weights, starts, args.depth, args.columns, first_panel, stop_panel)
             return multiply_shallow(self.shape, self.epilogue, args.pixels, table, rows, panels, all_sums)
         tiles = EvenTiles(rows, self.shape.rows)
+        even_rows = table.partition(rows, args.uneven.is_even) if args.uneven else rows
         pace = smaller(CACHE_LINE, (tiles.count + (args.weights.dtype.itemsize * width - 1)) // tiles.count)
         panel_size = taps * args.depth * width
         blocked = (cut.tap_block < taps) | (cut.depth_block < args.depth)
@@ -152,8 +153,7 @@ class Contraction:
                     if args.nonzero:
                         summed = where(_any(args.nonzero + (table.first + row), height), tap_run, 0)
                     if args.uneven:
-                        uneven = args.uneven.among(table.inputs + row, height)
-                        summed = where(uneven < height, tap_run, 0)
+                        summed = where(row < even_rows, tap_run, 0)
                     # Where the rows outweigh the weights, the first panel's tiles each fetch the next one's rows.
                     wants_rows = streams_rows & panel.eq(first_panel)
                     next_rows = Pointer.at(table.inputs[smaller(row + height, rows - 1)], torch.uint8)
@@ -168,9 +168,10 @@ class Contraction:
                         *(fetched, where(wants_rows, 4 * self.shape.rows, pace), widened),
                     )
                     if args.uneven:
-                        with when(last & (uneven > 0)):
-                            whole = weights + panel * panel_size
-                            args.uneven.redo(self.shape, table.inputs + row, height, args.depth, whole, sums)
+                        even = larger(even_rows - row, 0)
+                        with when(last & (even < height)):
+                            rest, whole = (table.inputs + (row + even), height - even), weights + panel * panel_size
+                            args.uneven.multiply(self.shape, *rest, args.depth, whole, sums + even * width)
                     with when(last):
                         self._finish(args, table, sums, row, height, panel * width)
 

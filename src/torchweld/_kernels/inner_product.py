@@ -178,27 +178,19 @@ class Uneven(NamedTuple):
     def of(machine: Machine, shape: TileShape, depth: int) -> Uneven:
         return Uneven(_plain_tiles(machine.isa, shape), round_up(depth, GROUP) + _IS_UNEVEN)
 
-    def _holds(self, row: Value) -> Value:
-        return Pointer.at(row, torch.int32)[self.flag].to(torch.int64)
+    def is_even(self, row: Value) -> Value:
+        return Pointer.at(row, torch.int32)[self.flag].eq(0)
 
-    def among(self, inputs: Pointer, height: Value) -> Value:
-        """How many there are in a tile."""
-        found = Variable(0)
-        with loop(0, height) as line:
-            found.value += self._holds(inputs[line])
-        return found.value
-
-    def redo(
-        self, shape: TileShape, inputs: Pointer, height: Value, depth: Value, panel: Pointer, sums: Pointer
+    def multiply(
+        self, shape: TileShape, inputs: Pointer, count: Value, depth: Value, panel: Pointer, sums: Pointer
     ) -> None:
-        """The tile's other rows keep their sums, so that no row's bits depend on its neighbours."""
-        width, plain, count = shape.width, stack_array(_F32, shape.rows * shape.width), Variable(0)
-        rows, lines = stack_array(torch.int64, shape.rows), stack_array(torch.int64, shape.rows)
-        plain[Span(0, width)], rows[Span(0, shape.rows)] = 0.0, inputs[0]
-        with loop(0, height) as line, when(self._holds(inputs[line]).ne(0)):
-            rows[count.value], lines[count.value] = inputs[line], line
-            count.value += 1
-        tile = self.tiles[(count.value > _FEW_ROWS).to(torch.int64)]
+        """Up to a tile's rows, by a whole panel."""
+        width, plain = shape.width, stack_array(_F32, shape.rows * shape.width)
+        rows = stack_array(torch.int64, shape.rows)
+        plain[Span(0, width)] = 0.0
+        for at in range(shape.rows):
+            rows[at] = inputs[smaller(at, count - 1)]
+        tile = self.tiles[(count > _FEW_ROWS).to(torch.int64)]
         call_address(tile, rows, 0, 1, 0, depth, panel, plain, width, plain, 0, panel, 0, panel)
-        with loop(0, count.value) as at, loop(0, width, lanes()) as column:
-            sums[Span(lines[at] * width + column, lanes())] = plain[Span(at * width + column, lanes())]
+        with loop(0, count * width, lanes()) as start:
+            sums[Span(start, lanes())] = plain[Span(start, lanes())]

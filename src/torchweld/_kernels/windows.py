@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._codegen.control import blocks, lanes, loop, partial_span, repeat_while
+from .._codegen.control import blocks, lanes, loop, partial_span, repeat_while, when
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.narrowing import nearest_bfloat16, nearest_bytes
@@ -246,6 +246,16 @@ class PixelTable:
             self._tensors[kept.value], self.inputs[kept.value] = self._tensors[row], self.inputs[row]
             kept.value += wanted[row].to(torch.int64)
         return kept.value
+
+    def partition(self, count: Value, goes_first: Callable[[Value], Value]) -> Value:
+        """Sorts a table of one tap by a test of each input's address, and gives how many pixels pass it."""
+        passed = Variable(0)
+        with loop(0, count) as row, when(goes_first(self.inputs[row])):
+            with when(passed.value < row), loop(0, len(self._starts) + 1) as line:
+                entries = self._tensors + self._pixels.pitch * line
+                entries[passed.value], entries[row] = entries[row], entries[passed.value]
+            passed.value += 1
+        return passed.value
 
     def prefetch(self, row: Value, left: Value, width: int) -> None:
         """Some of a pixel's channels, in the result and in each operand. The hardware follows no such stride."""

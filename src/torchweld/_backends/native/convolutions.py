@@ -93,7 +93,7 @@ def plan_conv(
     depthwise = depth == 1 and columns == geometry.groups > 1
     layer = Layer(weight, bias if is_constant(bias) else None, 1 if depthwise else geometry.groups, zero_point)
     is_pointwise = math.prod(taps) == 1 and not (geometry.transposed or any(geometry.before) or any(geometry.after))
-    if is_pointwise and (scaled := balanced(planner, layer, source)):
+    if is_pointwise and (scaled := balanced(planner, node, layer, source)):
         for axis, stride in enumerate(geometry.stride, 2):
             source = source.narrow(axis, 0, result.shape[axis], stride)
         order = axis_last(len(result.shape), 1)

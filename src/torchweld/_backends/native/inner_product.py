@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from ..._codegen.dots import WINOGRAD
 from ..._codegen.formula import Formula, apply, operand
 from ..._codegen.isa import Isa, has_spare_adders
 from ..._ir.compute import SUM
-from ..._ir.graph import dtype_of, is_constant
+from ..._ir.graph import dtype_of, is_constant, shape_of
 from ..._kernels.balancing import Balance, balance_in_place
 from ..._kernels.contraction import Filters, launch_contraction
 from ..._kernels.inner_product import GROUP, launch_scale_rows
@@ -28,6 +29,8 @@ from .filters import Layer
 
 _F32 = torch.float32
 _LEAST_COLUMNS, _LEAST_DEPTH = 256, 128  # with fewer, scaling takes what the sums save
+# Few rows gain nothing, and pay for one more step. That must be little beside reading the weights.
+_LARGE, _MANY_ROWS = 400_000, 128
 _MOST_DEPTH = 12288  # a longer sum's own error leaves too little room
 _WIDE_GAIN = 1.025  # the speed of a tile of three vectors over one of two
 
@@ -59,11 +62,18 @@ class Balanced(NamedTuple):
     factors: View
 
 
-def balanced(planner: Planner, layer: Layer, source: View) -> Balanced | None:
-    """None where the plain product serves. The choice does not follow the rows, so that all plans share one copy."""
+def _pays(node: Node, columns: int, depth: int) -> bool:
+    """The choice goes by the sizes that never vary, so that all plans share one copy of the weights."""
+    least_rows = math.prod(size for size in shape_of(node) if isinstance(size, int)) // columns
+    is_large = columns * depth >= _LARGE or least_rows >= _MANY_ROWS
+    return is_large and columns >= _LEAST_COLUMNS and _LEAST_DEPTH <= depth <= _MOST_DEPTH
+
+
+def balanced(planner: Planner, node: Node, layer: Layer, source: View) -> Balanced | None:
+    """None where the plain product serves."""
     isa, (columns, depth, *_) = planner.machine.isa, planner.shape(layer.weight)
     is_plain = is_constant(layer.weight) and layer.groups == 1 and source.dtype == dtype_of(layer.weight) == _F32
-    if not (is_plain and has_spare_adders(isa)) or columns < _LEAST_COLUMNS or not _LEAST_DEPTH <= depth <= _MOST_DEPTH:
+    if not (is_plain and has_spare_adders(isa) and _pays(node, columns, depth)):
         return None
     narrow, wide = 2 * isa.lanes, 3 * isa.lanes
     width = wide if round_up(columns, wide) <= _WIDE_GAIN * round_up(columns, narrow) else narrow

@@ -170,7 +170,7 @@ def plan_linear(
         rows = rows._replace(nonzero=_nonzero(planner, source, planner.view(weight), is_paired=False))
     layer = Layer(weight, bias if is_constant(bias) else None, experts, zero_point)
     formula, views = bound_epilogue(planner, epilogue, operands, bias)
-    if not ends and (scaled := balanced(planner, layer, source)):
+    if not ends and (scaled := balanced(planner, node, layer, source)):
         multiply_balanced(planner, source, layer, scaled, formula, views, result, rows.runs)
         return result
     weights = filters.packed(planner, layer, filters.choose_dot(planner, layer, source.dtype, source.shape[-1]))
