@@ -11,6 +11,7 @@ import torchweld
 from tests.support.harness import thread_count
 from tests.support.modules import Function
 from torchweld._kernels.copy import Interleave
+from torchweld._kernels.inner_product import ScaleRows
 from torchweld._kernels.map_reduce import MapReduce
 from torchweld._kernels.transpose import Transpose
 from torchweld._runtime.program import Program
@@ -34,15 +35,18 @@ LAYERS = {
 
 
 def _is_copy(kernel):
-    return isinstance(kernel, (Interleave, Transpose)) or (isinstance(kernel, MapReduce) and not kernel.formula.args)
+    is_plain_formula = isinstance(kernel, MapReduce) and not kernel.formula.args
+    return is_plain_formula or isinstance(kernel, (Interleave, Transpose, ScaleRows))
 
 
 @pytest.fixture
 def task_counts(monkeypatch):
-    """Of the steps that are not copies, in each program. They do not run."""
+    """Of the steps that are not copies, in each program. Only those that pack weights run."""
     programs = []
 
-    def note(self, stage, tensors, *_):
+    def note(self, stage, tensors, *rest):
+        if not tensors:  # a layer's kernel is chosen by what these find
+            return run_launches(self, stage, tensors, *rest)
         programs.append(self.counts)
         tensors.update({slot: torch.empty_strided(view.shape, view.strides) for slot, view in stage.makes})
 
@@ -50,7 +54,7 @@ def task_counts(monkeypatch):
         build(self, steps, *rest)
         self.counts = [step.tasks for step in steps if not _is_copy(step.kernel)]
 
-    build = Program.__init__
+    build, run_launches = Program.__init__, Program._run_launches
     monkeypatch.setattr(Program, "__init__", count)
     monkeypatch.setattr(Program, "_run_launches", note)
     monkeypatch.setattr("torchweld._frontend.compiled.difference", lambda *_: "")
