@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -166,6 +167,12 @@ class Planner:
         """The node's value with no gaps, and its axes in order."""
         view = self.view(node)
         return view if view.has_strides(dense_strides(view.shape)) else self.copy(view, dense_strides(view.shape))
+
+    def as_rows(self, source: View) -> View:
+        """The source as a matrix whose rows are contiguous and evenly spaced."""
+        shape = math.prod(source.shape[:-1]), source.shape[-1]
+        rows = source.reshape(shape) if source.is_contiguous_along(-1) else None
+        return rows or self.copy(source, dense_strides(source.shape)).restride(shape, (shape[1], 1))
 
     def innermost(self, source: View, axis: int, dtype: torch.dtype | None = None) -> View:
         """The source with one axis contiguous."""

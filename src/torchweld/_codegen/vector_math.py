@@ -36,15 +36,15 @@ def _split_exponential(x: Value) -> tuple[Value, Value]:
     return shifted.bits_as(torch.int32) - 0x4B400000, r * _polynomial(r, [1 / math.factorial(k) for k in range(1, 7)])
 
 
-def _two_to(n: Value) -> Value:
+def two_to(n: Value) -> Value:
     return ((n + 127) << 23).bits_as(torch.float32)
 
 
 def exp(x: Value) -> Value:
     vanishes = x < -104.0  # computed as exp(0), since an underflow costs a microcode assist
     n, p = _split_exponential(smaller(89.0, where(vanishes, 0.0, x)))
-    first = _two_to(n >> 1)
-    return where(vanishes, 0.0, fma(p, first, first) * _two_to(n - (n >> 1)))
+    first = two_to(n >> 1)
+    return where(vanishes, 0.0, fma(p, first, first) * two_to(n - (n >> 1)))
 
 
 @functools.cache
@@ -82,7 +82,7 @@ def normal_cdf(x: Value) -> Value:
 
 def _bounded_expm1(x: Value) -> Value:
     n, p = _split_exponential(x)
-    scale = _two_to(n)
+    scale = two_to(n)
     return fma(p, scale, scale - 1.0)
 
 
@@ -100,7 +100,7 @@ def tanh(x: Value) -> Value:
 def sigmoid(x: Value) -> Value:
     """1 / (1 + exp(-x)), as torch has it: subnormal in the tail, and zero from where exp overflows."""
     n, p = _split_exponential(larger(-80.0, smaller(89.0, -x)))
-    half = _two_to(n - 1)  # 2**128 is no float
+    half = two_to(n - 1)  # 2**128 is no float
     return 1.0 / fma(fma(p, half, half), 2.0, 1.0)
 
 

@@ -19,10 +19,11 @@ from .._codegen.isa import Isa
 from .._codegen.jit import free_threads
 from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.values import Value, constant, fma, fold_lanes, intrinsic, where
+from .._codegen.vector_math import two_to
 from .._runtime.launch import Float, Int, Kernel, Launch, Memory
 from .._runtime.program import IndexFault, Program
 from .._runtime.views import View
-from .inner_product import most_slight, power_of_root, two_to
+from .inner_product import most_slight, power_of_root
 
 _F32, _I32 = torch.float32, torch.int32
 _NEIGHBOURS = 16  # outputs, which a task takes
@@ -55,10 +56,8 @@ class _Neighbours:
 
     def __init__(self, args: _Args, task: Value) -> None:
         left, self._args = task * _NEIGHBOURS, args
-        self._first, self.span = (
-            left // args.width * args.width * args.depth + left % args.width,
-            Span(left, _NEIGHBOURS),
-        )
+        self._first = left // args.width * args.width * args.depth + left % args.width
+        self.span = Span(left, _NEIGHBOURS)
 
     def at(self, k: Value) -> Span:
         return Span(self._first + k * self._args.width, _NEIGHBOURS)

@@ -22,6 +22,7 @@ from .._codegen.dots import WINOGRAD
 from .._codegen.isa import Isa
 from .._codegen.memory import Pointer, Span, Variable, stack_array
 from .._codegen.values import Value, constant, fma, fold_lanes, iota, shuffle, smaller, where
+from .._codegen.vector_math import two_to
 from .._runtime.launch import AddressTable, Int, Launch, Memory
 from .._runtime.memory import round_up
 from .._runtime.symbolic import sym_min
@@ -69,10 +70,6 @@ def power_of_root(squares: Value) -> Value:
 def most_slight(depth: Value) -> Value:
     """How many inputs an output may give next to no weight. Chance gives far fewer."""
     return (depth >> 5) + 8
-
-
-def two_to(power: Value) -> Value:
-    return ((power + 127) << 23).bits_as(_F32)
 
 
 def _groups(args: _Args, source: Pointer) -> Iterator[dict[Value, Value]]:

@@ -36,6 +36,10 @@ def _with_views(node: Node) -> list[Node]:
     return [node, *(view for user in node.users if user.target in movement.VIEWS for view in _with_views(user))]
 
 
+def _readers(nodes: list[Node]) -> set[Node]:
+    return {user for node in nodes for user in node.users} - set(nodes)
+
+
 def _can_round(node: Node) -> bool:
     is_layer = node.target in (compute.linear, compute.conv)
     is_allowed = node.target is compute.map_reduce or (is_layer and _is_lowered(node))
@@ -61,12 +65,12 @@ def narrow_attention(graph: Graph, settings: Settings) -> None:
         args = AttentionArgs(attention)
         origins = dict.fromkeys(map(_origin, (args.query, args.key, args.value)))
         before, after = [each for origin in origins for each in _with_views(origin)], _with_views(attention)
-        readers = {user for node in after for user in node.users} - set(after)
+        readers = _readers(after)
         if (
             all(map(_can_round, origins))
             and shape_of(args.query)[-1] % 2 == 0
             and {args.mask, args.bias}.isdisjoint(before)
-            and {user for node in before for user in node.users} <= {*before, attention}
+            and _readers(before) <= {attention}
             and all(layer.target is compute.linear and _is_lowered(layer) for layer in readers)
             and all(set(after).isdisjoint(_beside_input(ContractionArgs(layer))) for layer in readers)
         ):
@@ -113,6 +117,6 @@ def narrow_token_inputs(graph: Graph, settings: Settings) -> None:
     """A per-token layer reads its input twice, and then keeps fewer digits than bfloat16 has."""
     for layer in nodes_of(graph, compute.linear) if _pays(settings) else ():
         seen = _with_views(layer)
-        readers = {user for node in seen for user in node.users} - set(seen)
+        readers = _readers(seen)
         if _can_round(layer) and readers and all(_scales_by_token(reader, seen) for reader in readers):
             _round(seen)

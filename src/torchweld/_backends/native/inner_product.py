@@ -104,9 +104,7 @@ def multiply_balanced(
     *leading, depth = source.shape
     if (*leading, depth) != (*result.shape[:-1], planner.shape(layer.weight)[1]):
         raise ShapeMismatch(f"{source.shape} times the weights does not give {result.shape}")
-    shape = math.prod(leading), depth
-    rows = source.reshape(shape) if source.is_contiguous_along(-1) else None
-    rows = rows or planner.copy(source, dense_strides(source.shape)).restride(shape, (depth, 1))
+    rows = planner.as_rows(source)
     scaling, scaled = launch_scale_rows(planner.machine, rows, weights.factors, runs and Runs(runs, *leading))
     strides = dense_strides((1, *leading, scaled.values.strides[0]))
     values, *by_row = (view.restride((1, *leading, view.shape[1]), strides) for view in scaled)

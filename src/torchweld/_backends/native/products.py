@@ -99,10 +99,7 @@ def _multiply_groups(
     assert format
     if source.shape[:-1] != result.shape[:-1] or format.row_lanes(depth) != weights.panels.shape[3]:
         raise ShapeMismatch(f"{source.shape} times the weights does not give {result.shape}")
-    shape = math.prod(leading), depth
-    rows = source.reshape(shape) if source.is_contiguous_along(-1) else None
-    rows = rows or planner.copy(source, dense_strides(source.shape)).restride(shape, (depth, 1))
-    rounding, records = launch_round_inputs(planner.machine, format, rows)
+    rounding, records = launch_round_inputs(planner.machine, format, planner.as_rows(source))
     by_row = 1, *leading, records.shape[1]
     inputs, result = records.restride(by_row, dense_strides(by_row)), result.expand((1, *result.shape))
     planner.steps += (
