@@ -15,7 +15,9 @@ from .._codegen.control import call_c, loop, repeat_while
 from .._codegen.isa import ISAS
 from .._codegen.jit import address_of
 from .._codegen.memory import Pointer, Variable
-from .._codegen.values import Value
+from .._codegen.values import Value, smaller
+
+_AHEAD = 128  # words. They have all left the cache, and the core's own look-ahead is shorter.
 
 
 def word_at(address: int) -> int:
@@ -36,6 +38,8 @@ class _CountUnchanged:
             return (at.value < count) & Pointer.at(pairs[2 * at.value], torch.int64)[0].eq(pairs[2 * at.value + 1])
 
         with repeat_while(is_unchanged):
+            Pointer.at(pairs[2 * smaller(at.value + _AHEAD, count)], torch.int64).prefetch(1)
+            (pairs + 2 * (at.value + 2 * _AHEAD)).prefetch(1)
             at.value += 1
         unchanged[0] = at.value
 
