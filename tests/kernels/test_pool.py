@@ -59,6 +59,16 @@ def test_nan_infinity_and_ties(isa, kind):
     _pool(isa, x, kind, PoolGeometry((3, 3), (2, 2), (1, 1), (1, 1), True))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_largest_of_any_two_halves(isa, dtype):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    edges = torch.tensor([0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan], dtype=dtype)
+    others = torch.cat([edges, torch.tensor([-1], dtype=torch.int16).view(dtype)])  # and a NaN with a sign
+    pairs = torch.stack(torch.broadcast_tensors(every, others[:, None]), -1)
+    x = torch.stack([pairs, pairs.flip(-1)], 2)
+    _pool(isa, x, "max", PoolGeometry((1, 2), (1, 1), (0, 0), (1, 1), False), tolerance=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_work_is_cut_into_tasks(isa, dtype):
     x = values(3, 40, 61, 30, dtype=dtype)

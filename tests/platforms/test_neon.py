@@ -8,6 +8,7 @@ from torch import nn
 
 import torchweld
 from tests.platforms.emulator import ARM_ROWS
+from tests.support.bands import chains
 from tests.support.harness import check, constant
 from tests.support.precision import error
 from tests.support.tensors import values, with_specials
@@ -129,3 +130,12 @@ def test_weights_in_groups(emulated, row, format):
 def test_attention_for_one_query(emulated):
     query, key, value = (values(2, heads, size, 18, seed=size + heads) for heads, size in ((6, 1), (2, 140), (2, 140)))
     check(compute.attention, query, key, value.flip(2), values(2, 1, 1, 140), None, False, isa=emulated("neon"))
+
+
+@torch.no_grad()
+def test_layers_run_in_bands(emulated, monkeypatch):
+    monkeypatch.setattr("torchweld._api.isa_or_warn", lambda: emulated("neon"))
+    model = nn.Sequential(nn.Conv2d(16, 18, 1), nn.Conv2d(18, 18, 3, padding=1, groups=18), nn.MaxPool2d(2)).eval()
+    with chains(2) as found:
+        assert error(torchweld.optimize(model)(x := values(1, 16, 40, 9)), model(x)) < 1e-5
+    assert set(found) == {3}

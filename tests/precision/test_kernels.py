@@ -87,6 +87,16 @@ def test_int8_depthwise_is_exact_around_whole_vectors(row, channels):
     check_int8(compute.conv, x, weight, None, SUM, [], geometry, zero_point=128, isa=ISAS[row], tolerance=0)
 
 
+@pytest.mark.parametrize("row", ["avx512_vnni", "avx2_vnni"])
+@pytest.mark.parametrize(
+    ("taps", "stride", "dilation"), [(3, 1, 1), (3, 2, 1), (3, 1, 2), (2, 1, 1), (5, 1, 1), (5, 2, 1), (7, 1, 1)]
+)
+def test_int8_depthwise_is_exact_with_four_lines_in_a_lane(row, taps, stride, dilation):
+    x, weight = int8_operands(ISAS[row], (2, 35, 11, 16), (35, 1, taps, taps))
+    geometry = ConvGeometry((stride, stride), (dilation, 1), (2, 1), (1, 2), 35, False)
+    check_int8(compute.conv, x, weight, None, SUM, [], geometry, zero_point=128, isa=ISAS[row], tolerance=0)
+
+
 @pytest.mark.parametrize("row", INT8_ROWS)
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("depth", [12, 8192])
@@ -123,6 +133,16 @@ def test_requantisation_rounds_to_even_and_saturates(row):
     to_byte = Formula("byte", torch.uint8, (apply("fma", SUM, operand(1, F32), 0),))
     result = check_int8(compute.linear, x, weight, None, to_byte, [scale], zero_point=0, isa=ISAS[row])
     assert result[[1, 3, 5, 200], :4].tolist() == [[0, 0, 255, 3], [2, 0, 255, 9], [2, 0, 255, 15], [100, 0, 255, 255]]
+
+
+@pytest.mark.parametrize("row", INT8_ROWS)
+@pytest.mark.parametrize("columns", [19, 48, 64])
+def test_requantisation_under_a_ceiling(row, columns):
+    x, weight = torch.arange(256, dtype=torch.uint8).view(-1, 1), constant(torch.ones(columns, 1, dtype=torch.int8))
+    ceiling = constant(torch.tensor([6.5, -3.0, 300.0, 1e20, torch.inf] + [7.5] * (columns - 5)))
+    to_byte = Formula("byte", torch.uint8, (apply("at_most", SUM * SUM * SUM * 1000, operand(1, F32)),))
+    result = check_int8(compute.linear, x, weight, None, to_byte, [ceiling], zero_point=0, isa=ISAS[row])
+    assert result[[0, 255], :6].tolist() == [[0] * 6, [6, 0, 255, 255, 255, 8]]
 
 
 @pytest.mark.parametrize("row", BF16_ROWS)

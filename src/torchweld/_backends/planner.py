@@ -15,6 +15,7 @@ from .._ir.graph import Level, dtype_of, level_of, shape_of
 from .._ir.sizes import SizeValues
 from .._kernels.copy import launch_copy
 from .._kernels.machine import Machine
+from .._kernels.windows import Window
 from .._runtime.launch import Launch
 from .._runtime.program import TorchCall
 from .._runtime.views import Buffer, Shape, View, dense_strides, extent
@@ -59,6 +60,15 @@ def _as_it_is(tensor: torch.Tensor) -> View:
     return View.of_constant(tensor.resolve_neg())
 
 
+class ByLines(NamedTuple):
+    """A step that can make its image a band of lines at a time. The views' axes are (image, line, pixel, channel)."""
+
+    result: View
+    reads: list[tuple[View, Window]]  # with the window that goes down the lines
+    weight_bytes: int
+    launch: Callable[[Machine, int], Launch]  # for bands of at most so many lines
+
+
 class Evaluator:
     """Computes the nodes that do not depend on the inputs' values, for one set of sizes."""
 
@@ -80,6 +90,7 @@ class Planner:
         self.sizes = symbols.sizes if symbols else sizes
         self.values: dict[Node, Any] = {}
         self.steps: list[Launch | TorchCall] = []
+        self.by_lines: dict[int, ByLines] = {}  # by the step's place
         self.allocated: dict[Buffer, View] = {}  # external tensors that launches write
         self.precision = ""  # of the node in hand, where an engine has more to say than its dtype
         self.is_repeatable = True  # whether that node's steps follow from its inputs' views and its sizes alone

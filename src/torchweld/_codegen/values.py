@@ -284,14 +284,22 @@ def nearest_byte(x: Value) -> Value:
     return intrinsic("umin", nearest_integer(larger(x, 0.0)), 255).to(torch.uint8)
 
 
-def side_by_side(function: Callable[[Value], Value], vectors: Sequence[Value]) -> list[Value]:
-    """The function of each vector, as one wide vector. LLVM then interleaves their chains of dependent instructions."""
+def joined(vectors: Sequence[Value]) -> Value:
+    """One after another, as one wide vector."""
     lanes, wide = vectors[0].lanes, vectors[0]
     for vector in vectors[1:]:
         as_wide = shuffle(vector, vector, [at % lanes for at in range(wide.lanes)])
         wide = shuffle(wide, as_wide, range(wide.lanes + lanes))
-    result = function(wide)
-    return [shuffle(result, result, range(at, at + lanes)) for at in range(0, wide.lanes, lanes)]
+    return wide
+
+
+def split(wide: Value, lanes: int) -> list[Value]:
+    return [shuffle(wide, wide, range(at, at + lanes)) for at in range(0, wide.lanes, lanes)]
+
+
+def side_by_side(function: Callable[[Value], Value], vectors: Sequence[Value]) -> list[Value]:
+    """The function of each vector, as one wide vector. LLVM then interleaves their chains of dependent instructions."""
+    return split(function(joined(vectors)), vectors[0].lanes)
 
 
 def fold_lanes(combine: Callable[[Value, Value], Value], vector: Value) -> Value:

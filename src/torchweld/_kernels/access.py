@@ -6,7 +6,7 @@ import enum
 from collections.abc import Sequence
 
 from .._codegen.memory import Pointer, Span
-from .._codegen.values import Number, Value, iota, unify
+from .._codegen.values import Number, Value, iota, smaller, unify
 from .._runtime.memory import CACHE_LINE
 
 
@@ -58,6 +58,13 @@ def offset_of(coordinates: Sequence[Number], strides: Sequence[Value]) -> Value:
 def share(total: Number, parts: Value, index: Value) -> tuple[Value, Value]:
     """Where one of several even parts of a range starts and stops."""
     return index * total // parts, (index + 1) * total // parts
+
+
+def share_of_band(band: Pointer, pixels: Number, each: Number, parts: Value, index: Value) -> tuple[Value, Value]:
+    """As `share`, of a `BAND` of these pixels, in units of so many pixels each."""
+    start = band[0] // each
+    first, stop = share(smaller(band[1], pixels) // each - start, parts, index)
+    return start + first, start + stop
 
 
 def padded(values: Sequence[int], length: int, filler: int) -> tuple[int, ...]:

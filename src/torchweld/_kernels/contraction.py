@@ -16,12 +16,13 @@ from .._codegen.dots import WINOGRAD, Dot
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Variable
 from .._codegen.values import Value, larger, smaller, where
+from .._runtime.bands import BAND
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.memory import CACHE_LINE, round_up
 from .._runtime.symbolic import Symbolic, sym_call, sym_min
 from .._runtime.views import View
 from .._system import l2_bytes
-from .access import share, unravel
+from .access import share, share_of_band, unravel
 from .inner_product import Uneven
 from .machine import Machine, ceil_div
 from .runs import Runs
@@ -57,6 +58,7 @@ class _Experts(NamedTuple):
 
 class _Args(NamedTuple):
     pixels: Pixels
+    band: Memory
     weights: Memory
     group_weights: Int
     starts: Memory
@@ -98,9 +100,10 @@ class Contraction:
                     self._multiply(args, scratch, table, group, stop - first, *panels)
             return
         if args.experts is None:
-            first, stop = share(math.prod(args.pixels.sizes), cut.row_tasks, row_task)
-            table = PixelTable(args.pixels, self.epilogue, scratch, group, first, stop - first)
-            self._multiply(args, scratch, table, group, stop - first, *panels)
+            first, stop = share_of_band(args.band, math.prod(args.pixels.sizes), 1, cut.row_tasks, row_task)
+            with when(first < stop):
+                table = PixelTable(args.pixels, self.epilogue, scratch, group, first, stop - first)
+                self._multiply(args, scratch, table, group, stop - first, *panels)
             return
         ends = args.experts.ends
         start = where(group.eq(0), 0, ends[larger(group - 1, 0)])
@@ -268,6 +271,7 @@ def launch_contraction(
     runs: View | None = None,
     nonzero: View | None = None,
     has_many_rows: bool = False,
+    band_pixels: int | None = None,
 ) -> Launch:
     """Source, operands and result have the axes (group, *pixels, channel), and the source's channels are contiguous.
 
@@ -278,7 +282,7 @@ def launch_contraction(
     groups, panels, taps, depth, width = weights.shape
     shape = tile_shape(machine.isa, width // machine.isa.lanes, dot)
     pixels, epilogue = bind_pixels(source, windows, padding, formula, operands, result)
-    rows = math.prod(pixels.sizes)
+    rows = math.prod(pixels.sizes) if band_pixels is None else band_pixels
     if ends:
         # Few experts may have all the work, so each is cut for all threads.
         cut, height = _cut(machine, shape, 1, shape.rows, panels, taps, depth), sym_min(rows, _ROWS_OF_AN_EXPERT)
@@ -298,6 +302,7 @@ def launch_contraction(
     experts = _Experts(ends, height) if ends else None
     args = _Args(
         pixels,
+        BAND,
         *operands_at,
         depth,
         result.shape[-1],

@@ -23,7 +23,7 @@ from .._codegen.isa import Isa
 from .._codegen.memory import Pointer, Span, Variable, stack_array
 from .._codegen.values import Value, constant, fma, fold_lanes, iota, shuffle, smaller, where
 from .._codegen.vector_math import two_to
-from .._runtime.launch import AddressTable, Int, Launch, Memory
+from .._runtime.launch import Int, Launch, Memory, addresses_of
 from .._runtime.memory import round_up
 from .._runtime.symbolic import sym_min
 from .._runtime.views import View
@@ -162,7 +162,7 @@ def launch_scale_rows(machine: Machine, source: View, factors: View, runs: Runs 
 
 @functools.cache
 def _plain_tiles(isa: Isa, shape: TileShape) -> View:
-    return AddressTable([Tile(rows, shape.vectors) for rows in (_FEW_ROWS, shape.rows)], isa).view()
+    return addresses_of([Tile(rows, shape.vectors) for rows in (_FEW_ROWS, shape.rows)], isa)
 
 
 class Uneven(NamedTuple):

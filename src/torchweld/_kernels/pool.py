@@ -12,14 +12,16 @@ import torch
 
 from .._codegen.control import lanes, loop, span_groups
 from .._codegen.memory import Pointer, Span, Variable
-from .._codegen.values import Value, constant, where
+from .._codegen.values import Value, constant, intrinsic, larger, smaller, where
 from .._codegen.vector_math import maximum
+from .._runtime.bands import BAND
 from .._runtime.launch import Int, Launch, Memory
 from .._runtime.views import View
-from .access import four_axes, offset_of, share, unravel
+from .access import four_axes, offset_of, share_of_band, unravel
 from .machine import Machine
 
 _AT_ONCE = 4  # vectors, since the loops over a window cost more than one vector's work
+_NEGATIVE_INFINITY = {torch.bfloat16: 0xFF80, torch.float16: 0xFC00}
 
 
 class Ranges(NamedTuple):
@@ -47,6 +49,7 @@ class _Args(NamedTuple):
     result_strides: tuple[Int, ...]
     sizes: tuple[Int, ...]
     axes: tuple[_Axis, ...]
+    band: Memory
     channels: Int
     tasks: Int
 
@@ -56,7 +59,7 @@ class Pool:
     kind: str  # "mean", "max", or "argmax": the maximum's place in its plane
 
     def emit(self, args: _Args, task: Value, scratch: Pointer) -> None:
-        with loop(*share(math.prod(args.sizes[:3]), args.tasks, task)) as line:
+        with loop(*share_of_band(args.band, math.prod(args.sizes), args.sizes[3], args.tasks, task)) as line:
             outer = unravel(line, args.sizes[:3])
             with loop(0, args.sizes[3]) as column:
                 for first, *more in span_groups(args.channels, 1 if self.kind == "argmax" else _AT_ONCE):
@@ -64,6 +67,8 @@ class Pool:
 
     def _pool(self, args: _Args, pixel: list[Value], span: Span) -> None:
         ranges = [(axis.table[3 * at], axis.table[3 * at + 1], axis.step) for axis, at in zip(args.axes, pixel[1:])]
+        if self.kind == "max" and args.source.dtype in _NEGATIVE_INFINITY:
+            return _largest_half(args, pixel, ranges, span)
         count: Int = math.prod(axis.table[3 * at + 2] for axis, at in zip(args.axes, pixel[1:]))
 
         def place(z: Value, y: Value, x: Value) -> Value:
@@ -83,6 +88,22 @@ class Pool:
         (args.result + offset_of(pixel, args.result_strides))[span] = found.value if self.kind == "argmax" else pooled
 
 
+def _largest_half(args: _Args, pixel: list[Value], ranges: Sequence[tuple[Value, Value, Value]], span: Span) -> None:
+    """By their bits, of which a vector holds twice as many. Those of negative numbers rise with the magnitude."""
+    source, lowest = args.source.view(torch.int16), _NEGATIVE_INFINITY[args.source.dtype]
+    most, least, most_unsigned = (Variable(constant(lowest, torch.int16, span.lanes)) for _ in range(3))
+    with loop(*ranges[0]) as z, loop(*ranges[1]) as y, loop(*ranges[2]) as x:
+        bits = (source + offset_of([pixel[0], z, y, x], args.source_strides))[span]
+        most.value, least.value = larger(most.value, bits), smaller(least.value, bits)
+        most_unsigned.value = intrinsic("umax", most_unsigned.value, bits)
+    # Above negative infinity lie the NaNs that have a sign.
+    negative = where(most_unsigned.value.eq(lowest), least.value, most_unsigned.value)
+    is_positive = (most.value >= 0) & most_unsigned.value.eq(lowest)
+    (args.result.view(torch.int16) + offset_of(pixel, args.result_strides))[span] = where(
+        is_positive, most.value, negative
+    )
+
+
 def three_ranges(ranges: Sequence[Ranges]) -> list[Ranges]:
     return [_SINGLE] * (3 - len(ranges)) + list(ranges)
 
@@ -96,6 +117,14 @@ def launch_pool(machine: Machine, kind: str, source: View, ranges: Sequence[Rang
     sizes = four_axes(result.shape, 1)
     tasks = min(machine.task_count(8 * source.numel / machine.isa.lanes), math.prod(sizes[:3]))
     args = _Args(
-        source, four_axes(source.strides, 0), result, four_axes(result.strides, 0), sizes, axes, source.shape[-1], tasks
+        source,
+        four_axes(source.strides, 0),
+        result,
+        four_axes(result.strides, 0),
+        sizes,
+        axes,
+        BAND,
+        source.shape[-1],
+        tasks,
     )
     return Launch(Pool(kind), args, tasks)

@@ -68,9 +68,8 @@ def _finish(
     loaded = [epilogue.shared(tensors, table.rows(row), span) for span in spans]
     together = max(_PACKED_TOGETHER // len(spans), 1) if epilogue.formula.dtype == torch.uint8 else 1
     for first in range(0, len(totals), together):
-        vectors: list[Sum] = []
+        panels = []
         for line, each in enumerate(totals[first : first + together], first):
             places = table.rows(row + line)
-            vectors += [Sum(places, span, total.value, shared) for span, total, shared in zip(spans, each, loaded)]
-        for place, value in zip(vectors, epilogue.values(tensors, vectors)):
-            epilogue.store(tensors, place, value)
+            panels.append([Sum(places, span, total.value, shared) for span, total, shared in zip(spans, each, loaded)])
+        epilogue.finish_panels(tensors, panels)

@@ -14,7 +14,7 @@ from .._codegen.dots import FP32, WINOGRAD, Dot
 from .._codegen.isa import Isa
 from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.values import Number, Value, smaller
-from .._runtime.launch import AddressTable
+from .._runtime.launch import addresses_of
 from .._runtime.views import View
 from .grouped_tile import GroupedTile
 
@@ -148,8 +148,8 @@ def tile_table(isa: Isa, shape: TileShape, narrow: torch.dtype | None = None) ->
     """The addresses of the tiles of 1 to `shape.rows` rows. All are built at once, so a new size never compiles."""
     dot, vectors, heights = shape.dot, shape.vectors, range(1, shape.rows + 1)
     if dot.format:
-        return AddressTable([GroupedTile(rows, vectors, dot.format) for rows in heights], isa).view()
-    return AddressTable([Tile(rows, vectors, dot, narrow) for rows in heights], isa).view()
+        return addresses_of([GroupedTile(rows, vectors, dot.format) for rows in heights], isa)
+    return addresses_of([Tile(rows, vectors, dot, narrow) for rows in heights], isa)
 
 
 def call_tile(table: Pointer, rows: Value, *arguments: Number | Pointer) -> None:

@@ -16,7 +16,7 @@ from .._codegen.formula import apply, operand
 from .._codegen.isa import Isa
 from .._codegen.memory import Pointer, Span, Variable
 from .._codegen.values import Value, fma, where
-from .._runtime.launch import AddressTable, Int, Launch, Memory
+from .._runtime.launch import Int, Launch, Memory, addresses_of
 from .._runtime.views import View
 from .._system import l2_bytes
 from .access import share, unravel
@@ -73,7 +73,7 @@ class PixelTile:
 
 @functools.cache
 def _tile_table(isa: Isa, shape: TileShape) -> View:
-    return AddressTable([PixelTile(rows, shape.vectors) for rows in range(1, shape.rows + 1)], isa).view()
+    return addresses_of([PixelTile(rows, shape.vectors) for rows in range(1, shape.rows + 1)], isa)
 
 
 class _Args(NamedTuple):

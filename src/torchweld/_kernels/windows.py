@@ -12,9 +12,9 @@ import torch
 from .._codegen.control import blocks, lanes, loop, partial_span, repeat_while, when
 from .._codegen.formula import Formula
 from .._codegen.memory import Pointer, Span, Variable
-from .._codegen.narrowing import nearest_bfloat16, nearest_bytes
+from .._codegen.narrowing import nearest_bfloat16s, nearest_bytes
 from .._codegen.primitives import CHAINS_AT_ONCE, LONG_CHAINS, emit_terms
-from .._codegen.values import Number, Value, iota, smaller, where
+from .._codegen.values import Number, Value, iota, joined, smaller, where
 from .._runtime.launch import Int, Memory
 from .._runtime.views import View, merge_axes
 from .access import Access, offset_of, padded, prefetch_run, unravel
@@ -87,11 +87,14 @@ class Epilogue:
             if term.op == "operand":
                 return [operand(term.detail, place) for place in sums]
             if term.op == "cast" and (term.args[0].dtype, term.dtype) == (torch.float32, torch.bfloat16):
-                return list(map(nearest_bfloat16, inputs[0]))
+                return nearest_bfloat16s(inputs[0])
             return emit_terms(term, [[each[at] for each in inputs] for at in range(len(sums))], masks)
 
-        values = (self.formula.args[0] if is_byte else self.formula).fold(visit)
-        return nearest_bytes(values) if is_byte else values
+        if not is_byte:
+            return self.formula.fold(visit)
+        (real,) = self.formula.args
+        has_ceiling = real.op == "at_most" and not real.args[1].args
+        return nearest_bytes(*(term.fold(visit) for term in (real.args if has_ceiling else [real])))
 
     def pixels_at_once(self, vectors: int) -> int:
         """Of so many vectors each."""
@@ -99,6 +102,15 @@ class Epilogue:
 
     def store(self, tensors: Sequence[Tensor], place: Sum, value: Value) -> None:
         self.accesses[0].store(place.rows[0], tensors[0].channel, place.span, value)
+
+    def finish_panels(self, tensors: Sequence[Tensor], panels: Sequence[Sequence[Sum]]) -> None:
+        """Each has one pixel's neighbouring whole vectors. Narrow results are stored a register at a time."""
+        values = iter(self.values(tensors, [place for panel in panels for place in panel]))
+        together = max(4 // self.formula.dtype.itemsize, 1) if self.accesses[0] is Access.CONTIGUOUS else 1
+        for panel in panels:
+            for first, *more in (panel[at : at + together] for at in range(0, len(panel), together)):
+                wide = joined([next(values).spread(lanes()) for _ in (first, *more)])
+                self.store(tensors, first._replace(span=Span(first.span.start, wide.lanes)), wide)
 
     def shared(self, tensors: Sequence[Tensor], rows: Sequence[Pointer], span: Span) -> dict[int, Value]:
         """The operands that are the same for all pixels. LLVM would load them again after each store."""
@@ -113,13 +125,11 @@ class Epilogue:
         loaded = {at: self.shared(tensors, any_rows, span) for at, span in spans.items()}
 
         def finish(*pixels: tuple[Sequence[Pointer], Pointer]) -> None:
-            vectors = [
-                Sum(rows, span, sums[Span(at, lanes())], loaded[at])
+            panels = [
+                [Sum(rows, span, sums[Span(at, lanes())], loaded[at]) for at, span in spans.items()]
                 for rows, sums in pixels
-                for at, span in spans.items()
             ]
-            for place, value in zip(vectors, self.values(tensors, vectors)):
-                self.store(tensors, place, value)
+            self.finish_panels(tensors, panels)
 
         return finish
 

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from .._backends import aten, onednn
 from .._backends.constants import Constants, RunInEager
 from .._backends.native import engine as native
+from .._backends.native.bands import run_in_bands
 from .._backends.planner import Evaluator, Planner, is_dense, precision_name
 from .._backends.symbols import Symbols
 from .._backends.views import VIEW_PLANS
@@ -124,6 +125,8 @@ class Plan:
         outputs = [export.buffer for export in self._results]
         if counter and counter.samples:
             outputs.append(planner.export(counter.counts).buffer)
+        if settings.fuses:
+            run_in_bands(planner)
         self.program = Program(planner.steps, buffers, outputs, list(planner.allocated.values()), *machine)
         self._sized = planner.sized
         self._hold(planner.evaluator)

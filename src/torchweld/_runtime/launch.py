@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import struct
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -56,20 +56,29 @@ class Flat(NamedTuple):
     pointers: list[int]  # which of the words
     buffers: list[Buffer]
 
+    @staticmethod
+    def of(entry: Code, words: list[Any], pointers: list[int], buffers: list[Buffer]) -> Flat:
+        symbolic = [(at, word) for at, word in enumerate(words) if type(word) is Symbolic]
+        for at, _ in symbolic:
+            words[at] = 0
+        return Flat(entry, array.array("q", words).tobytes(), symbolic, pointers, buffers)
+
 
 class AddressTable(Buffer):
     """The addresses of routines that a kernel calls. They may still be compiling, so each program fills them in."""
 
-    def __init__(self, routines: Iterable[Routine], isa: Isa) -> None:
-        self._codes = [code_of(routine, isa) for routine in routines]
+    def __init__(self, codes: Iterable[Code]) -> None:
+        self._codes = list(codes)
         self._addresses = np.zeros(len(self._codes), np.int64)
         super().__init__(0, torch.from_numpy(self._addresses))
 
-    def view(self) -> View:
-        return View(self, torch.int64, (len(self._codes),), (1,))
-
     def fill(self) -> None:
         self._addresses[:] = [code.address() for code in self._codes]
+
+
+def addresses_of(routines: Iterable[Routine], isa: Isa) -> View:
+    codes = [code_of(routine, isa) for routine in routines]
+    return View(AddressTable(codes), torch.int64, (len(codes),), (1,))
 
 
 def flattened(launch: Launch, isa: Isa) -> Launch:
@@ -82,11 +91,7 @@ def flattened(launch: Launch, isa: Isa) -> Launch:
     buffers = [words[at].buffer for at in pointers]
     for at in pointers:
         words[at] = words[at].offset * words[at].dtype.itemsize
-    symbolic = [(at, word) for at, word in enumerate(words) if type(word) is Symbolic]
-    for at, _ in symbolic:
-        words[at] = 0
-    flat = Flat(entry, array.array("q", words).tobytes(), symbolic, pointers, buffers)
-    return Launch(launch.kernel, flat, launch.tasks, launch.scratch_bytes)
+    return Launch(launch.kernel, Flat.of(entry, words, pointers, buffers), launch.tasks, launch.scratch_bytes)
 
 
 def _flatten(args: Any, words: list[int | View], pointers: list[int]) -> Hashable:
@@ -111,9 +116,13 @@ def _flatten(args: Any, words: list[int | View], pointers: list[int]) -> Hashabl
     return tuple(layout)
 
 
-def _unflatten(layout: Any, words: Iterator[Value], pointer: Callable[[Value, torch.dtype], Pointer]) -> Any:
+def pointer_of(word: Value, slots: Pointer, dtype: torch.dtype) -> Pointer:
+    return Pointer.at(slots[word >> OFFSET_BITS] + (word & ((1 << OFFSET_BITS) - 1)), dtype)
+
+
+def _unflatten(layout: Any, words: Iterator[Value], slots: Pointer) -> Any:
     if isinstance(layout, torch.dtype):
-        return pointer(next(words), layout)
+        return pointer_of(next(words), slots, layout)
     if layout is float:
         return next(words).bits_as(torch.float64).to(torch.float32)
     if layout is int:
@@ -121,7 +130,7 @@ def _unflatten(layout: Any, words: Iterator[Value], pointer: Callable[[Value, to
     if layout is None:
         return None
     kind, *children = layout
-    items = [_unflatten(child, words, pointer) for child in children]
+    items = [_unflatten(child, words, slots) for child in children]
     return kind(items) if kind in (tuple, list) else kind(*items)
 
 
@@ -131,12 +140,9 @@ class LaunchRoutine:
 
     kernel: Kernel
     layout: Hashable
-    signature = (torch.int64, torch.int64, int, torch.uint8)
+    signature = (torch.int64, torch.int64, int, torch.uint8, torch.int64)
 
-    def emit(self, words: Pointer, slots: Pointer, task: Value, scratch: Pointer) -> None:
-        def pointer(word: Value, dtype: torch.dtype) -> Pointer:
-            return Pointer.at(slots[word >> OFFSET_BITS] + (word & ((1 << OFFSET_BITS) - 1)), dtype)
-
+    def emit(self, words: Pointer, slots: Pointer, task: Value, scratch: Pointer, step: Pointer) -> None:
         current().fault_flag = Pointer.at(slots[FAULT_SLOT], torch.int64).ref
         loads = (words[position] for position in range(1 << 20))
-        self.kernel.emit(_unflatten(self.layout, loads, pointer), task, scratch)
+        self.kernel.emit(_unflatten(self.layout, loads, slots), task, scratch)

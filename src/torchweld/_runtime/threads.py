@@ -30,7 +30,7 @@ def counter_bytes(steps: int, threads: int) -> int:
     return steps * (threads + 1) * CACHE_LINE
 
 
-def _now() -> Value:
+def now() -> Value:
     moment = stack_array(torch.int64, 2)
     if _system.IS_WINDOWS:
         call_c(_system.READ_CLOCK, moment)
@@ -75,10 +75,10 @@ class _Worker:
                 with repeat_while(lambda: first + claims.acquire() < stop):
                     task = first + claims.fetch_add(1)
                     with when(task < stop):
-                        call_address(step[ENTRY], step[WORDS], slots, task, scratch)
+                        call_address(step[ENTRY], step[WORDS], slots, task, scratch, step)
                         done.value += 1
             with when(done.value > 0), when((finished.fetch_add(done.value) + done.value).eq(tasks)):
-                finished[_ENDED] = _now()  # any other thread may come by much later
+                finished[_ENDED] = now()  # any other thread may come by much later
             _wait_for(finished, tasks)
 
 
@@ -94,7 +94,7 @@ class _Start:
         lines = Pointer.at(counters, torch.int64)
         with loop(0, steps * (threads + 1)) as line:
             lines[line * _LINE_WORDS] = lines[line * _LINE_WORDS + _ENDED] = 0
-        clock = Variable(_now())
+        clock = Variable(now())
         with when(threads > 1):
             arguments_of_loop = (0, threads, 1, worker, shared) if _system.IS_WINDOWS else (worker, shared, threads, 0)
             call_c(_system.PARALLEL, *arguments_of_loop)

@@ -15,13 +15,16 @@ from ..._codegen.dots import BF16
 from ..._codegen.formula import Formula, number, operand
 from ..._ir.compute import SUM, ConvGeometry
 from ..._ir.graph import dtype_of, is_constant, shape_of
-from ..._kernels.contraction import launch_contraction
+from ..._kernels.contraction import Filters, launch_contraction
 from ..._kernels.depthwise import launch_depthwise
+from ..._kernels.machine import Machine
 from ..._kernels.map_reduce import launch_map_reduce
 from ..._kernels.windows import Window
+from ..._runtime.launch import Launch
 from ..._runtime.views import ShapeMismatch, View, dense_strides
-from ..planner import Planner, axis_last
+from ..planner import ByLines, Planner, axis_last
 from . import filters
+from .bands import offer_by_lines
 from .filters import Layer
 from .images import in_groups, rows_of_taps, spare_channels, takes_rows_of_taps, unfolded, windows_of
 from .inner_product import balanced, multiply_balanced
@@ -69,6 +72,29 @@ def _with_weights_in_place(
     target = result.restride((1, columns, pixels), (0, pixels, 1))
     multiply(planner, rows, filters.packed_now(planner, inputs), epilogue, [], target)
     return result
+
+
+class _Work(NamedTuple):
+    source: View
+    windows: Sequence[Window]
+    padding: View
+    weights: Filters
+    formula: Formula
+    operands: Sequence[View]
+    result: View
+
+
+def _depthwise(work: _Work, machine: Machine, band_lines: int | None = None) -> Launch:
+    return launch_depthwise(machine, *work, in_bands=band_lines is not None)
+
+
+def _contraction(work: _Work, has_many_rows: bool, machine: Machine, band_lines: int | None = None) -> Launch:
+    band_pixels = None if band_lines is None else band_lines * work.result.shape[-2]
+    return launch_contraction(machine, *work, has_many_rows=has_many_rows, band_pixels=band_pixels)
+
+
+def _only_group(view: View) -> View:
+    return view.restride(view.shape[1:], view.strides[1:])
 
 
 def plan_conv(
@@ -130,9 +156,14 @@ def plan_conv(
             planner.precision = planner.precision if dot is method.dot else "bf16 widened"
             plan_winograd(planner, layer, method, dot, chosen, windows, padding, formula, tensors)
             continue
-        launch = launch_depthwise if depthwise else partial(launch_contraction, has_many_rows=pixels >= MANY_ROWS)
         weights = (
             filters.by_tap(planner, layer, chosen) if depthwise else filters.packed(planner, layer, dot, chosen, run)
         )
-        planner.steps.append(launch(planner.machine, image, windows, padding, weights, formula, others, target))
+        work = _Work(image, windows, padding, weights, formula, others, target)
+        launch = partial(_depthwise, work) if depthwise else partial(_contraction, work, pixels >= MANY_ROWS)
+        planner.steps.append(launch(planner.machine))
+        if len(taps) == 2 and layer.groups == 1 and not geometry.transposed:
+            reads = [(_only_group(image), windows[0]), *((_only_group(each), Window()) for each in others)]
+            weight_bytes = weights.panels.numel * weights.panels.dtype.itemsize
+            offer_by_lines(planner, ByLines(_only_group(target), reads, weight_bytes, launch))
     return result

@@ -21,9 +21,11 @@ from ..._kernels.pool import Ranges, launch_pool
 from ..._kernels.runs import launch_find_runs
 from ..._kernels.scan import launch_running_sum
 from ..._kernels.unpool import launch_unpool
+from ..._kernels.windows import Window
 from ..._runtime.views import ShapeMismatch, View, dense_strides
-from ..planner import Planner, axis_last
+from ..planner import ByLines, Planner, axis_last
 from . import attention, convolutions, products, routing, writes
+from .bands import offer_by_lines
 from .dropout import matches_torch, plan_bernoulli
 from .gradients import plan_filter_gradient
 from .pause import plan_pause
@@ -162,7 +164,13 @@ def _pool(planner: Planner, node: Node, x: Node, kind: str, size: Sequence[int],
     source, order = planner.innermost(planner.view(x), 1), axis_last(len(size) + 2, 1)
     result = planner.new(node, order)
     ranges = [_pool_ranges(source.shape[2 + axis], outputs, axis, geometry) for axis, outputs in enumerate(size)]
-    planner.steps.append(launch_pool(planner.machine, kind, source.permute(order), ranges, result.permute(order)))
+    work = kind, source.permute(order), ranges, result.permute(order)
+    planner.steps.append(launch_pool(planner.machine, *work))
+    if geometry and len(size) == 2:
+        window = Window(geometry.taps[0], geometry.stride[0], geometry.dilation[0], -geometry.padding[0])
+        offer_by_lines(
+            planner, ByLines(work[3], [(work[1], window)], 0, lambda machine, _: launch_pool(machine, *work))
+        )
     return result
 
 
