@@ -29,7 +29,7 @@ _F32, _I32 = torch.float32, torch.int32
 _NEIGHBOURS = 16  # outputs, which a task takes
 _SLIGHT = 2.0**-14  # a squared weight, beside its output's mean
 _MOST_CROSSED = 16  # the sum of squares of w1 w2, beside that of a plain sum's products
-_SHORT_DENOMINATOR = 256  # plain sums of such fractions can be exact
+SHORT_DENOMINATOR = 256  # plain sums of such fractions can be exact
 _MOST_POWER = 56  # of a scale, so that its square and its inverse's are numbers
 
 
@@ -101,7 +101,7 @@ class _ScaleColumns:
             for k in (first + step for step in range(WINOGRAD.chain)):
                 weights = panels[columns.at(k)]
                 panels[columns.at(k)] = scaled = weights * args.inverses[k] * inverse
-                counts, whole = is_used & args.inverses[k].ne(0.0), weights * _SHORT_DENOMINATOR
+                counts, whole = is_used & args.inverses[k].ne(0.0), weights * SHORT_DENOMINATOR
                 fault_if(~counts & weights.ne(0.0), None)  # their squares underflow
                 slight.value += (counts & (scaled * scaled < least)).to(_I32)
                 is_short.value &= intrinsic("floor", whole).eq(whole)

@@ -206,9 +206,8 @@ def _in_one_lane(lines: Sequence[Value]) -> Value:
     count = lines[0].lanes
     words = joined([*lines, *[lines[-1]] * (4 - len(lines))]).bits_as(torch.int32)
     blocks = shuffle(words, words, [at % 4 * (count // 4) + at // 4 for at in range(count)]).bits_as(torch.uint8)
-    return shuffle(blocks, blocks, [at // 16 * 16 + at % 4 * 4 + at // 4 % 4 for at in range(4 * count)]).bits_as(
-        torch.int32
-    )
+    transposed = [at // 16 * 16 + at % 4 * 4 + at // 4 % 4 for at in range(4 * count)]
+    return shuffle(blocks, blocks, transposed).bits_as(torch.int32)
 
 
 def launch_depthwise(

@@ -99,9 +99,8 @@ def _largest_half(args: _Args, pixel: list[Value], ranges: Sequence[tuple[Value,
     # Above negative infinity lie the NaNs that have a sign.
     negative = where(most_unsigned.value.eq(lowest), least.value, most_unsigned.value)
     is_positive = (most.value >= 0) & most_unsigned.value.eq(lowest)
-    (args.result.view(torch.int16) + offset_of(pixel, args.result_strides))[span] = where(
-        is_positive, most.value, negative
-    )
+    result = args.result.view(torch.int16) + offset_of(pixel, args.result_strides)
+    result[span] = where(is_positive, most.value, negative)
 
 
 def three_ranges(ranges: Sequence[Ranges]) -> list[Ranges]:
@@ -116,15 +115,5 @@ def launch_pool(machine: Machine, kind: str, source: View, ranges: Sequence[Rang
     )
     sizes = four_axes(result.shape, 1)
     tasks = min(machine.task_count(8 * source.numel / machine.isa.lanes), math.prod(sizes[:3]))
-    args = _Args(
-        source,
-        four_axes(source.strides, 0),
-        result,
-        four_axes(result.strides, 0),
-        sizes,
-        axes,
-        BAND,
-        source.shape[-1],
-        tasks,
-    )
-    return Launch(Pool(kind), args, tasks)
+    tensors = source, four_axes(source.strides, 0), result, four_axes(result.strides, 0)
+    return Launch(Pool(kind), _Args(*tensors, sizes, axes, BAND, source.shape[-1], tasks), tasks)

@@ -179,10 +179,8 @@ def in_bands(members: Sequence[Member], tasks: int, threads: int, isa: Isa) -> l
     own_words: list[Any] = []
     for member, flat in zip(members, flats):
         _, lines, pixels, channels = member.result.shape
-        line_bytes, words_at = (
-            pixels * channels * member.result.dtype.itemsize,
-            pointers_at + len(others) + len(own_words),
-        )
+        line_bytes = pixels * channels * member.result.dtype.itemsize
+        words_at = pointers_at + len(others) + len(own_words)
         records += _Record(words_at, member.launch.tasks, lines, pixels, line_bytes, room, *member.reading)
         own_words += _words_of(flat, slots)
         # The spare line lets a kernel read a whole lane at the end of a ring of narrow numbers.

@@ -15,6 +15,7 @@ from ..._ir.graph import Level, level_of
 from ..._kernels.bags import launch_bags
 from ..._kernels.columns import launch_column_sums
 from ..._kernels.copy import launch_copy
+from ..._kernels.machine import Machine
 from ..._kernels.map_reduce import Lookup, ScatteredReduction, launch_map_reduce
 from ..._kernels.pad import launch_pad
 from ..._kernels.pool import Ranges, launch_pool
@@ -22,6 +23,7 @@ from ..._kernels.runs import launch_find_runs
 from ..._kernels.scan import launch_running_sum
 from ..._kernels.unpool import launch_unpool
 from ..._kernels.windows import Window
+from ..._runtime.launch import Launch
 from ..._runtime.views import ShapeMismatch, View, dense_strides
 from ..planner import ByLines, Planner, axis_last
 from . import attention, convolutions, products, routing, writes
@@ -164,13 +166,15 @@ def _pool(planner: Planner, node: Node, x: Node, kind: str, size: Sequence[int],
     source, order = planner.innermost(planner.view(x), 1), axis_last(len(size) + 2, 1)
     result = planner.new(node, order)
     ranges = [_pool_ranges(source.shape[2 + axis], outputs, axis, geometry) for axis, outputs in enumerate(size)]
-    work = kind, source.permute(order), ranges, result.permute(order)
-    planner.steps.append(launch_pool(planner.machine, *work))
+    images, pooled = source.permute(order), result.permute(order)
+
+    def launch(machine: Machine, band_lines: int | None = None) -> Launch:
+        return launch_pool(machine, kind, images, ranges, pooled)
+
+    planner.steps.append(launch(planner.machine))
     if geometry and len(size) == 2:
         window = Window(geometry.taps[0], geometry.stride[0], geometry.dilation[0], -geometry.padding[0])
-        offer_by_lines(
-            planner, ByLines(work[3], [(work[1], window)], 0, lambda machine, _: launch_pool(machine, *work))
-        )
+        offer_by_lines(planner, ByLines(pooled, [(images, window)], 0, launch))
     return result
 
 

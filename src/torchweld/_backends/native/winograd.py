@@ -15,6 +15,7 @@ from ..._codegen.formula import Formula, operand
 from ..._ir import compute
 from ..._ir.arguments import MapReduceArgs
 from ..._ir.graph import is_constant, shape_of
+from ..._kernels.balancing import SHORT_DENOMINATOR
 from ..._kernels.machine import ceil_div
 from ..._kernels.packing import pack_weights
 from ..._kernels.patches import Axis, bind_grid, launch_points
@@ -36,7 +37,6 @@ _WORTHWHILE = 0.85  # of the direct kernel's time
 _TRAINING_BATCH = 8
 _LEAST_DENSITY = 0.75  # the share of a filter's weights that are not zero
 _NOTABLE = 1 / 16  # of a filter's largest weight
-_SHORT_DENOMINATOR = 256  # sums of such fractions are exact in the direct kernel
 
 
 def _methods(down: int, across: int, in_bf16: bool) -> Iterator[Method]:
@@ -100,7 +100,7 @@ def _is_handmade(weight: torch.Tensor) -> torch.Tensor:
     least, most = rows.aminmax(dim=1)
     has_one_sign = (least >= 0) | (most <= 0)
     is_sparse = rows.count_nonzero(1) < _LEAST_DENSITY * rows.shape[1]
-    is_short = (rows * _SHORT_DENOMINATOR).frac_().count_nonzero(1) == 0
+    is_short = (rows * SHORT_DENOMINATOR).frac_().count_nonzero(1) == 0
     is_used = (least != 0) | (most != 0)
     is_odd = has_one_sign | is_sparse | is_short | _skips_a_channel(weight, torch.maximum(most, -least))
     return ((is_used & is_odd) | ~(most - least).isfinite()).any().reshape(1)
