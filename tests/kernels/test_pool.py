@@ -66,7 +66,9 @@ def test_the_largest_of_any_two_halves(isa, dtype):
     others = torch.cat([edges, torch.tensor([-1], dtype=torch.int16).view(dtype)])  # and a NaN with a sign
     pairs = torch.stack(torch.broadcast_tensors(every, others[:, None]), -1)
     x = torch.stack([pairs, pairs.flip(-1)], 2)
-    _pool(isa, x, "max", PoolGeometry((1, 2), (1, 1), (0, 0), (1, 1), False), tolerance=0)
+    result = _pool(isa, x, "max", PoolGeometry((1, 2), (1, 1), (0, 0), (1, 1), False), tolerance=0).result
+    expected = torch.nn.functional.max_pool2d(x, (1, 2))
+    assert torch.equal(result.signbit()[expected == 0], expected.signbit()[expected == 0])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

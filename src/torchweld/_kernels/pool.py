@@ -12,7 +12,7 @@ import torch
 
 from .._codegen.control import lanes, loop, span_groups
 from .._codegen.memory import Pointer, Span, Variable
-from .._codegen.values import Value, constant, intrinsic, larger, smaller, where
+from .._codegen.values import Value, constant, larger, where
 from .._codegen.vector_math import maximum
 from .._runtime.bands import BAND
 from .._runtime.launch import Int, Launch, Memory
@@ -89,18 +89,14 @@ class Pool:
 
 
 def _largest_half(args: _Args, pixel: list[Value], ranges: Sequence[tuple[Value, Value, Value]], span: Span) -> None:
-    """By their bits, of which a vector holds twice as many. Those of negative numbers rise with the magnitude."""
+    """In integers, of which a vector holds twice as many. NaN ranks highest, and the first of two zeros stays."""
     source, lowest = args.source.view(torch.int16), _NEGATIVE_INFINITY[args.source.dtype]
-    most, least, most_unsigned = (Variable(constant(lowest, torch.int16, span.lanes)) for _ in range(3))
+    best, best_rank = (Variable(constant(each, torch.int16, span.lanes)) for each in (lowest, -(lowest & 0x7FFF)))
     with loop(*ranges[0]) as z, loop(*ranges[1]) as y, loop(*ranges[2]) as x:
         bits = (source + offset_of([pixel[0], z, y, x], args.source_strides))[span]
-        most.value, least.value = larger(most.value, bits), smaller(least.value, bits)
-        most_unsigned.value = intrinsic("umax", most_unsigned.value, bits)
-    # Above negative infinity lie the NaNs that have a sign.
-    negative = where(most_unsigned.value.eq(lowest), least.value, most_unsigned.value)
-    is_positive = (most.value >= 0) & most_unsigned.value.eq(lowest)
-    result = args.result.view(torch.int16) + offset_of(pixel, args.result_strides)
-    result[span] = where(is_positive, most.value, negative)
+        rank = where(bits <= lowest, -(bits & 0x7FFF), bits & 0x7FFF)
+        best.value, best_rank.value = where(rank > best_rank.value, bits, best.value), larger(rank, best_rank.value)
+    (args.result.view(torch.int16) + offset_of(pixel, args.result_strides))[span] = best.value
 
 
 def three_ranges(ranges: Sequence[Ranges]) -> list[Ranges]:
