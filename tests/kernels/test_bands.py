@@ -14,6 +14,7 @@ from tests.support.harness import assert_same, assert_same_bits, thread_count
 from tests.support.modules import Function
 from tests.support.tensors import values, with_specials
 from torchweld._plan.template import Template
+from torchweld._runtime.threads import NANOSECONDS
 
 
 @pytest.fixture(autouse=True)
@@ -173,3 +174,14 @@ def test_each_layer_of_a_chain_has_its_own_time():
         fast(values(2, 16, 40, 40))
     seconds = [step.seconds for step in torchweld.explain(fast).steps if "convolution" in step.operators]
     assert set(found) == {3} and len(seconds) == 3 and min(seconds) > 0
+
+
+def test_no_time_is_negative_while_a_call_is_in_flight():
+    with chains(4) as found:
+        fast = torchweld.optimize(_inverted().eval())
+        fast(values(2, 16, 40, 40))
+    (plan,) = (plan for plan in fast.forward.compiled()[0].executables()[0].plans.values() if plan.program.runs)
+    first = plan.program.tasks().index(0)
+    plan.program._table[first, NANOSECONDS] += 10**12  # as after some tasks of a long call
+    assert set(found) == {3}
+    assert plan.program.seconds()[first + 2] == 0 and min(step.share for step in torchweld.explain(fast).steps) >= 0

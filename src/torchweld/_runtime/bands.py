@@ -7,6 +7,7 @@ needs. Kernels know nothing of rings: they address whole tensors, whose start is
 from __future__ import annotations
 
 import array
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from .._codegen.memory import Pointer, Variable
 from .._codegen.values import Number, Value, larger, smaller
 from .launch import FAULT_SLOT, OFFSET_BITS, AddressTable, Flat, Int, Launch, LaunchRoutine, flattened, pointer_of
 from .memory import CACHE_LINE, round_up
-from .symbolic import sym_max
+from .symbolic import example_of, sym_max
 from .threads import NANOSECONDS, STEP_WORDS, now
 from .views import Buffer, View
 
@@ -147,11 +148,9 @@ class _InBands:
             with blocks(*own, head.band_lines) as (line, count):
                 task.prepare(line, line + count)
                 task.run(image, step)
-        # This step is charged with all the time, and the idle steps before it stand for the other members.
         with loop(0, task.last) as member:
-            share = task.state(member)[_SPENT] // head.threads
-            (step + ((member - task.last) * STEP_WORDS + NANOSECONDS)).fetch_add(share)
-            (step + NANOSECONDS).fetch_add(-share)
+            idle_step = step + (member - task.last) * STEP_WORDS
+            (idle_step + NANOSECONDS).fetch_add(task.state(member)[_SPENT] // head.threads)
 
 
 def _words_of(flat: Flat, slots: dict[Buffer, int]) -> list[Any]:
@@ -191,3 +190,9 @@ def in_bands(members: Sequence[Member], tasks: int, threads: int, isa: Isa) -> l
     flat = Flat.of(entry, words, list(range(pointers_at, pointers_at + len(others))), others)
     idle = [Launch(member.launch.kernel, Flat.of(entry, [], [], []), 0) for member in members[:-1]]
     return [*idle, Launch(kernel, flat, tasks, room + sym_max(*(member.launch.scratch_bytes for member in members)))]
+
+
+def idle_steps(steps: Sequence[object]) -> dict[int, slice]:
+    """By the place of each step that does the work of idle ones. Its time includes theirs."""
+    busy = [at for at, step in enumerate(steps) if not (isinstance(step, Launch) and example_of(step.tasks) == 0)]
+    return {at: slice(before + 1, at) for before, at in itertools.pairwise([-1, *busy]) if before + 1 < at}

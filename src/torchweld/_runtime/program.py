@@ -15,6 +15,7 @@ import torch
 from .._codegen.isa import Isa
 from .._torch import empty_strided_cpu
 from . import forks
+from .bands import idle_steps
 from .launch import ABSOLUTE_SLOT, ARENA_SLOT, FAULT, FAULT_SLOT, OFFSET_BITS, AddressTable, Launch, flattened
 from .memory import CACHE_LINE, map_pages, plan_arena, round_up
 from .symbolic import Symbolic, Values, resolved, sym_max
@@ -138,7 +139,7 @@ class Program:
         self._scratch_at = counter_bytes(len(steps), threads)
         self._workspace_bytes = self._arena_at + arena_bytes
         self._addresses = ctypes.c_int64 * (FAULT_SLOT + len(self._slots) + 1)
-        self.runs = 0
+        self._idle, self.runs = idle_steps(steps), 0
 
     def _slot(self, buffer: Buffer) -> int:
         return self._slots.setdefault(buffer, FAULT_SLOT + len(self._slots))
@@ -339,4 +340,7 @@ class Program:
 
     def seconds(self) -> np.ndarray:
         """The time that each step has taken, over all runs."""
-        return self._table[:, NANOSECONDS] / 1e9
+        seconds = self._table[:, NANOSECONDS] / 1e9
+        for at, idle in self._idle.items():
+            seconds[at] = max(seconds[at] - seconds[idle].sum(), 0)  # a call in flight has added only to the idle ones
+        return seconds
