@@ -38,8 +38,10 @@ class RowSample:
         counts = torch.arange(self._seen, self._seen + len(rows), device="cpu")
         drawn = (torch.rand(len(rows), generator=self._generator, device="cpu") * (counts + 1)).long()
         places = counts.where(counts < len(self._rows), drawn)
-        taken = places < len(self._rows)
-        self._rows.index_copy_(0, places[taken], rows[taken].bfloat16())
+        # Of rows that draw one place, the last stays. Copied all at once, they would race for it.
+        last = torch.full((len(self._rows) + 1,), -1, device="cpu")
+        last = last.scatter_reduce_(0, places.clamp(max=len(self._rows)), counts - self._seen, "amax")[:-1]
+        self._rows[last >= 0] = rows[last[last >= 0]].bfloat16()
         self._seen += len(rows)
 
     def correlations(self, most: int) -> tuple[Tensor, bytes]:
